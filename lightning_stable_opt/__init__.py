@@ -4,15 +4,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from lightning_stable_opt import functional
+from lightning_stable_opt.backward.handle import register_gradient_release
 from lightning_stable_opt.optim.lars import LARS
 from lightning_stable_opt.optim.stableadamw import StableAdamW
-from lightning_stable_opt.release.handle import register_gradient_release
 
 if TYPE_CHECKING:
     from lightning_stable_opt.config import ConfigError, load_config
-    from lightning_stable_opt.plugin.gradient_release import GradientRelease
-    from lightning_stable_opt.plugin.mixin import OptimizerConfigMixin
-    from lightning_stable_opt.plugin.monitor import GradNormMonitor
+    from lightning_stable_opt.plugin.mixin.module import OptimizerConfigMixin
+    from lightning_stable_opt.plugin.monitor.callback import GradNormMonitor
+    from lightning_stable_opt.plugin.release.callback import GradientRelease
 
 __all__ = [
     "LARS",
@@ -30,9 +30,9 @@ __all__ = [
 _IMPORTED_ON_USE = {
     "ConfigError": "config",
     "load_config": "config",
-    "GradientRelease": "plugin.gradient_release",
-    "GradNormMonitor": "plugin.monitor",
-    "OptimizerConfigMixin": "plugin.mixin",
+    "GradientRelease": "plugin.release.callback",
+    "GradNormMonitor": "plugin.monitor.callback",
+    "OptimizerConfigMixin": "plugin.mixin.module",
 }
 
 

@@ -68,7 +68,7 @@ def _check(arguments: argparse.Namespace) -> int:
         config = load_config(arguments.file, arguments.overrides)
         if "harmless_hooks" in config.gradient_release.arguments:
             # Only the callback knows the names, and importing Lightning for it takes seconds.
-            from lightning_stable_opt.plugin.configured import callbacks
+            from lightning_stable_opt.plugin.mixin import callbacks
 
             callbacks.wanted(config, None, [])
         print(summarise(config, arguments.steps, arguments.steps_per_epoch))

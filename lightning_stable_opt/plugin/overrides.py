@@ -6,7 +6,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from lightning_stable_opt.optim.base import FusedOptimizer
-from lightning_stable_opt.plugin.namespaces import both
+from lightning_stable_opt.plugin.compat import both
 
 _CALLBACK_HOOKS = ("on_after_backward", "on_before_optimizer_step")
 _MODULE_HOOKS = (

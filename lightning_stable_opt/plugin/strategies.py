@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_stable_opt.plugin import lightning_private
-from lightning_stable_opt.plugin.namespaces import both
+from lightning_stable_opt.backward import ddp, engine
+from lightning_stable_opt.plugin import compat
+from lightning_stable_opt.plugin.compat import both
 from lightning_stable_opt.plugin.patches import Patches
-from lightning_stable_opt.release import backward, replicas
 
 # Exactly these: a subclass may reduce or step in a way of its own, as DeepSpeed's does.
 _SUPPORTED = both("strategies", "SingleDeviceStrategy", "DDPStrategy", "ModelParallelStrategy")
@@ -42,7 +42,7 @@ def needs_ddp_wrapper(strategy: Any) -> bool:
     """Whether the wrapper was asked for more than averaging every gradient."""
     wrapper = strategy.model
     return has_ddp_wrapper(strategy) and bool(
-        lightning_private.customises_ddp(strategy)
+        compat.customises_ddp(strategy)
         or wrapper._comm_hooks
         or wrapper.parameters_to_ignore
         or wrapper.mixed_precision
@@ -70,7 +70,7 @@ class Unwrapped:
         if self._buffers_due:
             self.broadcast_buffers()
         self._buffers_due = torch.is_grad_enabled() and not (
-            self._trainer.training and lightning_private.is_accumulating(self._trainer)
+            self._trainer.training and compat.is_accumulating(self._trainer)
         )
         return step(*args, **kwargs)
 
@@ -81,9 +81,9 @@ class Unwrapped:
         if others := [
             param for param in module.parameters() if param.requires_grad and id(param) not in held
         ]:
-            _, plan = replicas.agree(0, others, [], self.group, self._trainer.strategy.root_device)
-            backward.drain(others, replicas.Reducer(plan, self.group, replicas.put_back))
+            _, plan = ddp.agree(0, others, [], self.group, self._trainer.strategy.root_device)
+            engine.drain(others, ddp.Reducer(plan, self.group, ddp.put_back))
 
     def broadcast_buffers(self) -> None:
         if self._broadcasts:
-            replicas.broadcast_buffers(self._trainer.lightning_module, self.group)
+            ddp.broadcast_buffers(self._trainer.lightning_module, self.group)

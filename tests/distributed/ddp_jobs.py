@@ -20,8 +20,8 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from lightning_stable_opt import GradientRelease, GradNormMonitor, register_gradient_release
+from lightning_stable_opt.backward import ddp
 from lightning_stable_opt.optim.parameters import parameters_in
-from lightning_stable_opt.release import replicas
 from tests.plugin.harness import L1, L2, QUIET
 from tests.support import OPTIMIZERS
 
@@ -241,6 +241,6 @@ def launched_by_lightning():
 
 
 if __name__ in ("__main__", "__mp_main__"):
-    replicas.BUCKET_BYTES = 400  # one layer, so that this small model takes many buckets
+    ddp.BUCKET_BYTES = 400  # one layer, so that this small model takes many buckets
 if __name__ == "__main__":
     globals()[sys.argv[1]]()

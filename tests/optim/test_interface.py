@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from lightning_stable_opt import LARS, StableAdamW
+from lightning_stable_opt.backward import handle
 from lightning_stable_opt.optim import lars, stableadamw
-from lightning_stable_opt.release import handle
 from tests.support import OPTIMIZERS, assert_same, give_gradients, parameters, train
 
 

@@ -18,7 +18,7 @@ from tensorboard.plugins.custom_scalar import layout_pb2
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_stable_opt import GradNormMonitor
-from lightning_stable_opt.plugin import lightning_private
+from lightning_stable_opt.plugin import compat
 from tests.plugin.harness import L1, L2, QUIET, Model, fit, loader
 
 
@@ -197,7 +197,7 @@ def test_nothing_is_read_back_between_rows():
     class Counter(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
             if function is torch.ops.aten._local_scalar_dense.default:
-                reads[lightning_private.writes_row(model.trainer)] += 1
+                reads[compat.writes_row(model.trainer)] += 1
             return function(*args, **kwargs or {})
 
     class Counting(GradNormMonitor):
@@ -210,7 +210,7 @@ def test_nothing_is_read_back_between_rows():
             self.counter.__exit__(None, None, None)
 
     def tolist(tensor, original=torch.Tensor.tolist):
-        reads[lightning_private.writes_row(model.trainer)] += 1
+        reads[compat.writes_row(model.trainer)] += 1
         return original(tensor)
 
     with pytest.MonkeyPatch.context() as patch:

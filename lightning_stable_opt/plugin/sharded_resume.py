@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 
 from lightning_stable_opt.optim.checkpoint import check_sizes
 from lightning_stable_opt.optim.parameters import parameters_in
-from lightning_stable_opt.plugin.namespaces import both
+from lightning_stable_opt.plugin.compat import both
 from lightning_stable_opt.plugin.patches import Patches
 
 _MODEL_PARALLEL = both("strategies", "ModelParallelStrategy")

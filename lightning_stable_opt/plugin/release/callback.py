@@ -8,12 +8,12 @@ from torch.optim import Optimizer
 
 from lightning_stable_opt.optim import checks
 from lightning_stable_opt.optim.base import FusedOptimizer
-from lightning_stable_opt.plugin import numbering, overrides, strategies
-from lightning_stable_opt.plugin.monitor import GradNormMonitor
-from lightning_stable_opt.plugin.namespaces import Callback
-from lightning_stable_opt.plugin.releasing.deferral import Options
-from lightning_stable_opt.plugin.releasing.session import Session
-from lightning_stable_opt.plugin.releasing.status import ReleaseStatus
+from lightning_stable_opt.plugin import overrides, sharded_resume, strategies
+from lightning_stable_opt.plugin.compat import Callback
+from lightning_stable_opt.plugin.monitor.callback import GradNormMonitor
+from lightning_stable_opt.plugin.release.deferral import Options
+from lightning_stable_opt.plugin.release.session import Session
+from lightning_stable_opt.plugin.release.status import ReleaseStatus
 
 
 class GradientRelease(Callback):
@@ -83,7 +83,7 @@ class GradientRelease(Callback):
         strategies.refuse_unsupported(trainer)
         if sum(isinstance(callback, GradientRelease) for callback in trainer.callbacks) > 1:
             raise ValueError("The Trainer has more than one GradientRelease callback. Keep one.")
-        numbering.mend_resume(trainer)
+        sharded_resume.mend_resume(trainer)
         self._close(trainer)
         self._session = Session(trainer, self._options, owner=self)
         if self._log_norms and not any(isinstance(each, GradNormMonitor) for each in trainer.callbacks):

@@ -16,8 +16,8 @@ from lightning_stable_opt.config.durations import Duration
 from lightning_stable_opt.config.groups import names_by_parameter
 from lightning_stable_opt.config.schedules import Curve, CurveScheduler
 from lightning_stable_opt.config.schema import Config, NamedSchedule, Schedule
-from lightning_stable_opt.plugin.configured import record
-from lightning_stable_opt.plugin.configured.run_length import describe_run
+from lightning_stable_opt.plugin.mixin import record
+from lightning_stable_opt.plugin.mixin.run_length import describe_run
 
 
 @dataclass(frozen=True)

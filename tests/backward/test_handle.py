@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from lightning_stable_opt import register_gradient_release
-from lightning_stable_opt.release import hooks
+from lightning_stable_opt.backward import collectors
 from tests.support import OPTIMIZERS, assert_same
 
 
@@ -43,7 +43,7 @@ def batch(step):
 @pytest.mark.parametrize("variant", ["plain", "no step call", "reentrant", "bundled"])
 def test_release_equals_the_ordinary_loop(build, dtype, variant, monkeypatch):
     if variant == "bundled":  # as on a GPU
-        monkeypatch.setitem(hooks.BUNDLE_BYTES, "cpu", 200)
+        monkeypatch.setitem(collectors.BUNDLE_BYTES, "cpu", 200)
     released, ordinary = (Net(variant == "reentrant").to(dtype) for _ in range(2))
     ours, theirs = build(released.parameters(), gradient_release=True), build(ordinary.parameters())
     schedulers = [torch.optim.lr_scheduler.ExponentialLR(each, 0.7) for each in (ours, theirs)]

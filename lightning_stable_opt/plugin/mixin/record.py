@@ -28,7 +28,7 @@ from lightning_stable_opt.config import ConfigError
 from lightning_stable_opt.config.document import Document
 from lightning_stable_opt.config.load import read_document
 from lightning_stable_opt.config.schema import Config
-from lightning_stable_opt.plugin.configured import hyperparameters
+from lightning_stable_opt.plugin.mixin import hyperparameters
 
 KEY = "lightning_stable_opt"
 VERSION = 1

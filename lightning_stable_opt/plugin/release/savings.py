@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from lightning_stable_opt.backward import ddp
+from lightning_stable_opt.backward.collectors import gradient_bytes
 from lightning_stable_opt.optim import shards
-from lightning_stable_opt.plugin.releasing.deferral import Situation
-from lightning_stable_opt.release import replicas
-from lightning_stable_opt.release.hooks import gradient_bytes
+from lightning_stable_opt.plugin.release.deferral import Situation
 
 _MOST = 0.75  # where this share of the gradients arrives at once, the saving counts as lost
 
@@ -47,7 +47,7 @@ def estimate(situation: Situation, replicated: bool) -> Estimate:
         )
     at_once = max([0, *sizes, *units, situation.graph.burst_bytes if situation.graph else 0])
     if replicated:
-        at_once = 3 * max(at_once, replicas.BUCKET_BYTES)  # two buckets in flight, and one filling
+        at_once = 3 * max(at_once, ddp.BUCKET_BYTES)  # two buckets in flight, and one filling
     return Estimate(total, min(at_once, total), None)
 
 

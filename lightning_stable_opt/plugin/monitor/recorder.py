@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from lightning_stable_opt.optim.path import Report
-from lightning_stable_opt.plugin import lightning_private
-from lightning_stable_opt.plugin.dashboard import tensorboard
-from lightning_stable_opt.plugin.dashboard.aggregates import Aggregates
-from lightning_stable_opt.plugin.dashboard.alerts import Alerts
-from lightning_stable_opt.plugin.dashboard.layers import Layers
-from lightning_stable_opt.plugin.dashboard.watch import Reading, Watch, ratio_name
+from lightning_stable_opt.plugin import compat
+from lightning_stable_opt.plugin.monitor import tensorboard
+from lightning_stable_opt.plugin.monitor.aggregates import Aggregates
+from lightning_stable_opt.plugin.monitor.alerts import Alerts
+from lightning_stable_opt.plugin.monitor.layers import Layers
+from lightning_stable_opt.plugin.monitor.watch import Reading, Watch, ratio_name
 
 _MOST_UNDIGESTED = 64  # readings; each holds 56 bytes a tensor on the device
 
@@ -48,8 +48,8 @@ class Recorder:
         if latest or left_out:
             # On every step, though few are written: callbacks that monitor a key fail if it is missing.
             self._log(self._norms(latest, left_out, math.inf if had_loss else 0.0))
-            self._unwritten_step = lightning_private.logged_step(self._trainer)
-        writes_row = lightning_private.writes_row(self._trainer)
+            self._unwritten_step = compat.logged_step(self._trainer)
+        writes_row = compat.writes_row(self._trainer)
         if writes_row or (latest and not self._has_aggregates):
             self._digest()
             self._log(values := self._aggregates.values())
@@ -62,9 +62,7 @@ class Recorder:
             self._alerts.flush()
         if writes_row and self._per_layer and self._trainer.is_global_zero:
             layers = self._layers.values(latest.values())
-            lightning_private.log_now(
-                self._trainer, {f"{self._prefix}/layers/{k}": v for k, v in layers.items()}
-            )
+            compat.log_now(self._trainer, {f"{self._prefix}/layers/{k}": v for k, v in layers.items()})
 
     def close(self) -> None:
         self.watch.close()
@@ -73,7 +71,7 @@ class Recorder:
         if self._unwritten_step is not None and self._trainer.log_every_n_steps:
             # The last steps matter most where they are what ended the run.
             values = {f"{self._prefix}/{k}": v.item() for k, v in self._aggregates.values().items()}
-            lightning_private.log_now(self._trainer, values, self._unwritten_step)
+            compat.log_now(self._trainer, values, self._unwritten_step)
 
     def _digest(self) -> None:
         readings, self._undigested = self._undigested, []

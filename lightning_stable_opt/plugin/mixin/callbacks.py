@@ -4,8 +4,8 @@ from typing import Any
 
 from lightning_stable_opt.config import ConfigError
 from lightning_stable_opt.config.schema import Config
-from lightning_stable_opt.plugin.gradient_release import GradientRelease
-from lightning_stable_opt.plugin.monitor import GradNormMonitor
+from lightning_stable_opt.plugin.monitor.callback import GradNormMonitor
+from lightning_stable_opt.plugin.release.callback import GradientRelease
 
 _MARK = "_added_by_optimizer_config"
 

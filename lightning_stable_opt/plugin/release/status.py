@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from lightning_stable_opt._messages import inform, warn
-from lightning_stable_opt.plugin.releasing import savings
-from lightning_stable_opt.plugin.releasing.deferral import Situation
+from lightning_stable_opt.backward.collectors import gradient_bytes
+from lightning_stable_opt.plugin.release import savings
+from lightning_stable_opt.plugin.release.deferral import Situation
 from lightning_stable_opt.plugin.strategies import Unwrapped
-from lightning_stable_opt.release.hooks import gradient_bytes
 
 
 @dataclass(frozen=True)

@@ -9,18 +9,18 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from lightning_stable_opt.backward import collectors, ddp, engine, graph, handle, two_pass
 from lightning_stable_opt.kernels.interface import Clipping
 from lightning_stable_opt.optim.base import FusedOptimizer
 from lightning_stable_opt.optim.stepper import Stepper
-from lightning_stable_opt.plugin import lightning_private, scaling, strategies
+from lightning_stable_opt.plugin import compat, scaling, strategies
 from lightning_stable_opt.plugin.patches import Patches
-from lightning_stable_opt.plugin.releasing import deferral
-from lightning_stable_opt.plugin.releasing.deferral import Options, Situation
-from lightning_stable_opt.plugin.releasing.interrupts import InterruptHold
-from lightning_stable_opt.plugin.releasing.status import Reporter
-from lightning_stable_opt.release import backward, graph, handle, hooks, replicas, two_pass
+from lightning_stable_opt.plugin.release import deferral
+from lightning_stable_opt.plugin.release.deferral import Options, Situation
+from lightning_stable_opt.plugin.release.interrupts import InterruptHold
+from lightning_stable_opt.plugin.release.status import Reporter
 
-_Collectors = Callable[[hooks.Sink], hooks.Collector]
+_Collectors = Callable[[collectors.Sink], collectors.Collector]
 
 
 class Session:
@@ -99,16 +99,16 @@ class Session:
         situation = Situation(self._trainer, optimizer, self._options)
         if _is_releasing(optimizer):  # no step() closed the last update, as when the scaler skipped it
             optimizer._ledger.complete()  # type: ignore[attr-defined]
-        last = not lightning_private.is_accumulating(self._trainer)
+        last = not compat.is_accumulating(self._trainer)
         if not (last or situation.accumulates_in_moments):
             return run()
         situation.graph = graph.survey(loss)
         params, vote = situation.params, deferral.vote(situation)
-        collectors: _Collectors = hooks.Bundler
+        new_collector: _Collectors = collectors.Bundler
         if self._ddp is not None:
             device = self._trainer.strategy.root_device
-            vote, plan = replicas.agree(vote, params, situation.graph.arrivals, self._ddp.group, device)
-            collectors = partial(replicas.Reducer, plan, self._ddp.group)
+            vote, plan = ddp.agree(vote, params, situation.graph.arrivals, self._ddp.group, device)
+            new_collector = partial(ddp.Reducer, plan, self._ddp.group)
         elif not strategies.has_ddp_wrapper(self._trainer.strategy):
             vote = self._highest(vote)
         if vote:
@@ -117,10 +117,10 @@ class Session:
             self.reporter.saw_gradients_on(params)
         else:
             assert isinstance(optimizer, FusedOptimizer)
-            self._release(situation, optimizer, loss, run, collectors, last)
+            self._release(situation, optimizer, loss, run, new_collector, last)
         if self._ddp is not None and last:
             if vote:
-                backward.drain(params, collectors(replicas.put_back))
+                engine.drain(params, new_collector(ddp.put_back))
             self._ddp.average_others(params)
         return None
 
@@ -145,7 +145,7 @@ class Session:
         optimizer: FusedOptimizer,
         loss: Tensor,
         run: Callable[[], None],
-        collectors: _Collectors,
+        new_collector: _Collectors,
         last: bool,
     ) -> None:
         assert situation.graph is not None
@@ -155,21 +155,21 @@ class Session:
         clipping = Clipping(limit=clip[1]) if clip and clip[0] == "value" else None
         norm = None
         if situation.needs_two_passes:
-            clipping, norm = self._measure(situation, loss, collectors, clipping or Clipping())
+            clipping, norm = self._measure(situation, loss, new_collector, clipping or Clipping())
         if self._owner in self._trainer.callbacks:  # else no batch end would hand the interrupt on
             self.interrupts.begin()
         optimizer._ledger.begin_release()
         if self._overflowed:
             return
         sink = Stepper(optimizer, clipping, moments_only=not last)
-        self.reporter.saw(backward.collect(run, params, collectors(sink), situation.graph.borrowed))
+        self.reporter.saw(engine.collect(run, params, new_collector(sink), situation.graph.borrowed))
         if norm is not None:
             two_pass.check_repeated(norm, optimizer._ledger.report().norms()[1])
         if not last:
             optimizer._ledger.complete()
 
     def _measure(
-        self, situation: Situation, loss: Tensor, collectors: _Collectors, clipping: Clipping
+        self, situation: Situation, loss: Tensor, new_collector: _Collectors, clipping: Clipping
     ) -> tuple[Clipping, Tensor]:
         """Run the first of two passes. Returns how the second must load gradients, and their norm."""
         scaler = scaling.scaler_of(self._trainer)
@@ -180,7 +180,7 @@ class Session:
         undo_side_effects = two_pass.snapshot(
             self._trainer.lightning_module, self._trainer.strategy.root_device
         )
-        backward.collect(run, trainable, collectors(measurement), held=())
+        engine.collect(run, trainable, new_collector(measurement), held=())
         norm = measurement.norm(trainable)
         if unscale is not None:
             self._overflowed = measurement.overflowed()
@@ -218,7 +218,7 @@ class Session:
     def _prepare(self, situation: Situation, optimizer: FusedOptimizer) -> None:
         trainable = set(map(id, situation.trainable))
         if not trainable <= self._prepared:
-            hooks.prepare(self._trainer.lightning_module, optimizer)
+            collectors.prepare(self._trainer.lightning_module, optimizer)
             self._prepared |= trainable
 
     def _highest(self, vote: int) -> int:
@@ -226,7 +226,7 @@ class Session:
         strategy = self._trainer.strategy
         if strategy.world_size == 1 or not strategies.is_supported(strategy):
             return vote
-        return replicas.largest([vote], None, strategy.root_device)[0]
+        return ddp.largest([vote], None, strategy.root_device)[0]
 
 
 def _is_releasing(optimizer: Optimizer) -> bool:

@@ -16,11 +16,11 @@ from lightning_stable_opt.config.errors import MissingSourceError
 from lightning_stable_opt.config.groups import build_groups
 from lightning_stable_opt.config.schema import ClassSchedule, Config
 from lightning_stable_opt.config.substitution import substitute
-from lightning_stable_opt.plugin.configured import callbacks, record
-from lightning_stable_opt.plugin.configured.resume import Built, Resume
-from lightning_stable_opt.plugin.configured.run_length import describe_run
-from lightning_stable_opt.plugin.lightning_private import attached_trainer
-from lightning_stable_opt.plugin.numbering import mend_resume
+from lightning_stable_opt.plugin.compat import attached_trainer
+from lightning_stable_opt.plugin.mixin import callbacks, record
+from lightning_stable_opt.plugin.mixin.resume import Built, Resume
+from lightning_stable_opt.plugin.mixin.run_length import describe_run
+from lightning_stable_opt.plugin.sharded_resume import mend_resume
 from lightning_stable_opt.plugin.strategies import refuse_unsupported
 
 

@@ -10,12 +10,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_stable_opt._messages import qualified_name
+from lightning_stable_opt.backward.graph import Survey
 from lightning_stable_opt.optim import shards
 from lightning_stable_opt.optim.base import FusedOptimizer
 from lightning_stable_opt.optim.parameters import parameters_in
 from lightning_stable_opt.optim.stableadamw import StableAdamW
 from lightning_stable_opt.plugin import overrides, scaling, strategies
-from lightning_stable_opt.release.graph import Survey
 
 
 class Options(NamedTuple):

@@ -4,11 +4,14 @@ from collections.abc import Callable, Container, Sequence
 
 from torch import Tensor
 
-from lightning_stable_opt.release import hooks
+from lightning_stable_opt.backward import collectors
 
 
 def collect(
-    backward: Callable[[], None], params: Sequence[Tensor], collector: hooks.Collector, held: Container[int]
+    backward: Callable[[], None],
+    params: Sequence[Tensor],
+    collector: collectors.Collector,
+    held: Container[int],
 ) -> int:
     """Run `backward`, leave no gradient on `params`, and return the peak of live gradient bytes.
 
@@ -16,7 +19,7 @@ def collect(
     parameters need no care, and an error leaves nothing behind. The parameters whose ids are `held`
     keep their gradients until backward ends.
     """
-    sizes = {id(param): hooks.gradient_bytes(param) for param in params}
+    sizes = {id(param): collectors.gradient_bytes(param) for param in params}
     accumulated = {id(param): sizes[id(param)] for param in params if param.grad is not None}
     on_params = peak = sum(accumulated.values())
 
@@ -29,7 +32,7 @@ def collect(
             on_params -= size
             collector.add(param)
 
-    handles = hooks.attach(params, receive)
+    handles = collectors.attach(params, receive)
     try:
         backward()
     finally:
@@ -39,7 +42,7 @@ def collect(
     return peak
 
 
-def drain(params: Sequence[Tensor], collector: hooks.Collector) -> None:
+def drain(params: Sequence[Tensor], collector: collectors.Collector) -> None:
     """Hand over the gradients that no hook announced, such as those of earlier micro-batches."""
     for param in params:
         if param.grad is not None:

@@ -14,8 +14,8 @@ from lightning_stable_opt.optim.norms import measure_gradients
 from lightning_stable_opt.optim.parameters import parameters_in
 from lightning_stable_opt.optim.path import Report
 from lightning_stable_opt.optim.stableadamw import StableAdamW
-from lightning_stable_opt.plugin import lightning_private, overrides, scaling
-from lightning_stable_opt.plugin.namespaces import both
+from lightning_stable_opt.plugin import compat, overrides, scaling
+from lightning_stable_opt.plugin.compat import both
 from lightning_stable_opt.plugin.patches import Patches
 
 _PROXIES = both("core.optimizer", "LightningOptimizer")
@@ -105,7 +105,7 @@ class Watch:
         scaled = scaling.scaler_of(self._trainer) is not None
         self._on_reading(
             Reading(
-                lightning_private.logged_step(self._trainer),
+                compat.logged_step(self._trainer),
                 number,
                 gradients,
                 update,

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from lightning_stable_opt.plugin.namespaces import both
+from lightning_stable_opt.plugin.compat import both
 
 _LOGGERS = both("loggers", "TensorBoardLogger")
 _CHARTS = {

@@ -12,10 +12,10 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from lightning_stable_opt._messages import qualified_name
+from lightning_stable_opt.backward import collectors
 from lightning_stable_opt.optim.base import FusedOptimizer
 from lightning_stable_opt.optim.parameters import parameters_in
 from lightning_stable_opt.optim.stepper import Stepper
-from lightning_stable_opt.release import hooks
 
 _handles: "weakref.WeakSet[ReleaseHandle]" = weakref.WeakSet()
 
@@ -54,7 +54,7 @@ def register_gradient_release(model: torch.nn.Module, optimizer: Optimizer) -> "
     if not set(model.parameters()) & set(parameters_in(optimizer)):
         raise ValueError("The optimizer holds none of this model's parameters. Build it from this model.")
     _refuse_replicas(optimizer)
-    hooks.prepare(model, optimizer)
+    collectors.prepare(model, optimizer)
     return ReleaseHandle(optimizer)
 
 
@@ -67,11 +67,11 @@ class ReleaseHandle:
 
     def __init__(self, optimizer: FusedOptimizer) -> None:
         self._optimizer = optimizer
-        self._bundler = hooks.Bundler(Stepper(optimizer))
+        self._bundler = collectors.Bundler(Stepper(optimizer))
         self._checked_replicas = False
         # Autograd owns the callback, so this dies with a backward that fails.
         self._backward: Callable[[], Any] = lambda: None
-        self._hooks = hooks.attach(parameters_in(optimizer), self._receive)
+        self._hooks = collectors.attach(parameters_in(optimizer), self._receive)
         _handles.add(self)
 
     def remove(self) -> None:
@@ -96,7 +96,7 @@ class ReleaseHandle:
         if not self._checked_replicas:
             _refuse_replicas(self._optimizer)  # the model may have been wrapped since registration
             self._checked_replicas = True
-        self._bundler = hooks.Bundler(Stepper(self._optimizer))
+        self._bundler = collectors.Bundler(Stepper(self._optimizer))
         self._optimizer._ledger.begin_release()
         end = _EndOfBackward(self._end)
         self._backward = weakref.ref(end)

@@ -8,8 +8,8 @@ from torch.optim import Optimizer
 from lightning_stable_opt.optim import checks
 from lightning_stable_opt.optim.stableadamw import SPIKE_RMS
 from lightning_stable_opt.plugin import strategies
-from lightning_stable_opt.plugin.dashboard.recorder import Recorder
-from lightning_stable_opt.plugin.namespaces import Callback
+from lightning_stable_opt.plugin.compat import Callback
+from lightning_stable_opt.plugin.monitor.recorder import Recorder
 
 
 class GradNormMonitor(Callback):

@@ -9,7 +9,7 @@ from torchmetrics import MaxMetric, MinMetric, SumMetric
 
 from lightning_stable_opt.kernels.interface import CLIPPED, RATIO, SKIPPED
 from lightning_stable_opt.optim.path import Report
-from lightning_stable_opt.plugin.dashboard.watch import Reading
+from lightning_stable_opt.plugin.monitor.watch import Reading
 
 
 def ratios(stats: Tensor, otherwise: float) -> Tensor:

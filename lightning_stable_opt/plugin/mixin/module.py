@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from lightning_stable_opt.config.schema import Config
-from lightning_stable_opt.plugin.configured import record
-from lightning_stable_opt.plugin.configured.fit import ConfiguredFit
+from lightning_stable_opt.plugin.mixin import record
+from lightning_stable_opt.plugin.mixin.fit import ConfiguredFit
 
 # The hooks in which `ConfiguredFit` takes part, through its methods of the same names.
 _SHARED_HOOKS = ("configure_callbacks", "on_save_checkpoint", "on_load_checkpoint", "on_train_start")

@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lightning_stable_opt.backward.collectors import Sink
 from lightning_stable_opt.kernels.layout import is_dense
 from lightning_stable_opt.optim import checks
-from lightning_stable_opt.release.hooks import Sink
 
 BUCKET_BYTES = 4 * 2**20
 _IN_FLIGHT = 2

@@ -1,0 +1,58 @@
+"""Lightning's types in both of its namespaces, and every use of its private API.
+
+Lightning ships twice, as `lightning.pytorch` and `pytorch_lightning`, with classes that are unrelated.
+Annotations name the first. `test_compat` fails clearly if a private name changes.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+import lightning.pytorch
+import pytorch_lightning
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.strategies import Strategy
+
+if TYPE_CHECKING:
+    Callback = lightning.pytorch.Callback
+else:
+
+    class Callback(lightning.pytorch.Callback, pytorch_lightning.Callback):
+        """A callback that either Trainer accepts."""
+
+
+def both(module: str, *names: str) -> tuple[type, ...]:
+    """The named classes of a submodule, from both namespaces."""
+    modules = [import_module(f"{root}.{module}") for root in ("lightning.pytorch", "pytorch_lightning")]
+    return tuple(getattr(each, name) for each in modules for name in names)
+
+
+def attached_trainer(module: LightningModule) -> Trainer | None:
+    """The module's Trainer, or None where `module.trainer` would raise."""
+    return module._trainer
+
+
+def is_accumulating(trainer: Trainer) -> bool:
+    """Whether the current batch will pass without an optimizer step."""
+    return trainer.lightning_module.automatic_optimization and trainer.fit_loop._should_accumulate()
+
+
+def writes_row(trainer: Trainer) -> bool:
+    """Whether what is logged in this batch goes to the loggers."""
+    due = trainer._logger_connector.should_update_logs or bool(trainer.fast_dev_run)
+    return due and not is_accumulating(trainer)
+
+
+def logged_step(trainer: Trainer) -> int:
+    """The step that loggers show for this batch. `global_step` is one ahead, or more with two optimizers."""
+    return trainer.fit_loop.epoch_loop._batches_that_stepped
+
+
+def log_now(trainer: Trainer, metrics: dict[str, float], step: int | None = None) -> None:
+    """Send host values to every logger, by default at `logged_step`. It is far cheaper than `self.log`."""
+    trainer._logger_connector.log_metrics(metrics, step)  # type: ignore[arg-type]
+
+
+def customises_ddp(strategy: Strategy) -> bool:
+    """Whether the user gave the DDP strategy a say in how gradients are reduced."""
+    names = ("_ddp_comm_hook", "_ddp_comm_state", "_ddp_comm_wrapper")
+    return any(getattr(strategy, name) is not None for name in names)
