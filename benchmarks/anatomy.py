@@ -7,7 +7,7 @@ from statistics import median
 from benchmarks.step_time import ADAM, CASES, stepper
 from benchmarks.timing import describe_machine, interleaved
 from lightning_stable_opt import StableAdamW
-from lightning_stable_opt.kernels import numba_backend
+from lightning_stable_opt.kernels.numba_backend import NumbaBackend
 
 FIRST_STEP = """
 import sys, time, torch
@@ -25,21 +25,22 @@ def phases(field, sizes, dtype):
     """The whole step, its Python alone, and each pass alone over the whole model."""
     step, fused = (stepper(field(gpu=False)[name], sizes, dtype) for name in ("ours", "torch fused"))
     step()
-    compiled, calls = numba_backend._compiled, []
+    run, calls = NumbaBackend._run, []
+    NumbaBackend._run = lambda self, passes, batch, stats: (
+        calls.append((self, batch)) or run(self, passes, batch, stats)
+    )
+    step()
+    NumbaBackend._run = run
+    backend, batch = calls[0]
+    stats, kernels = backend.measure(batch), backend._schedule
 
     def python_alone():
-        numba_backend._compiled = lambda: lambda *arguments: calls.append(arguments)
+        backend._schedule = lambda *arguments: None
         step()
-        numba_backend._compiled = compiled
+        backend._schedule = kernels
 
-    python_alone()
-    _, *arguments = calls[0]
     contenders = {"whole": step, "Python": python_alone}
-    contenders["measure"] = lambda: (
-        arguments[1].fill(0),
-        compiled()(numba_backend.schedule.MEASURE, *arguments),
-    )
-    contenders["apply"] = lambda: compiled()(numba_backend.schedule.APPLY, *arguments)
+    contenders |= {"measure": lambda: backend.measure(batch), "apply": lambda: backend.apply(batch, stats)}
     # torch's step runs before each, as the yardstick and to take the caches from the one before.
     turns = {}
     for name, function in contenders.items():

@@ -3,7 +3,6 @@
 import logging
 import sys
 import warnings
-from typing import Any
 
 import torch.distributed as dist
 
@@ -15,7 +14,7 @@ def _is_first_rank() -> bool:
     return not (dist.is_available() and dist.is_initialized()) or dist.get_rank() == 0
 
 
-def qualified_name(target: Any) -> str:
+def qualified_name(target: type) -> str:
     """The import path of a class."""
     return f"{target.__module__}.{target.__qualname__}"
 

@@ -1,20 +1,21 @@
 """One step of each algorithm on tensors that the caller keeps. Both functions return the gradient norms."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from lightning_stable_opt.kernels.layout import kind_of
-from lightning_stable_opt.kernels.rounding import noise_seed
+from lightning_stable_opt.kernels.algorithms.lars import LARS
+from lightning_stable_opt.kernels.algorithms.stableadamw import STABLEADAMW
+from lightning_stable_opt.kernels.spec import COMPENSATION, Algorithm, Floats, Slot
 from lightning_stable_opt.optim import checks, shards, state
-from lightning_stable_opt.optim.base import FusedOptimizer
-from lightning_stable_opt.optim.lars import LARS
-from lightning_stable_opt.optim.ledger import Ledger
-from lightning_stable_opt.optim.path import Step
-from lightning_stable_opt.optim.stableadamw import StableAdamW
+from lightning_stable_opt.optim.lars import CHECKS as LARS_CHECKS
+from lightning_stable_opt.optim.lars import check_nesterov
+from lightning_stable_opt.optim.parameters import Names
+from lightning_stable_opt.optim.plan import Planner, Settings, Work
+from lightning_stable_opt.optim.report import Report, Skips
+from lightning_stable_opt.optim.stableadamw import CHECKS as STABLEADAMW_CHECKS
 
 __all__ = ["lars", "stableadamw"]
 
@@ -62,8 +63,8 @@ def stableadamw(
         # Each is rounded to its own dtype. One on a device cannot be read without waiting.
         if floor.is_cpu and not math.isclose(floor, square, rel_tol=0.01, abs_tol=_smallest(floor.dtype)):
             raise ValueError(f"eps_sqs must hold eps² = {square:g}, got {float(floor):g}")
-    moments = {"exp_avgs": exp_avgs, "exp_avg_sqs": exp_avg_sqs}
-    return _step(StableAdamW, options, params, grads, moments, kahan_comps, step, return_norms)
+    kept = {"exp_avg": exp_avgs, "exp_avg_sq": exp_avg_sqs, COMPENSATION.key: kahan_comps}
+    return _step(STABLEADAMW, STABLEADAMW_CHECKS, options, params, grads, kept, step, return_norms)
 
 
 def lars(
@@ -103,69 +104,81 @@ def lars(
         "adapt": adapt,
         "kahan_sum": kahan_sum,
     }
-    moments = {"momentum_buffers": momentum_buffers or []} if momentum else {}
-    return _step(LARS, options, params, grads, moments, kahan_comps, step, return_norms)
+    check_nesterov(options)
+    kept = {"momentum_buffer": momentum_buffers, COMPENSATION.key: kahan_comps}
+    return _step(LARS, LARS_CHECKS, options, params, grads, kept, step, return_norms)
 
 
 def _smallest(dtype: torch.dtype) -> float:
     return torch.finfo(dtype).tiny * torch.finfo(dtype).eps
 
 
-@torch.no_grad()
 def _step(
-    algorithm: type[FusedOptimizer],
-    options: dict[str, Any],
+    algorithm: Algorithm,
+    option_checks: checks.Checks,
+    options: checks.Group,
     params: Sequence[Tensor],
     grads: Sequence[Tensor],
-    moments: dict[str, Any],
-    kahan_comps: _Tensors | None,
+    kept: Mapping[str, _Tensors | None],
     count: Tensor,
     return_norms: bool,
 ) -> _Norms:
-    group = algorithm._checked(options | {"state_dtype": None, "skip_nonfinite": True})
+    """`kept` holds the caller's list for each slot. Messages add an s to its key, as the arguments do."""
+    options = checks.checked(options | {"state_dtype": None, "skip_nonfinite": True}, option_checks)
     if not isinstance(count, Tensor) or count.numel() != 1 or count < 0:
         raise ValueError(f"step must be a tensor that holds the number of steps taken, got {count!r}")
-    number = int(count) + 1
-    rule = algorithm._rule(group, number, fresh=False)
-    columns = {"grads": grads, **moments}
-    if group["kahan_sum"] and any(param.dtype.itemsize == 2 for param in params):
-        columns["kahan_comps"] = kahan_comps or []
-    for name, column in columns.items():
+    slots = [
+        slot
+        for dtype in {param.dtype for param in params}
+        for slot in state.slots_for(algorithm, options, dtype)
+    ]
+    columns = {"grad": grads} | {slot.key: kept[slot.key] or () for slot in slots}
+    for key, column in columns.items():
         if len(column) != len(params):
-            raise ValueError(f"{name} has {len(column)} entries for {len(params)} params")
+            raise ValueError(f"{key}s has {len(column)} entries for {len(params)} params")
 
-    step, ledger = Step("auto"), Ledger()
-    ledger.name_parameters((f"params[{place}]", param) for place, param in enumerate(params))
-    for place, param in enumerate(params):
-        own = {name: column[place] for name, column in columns.items()}
-        if param.dtype.itemsize != 2:
-            own.pop("kahan_comps", None)
-        _check_tensors(param, own, ledger)
-        own["grads"] = shards.placed_like(own["grads"], param)
-        names = ("grads", *(*moments, "", "")[:2], "kahan_comps")
-        tensors = [
-            [shards.local(param)],
-            *([shards.local(own[name])] if name in own else [] for name in names),
-        ]
-        step.add([param], tensors, kind_of(*tensors), [rule], [noise_seed(number, place)])
-    ledger.record(step.run(), last=True)
+    names, params, taken = Names(), list(params), checks.step_count("step", count)
+    names.add((f"params[{place}]", param) for place, param in enumerate(params))
+    for param, grad in zip(params, grads, strict=True):
+        if not isinstance(grad, Tensor):
+            _check_tensor(Slot("grad", Floats(param.dtype)), grad, param, names)
+    states = [dict(zip(columns, own, strict=True), step=taken) for own in zip(*columns.values(), strict=True)]
+    settings = [Settings(algorithm, options, "auto")] * len(params)
+    work = Work(params, params, list(grads), states, settings, list(range(len(params))))
+    report = Report.join(_planner.step(work, None, names))
+    Skips(names).add(report)
     count.add_(1)
-    return ledger.report().norms() if return_norms else (None, None)
+    return report.norms() if return_norms else (None, None)
 
 
-def _check_tensors(param: Tensor, own: dict[str, Any], ledger: Ledger) -> None:
-    description = ledger.describe(param)
-    checks.parameter(param, ledger.describe, stepped=True)
-    for name, tensor in own.items():
-        if not isinstance(tensor, Tensor):
-            raise ValueError(
-                f"{name} has {tensor!r} for {description}. Leave that parameter out, or pass a tensor."
-            )
-        state.check_shape(name, tensor, param, description)
-        if tensor.layout is not torch.strided:
-            raise checks.sparse_gradient(description)
-        if tensor.device != param.device or tensor.dtype not in checks.WEIGHT_DTYPES:
-            raise ValueError(
-                f"{name} has {tensor.dtype} on {tensor.device} for {description}, which needs a real "
-                f"floating-point tensor on {param.device}"
-            )
+def _prepare(
+    param: Tensor, own: state.State, settings: Settings, names: Names
+) -> tuple[tuple[Slot, ...], bool]:
+    """The caller's tensors cannot be replaced, so each slot takes the dtype that it is given."""
+    checks.parameter(param, names.describe, stepped=True)
+    slots = state.slots_for(settings.algorithm, settings.options, param.dtype)
+    for slot in (Slot("grad", Floats(param.dtype)), *slots):
+        _check_tensor(slot, own[slot.key], param, names)
+    for slot in slots:
+        if not shards.placed_alike(own[slot.key], param):
+            raise ValueError(f"{slot.key}s has a tensor that is not sharded as {names.describe(param)} is")
+    return tuple(slot._replace(encoding=Floats(own[slot.key].dtype)) for slot in slots), False
+
+
+def _check_tensor(slot: Slot, tensor: object, param: Tensor, names: Names) -> None:
+    name, description = f"{slot.key}s", names.describe(param)
+    if not isinstance(tensor, Tensor):
+        raise ValueError(
+            f"{name} has {tensor!r} for {description}. Leave that parameter out, or pass a tensor."
+        )
+    state.check(slot._replace(key=name), tensor, param, description)
+    if tensor.layout is not torch.strided:
+        raise checks.sparse_gradient(description)
+    if tensor.device != param.device or tensor.dtype not in checks.WEIGHT_DTYPES:
+        raise ValueError(
+            f"{name} has {tensor.dtype} on {tensor.device} for {description}, which needs a real "
+            f"floating-point tensor on {param.device}"
+        )
+
+
+_planner = Planner(_prepare)

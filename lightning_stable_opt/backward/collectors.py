@@ -10,13 +10,14 @@ from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle
 
 from lightning_stable_opt.optim import checks, shards
-from lightning_stable_opt.optim.base import FusedOptimizer
 from lightning_stable_opt.optim.parameters import parameters_in
+from lightning_stable_opt.optim.update import Stepper
+from lightning_stable_opt.torch_private import local_shard
 
 Sink = Callable[[list[Tensor], list[Tensor]], None]  # takes parameters and their gradients
 
-# On a GPU a step's launches cost more than a small tensor's arithmetic, so gradients wait for company until
-# there are this many bytes. On a CPU each is stepped at once, while it is in the cache.
+# On a GPU a step's launches cost more than a small tensor's arithmetic, so small gradients are batched into
+# one launch of this many bytes. On a CPU each is stepped at once, while it is in the cache.
 BUNDLE_BYTES = {"cuda": 4 * 2**20}
 
 
@@ -63,10 +64,7 @@ class Bundler:
 
 def gradient_bytes(param: Tensor) -> int:
     """The size of `param`'s gradient on this rank."""
-    if shards.is_distributed(param):
-        with torch.no_grad():
-            return shards.local(param).nbytes
-    return 0 if is_lazy(param) else param.nbytes
+    return 0 if is_lazy(param) else local_shard(param).nbytes
 
 
 def attach(params: Iterable[Tensor], receive: Callable[[Tensor], None]) -> list[RemovableHandle]:
@@ -81,13 +79,12 @@ def attach(params: Iterable[Tensor], receive: Callable[[Tensor], None]) -> list[
     return [param.register_post_accumulate_grad_hook(hook) for param in params if param.requires_grad]
 
 
-def prepare(model: torch.nn.Module, optimizer: FusedOptimizer) -> None:
+def prepare(model: torch.nn.Module, optimizer: torch.optim.Optimizer, stepper: Stepper) -> None:
     """Refuse now what would otherwise fail halfway through a backward, with some weights already stepped."""
-    ledger = optimizer._ledger
-    ledger.name_parameters(model.named_parameters())
+    stepper.names.add(model.named_parameters())
     trained = {id(param) for param in parameters_in(optimizer) if param.requires_grad}
     for module in model.modules():
         embedding = isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag)
         if embedding and module.sparse and id(module.weight) in trained:
-            raise checks.sparse_gradient(ledger.describe(module.weight))  # type: ignore[arg-type]
-    ledger.expects_hooks = False
+            raise checks.sparse_gradient(stepper.names.describe(module.weight))  # type: ignore[arg-type]
+    stepper.awaits_hooks = False

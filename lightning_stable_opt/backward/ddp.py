@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -17,12 +17,12 @@ _IN_FLIGHT = 2
 _ALIGNMENT = 8  # elements; keeps every gradient in a bucket on a 16-byte boundary
 
 
-class Plan(NamedTuple):
+class Order(NamedTuple):
     buckets: list[list[Tensor]]  # the same on every rank
     absent: set[int]  # ids of the parameters that only other ranks use, so that this one need not wait
 
 
-def largest(values: list[int], group: Any, device: torch.device) -> list[int]:
+def largest(values: list[int], group: dist.ProcessGroup | None, device: torch.device) -> list[int]:
     """The maximum of each value over the ranks."""
     tensor = torch.tensor(values, device=device)
     dist.all_reduce(tensor, dist.ReduceOp.MAX, group=group)
@@ -30,9 +30,13 @@ def largest(values: list[int], group: Any, device: torch.device) -> list[int]:
 
 
 def agree(
-    vote: int, params: Sequence[Tensor], arrivals: Sequence[Tensor], group: Any, device: torch.device
-) -> tuple[int, Plan]:
-    """In one collective, find the highest `vote` and the order in which to average gradients.
+    cause: int,
+    params: Sequence[Tensor],
+    arrivals: Sequence[Tensor],
+    group: dist.ProcessGroup | None,
+    device: torch.device,
+) -> tuple[int, Order]:
+    """In one collective, find the highest `cause` of a deferral, and the order in which to average gradients.
 
     Ranks that reduced in their own order of arrival would mix up gradients. A parameter's place is its
     latest on any rank; those that no rank's graph reaches go last, where they hold nothing up. The order
@@ -40,13 +44,13 @@ def agree(
     """
     places = {id(param): place for place, param in enumerate(arrivals, start=2)}
     mine = [places.get(id(p), int(p.requires_grad or p.grad is not None)) for p in params]
-    vote, *latest = largest([vote, *mine], group, device)
+    cause, *latest = largest([cause, *mine], group, device)
     reached = sorted((place, index) for index, place in enumerate(latest) if place > 1)
     order = [params[index] for _, index in reached] + [
         p for p, at in zip(params, latest, strict=True) if at == 1
     ]
     absent = {id(params[index]) for _, index in reached if mine[index] <= 1 and params[index].grad is None}
-    return vote, Plan(_buckets(order), absent)
+    return cause, Order(_buckets(order), absent)
 
 
 def _buckets(order: Iterable[Tensor]) -> list[list[Tensor]]:
@@ -64,8 +68,8 @@ def _buckets(order: Iterable[Tensor]) -> list[list[Tensor]]:
     return list(completed.values())
 
 
-class _Flight(NamedTuple):
-    work: Any
+class _Reduction(NamedTuple):
+    work: dist.Work
     params: list[Tensor]
     grads: list[Tensor]
     used: Tensor  # a flag for each parameter, summed over the ranks
@@ -76,14 +80,14 @@ class _Flight(NamedTuple):
 class Reducer:
     """The collector that averages gradients over the ranks, a bucket at a time, during one backward."""
 
-    def __init__(self, plan: Plan, group: Any, sink: Sink) -> None:
-        self._buckets = deque(plan.buckets)
-        self._absent = plan.absent
-        self._unsent = {id(param) for bucket in plan.buckets for param in bucket}
+    def __init__(self, order: Order, group: dist.ProcessGroup | None, sink: Sink) -> None:
+        self._buckets = deque(order.buckets)
+        self._absent = order.absent
+        self._unsent = {id(param) for bucket in order.buckets for param in bucket}
         self._group = group
         self._sink = sink
         self._grads: dict[int, Tensor] = {}
-        self._flights: deque[_Flight] = deque()
+        self._under_way: deque[_Reduction] = deque()
         self._ready = 0  # how many at the head of the first bucket
         self.held_bytes = 0
 
@@ -106,8 +110,8 @@ class Reducer:
     def finish(self) -> None:
         while self._buckets:
             self._send()
-        while self._flights:
-            self._land()
+        while self._under_way:
+            self._receive()
 
     def _first_is_ready(self) -> bool:
         for param in self._buckets[0][self._ready :]:
@@ -118,8 +122,8 @@ class Reducer:
 
     @torch.no_grad()
     def _send(self) -> None:
-        if len(self._flights) == _IN_FLIGHT:
-            self._land()
+        if len(self._under_way) == _IN_FLIGHT:
+            self._receive()
         params, self._ready = self._buckets.popleft(), 0
         lengths = [-(-param.numel() // _ALIGNMENT) * _ALIGNMENT for param in params]
         # A copy, because a collective writes in place and autograd may still need a gradient's memory.
@@ -140,17 +144,19 @@ class Reducer:
                 self.held_bytes += param.nbytes
                 complete = False
         work = dist.all_reduce(flat, group=self._group, async_op=True)
-        self._flights.append(_Flight(work, params, grads, used, complete, sum(p.nbytes for p in params)))
+        self._under_way.append(_Reduction(work, params, grads, used, complete, sum(p.nbytes for p in params)))
 
-    def _land(self) -> None:
-        flight = self._flights.popleft()
-        flight.work.wait()  # under NCCL this makes the current stream wait, not the host
+    def _receive(self) -> None:
+        reduction = self._under_way.popleft()
+        reduction.work.wait()  # under NCCL this makes the current stream wait, not the host
         # A gradient that this rank supplied was used: only otherwise must the flags be read back.
-        used = [True] * len(flight.params) if flight.complete else flight.used.tolist()
+        used = [True] * len(reduction.params) if reduction.complete else reduction.used.tolist()
         kept = [index for index, flag in enumerate(used) if flag]
         if kept:
-            self._sink([flight.params[index] for index in kept], [flight.grads[index] for index in kept])
-        self.held_bytes -= flight.size
+            self._sink(
+                [reduction.params[index] for index in kept], [reduction.grads[index] for index in kept]
+            )
+        self.held_bytes -= reduction.size
 
 
 def put_back(params: list[Tensor], grads: list[Tensor]) -> None:
@@ -160,7 +166,7 @@ def put_back(params: list[Tensor], grads: list[Tensor]) -> None:
 
 
 @torch.no_grad()
-def broadcast_buffers(model: torch.nn.Module, group: Any) -> None:
+def broadcast_buffers(model: torch.nn.Module, group: dist.ProcessGroup) -> None:
     """Give every rank the first rank's buffers, as DistributedDataParallel does before a forward."""
     source = dist.get_global_rank(group, 0)
     for bucket in _buckets(buffer for buffer in model.buffers() if buffer.numel()):

@@ -1,11 +1,12 @@
 """What a loss's graph tells of the backward to come. Walking it costs about a microsecond a node."""
 
-from collections.abc import Iterator
-from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
+
+from lightning_stable_opt.torch_private import creation_number, has_own_memory, saved_tensors
 
 
 class Survey(NamedTuple):
@@ -18,10 +19,10 @@ class Survey(NamedTuple):
 
 def survey(loss: Tensor) -> Survey:
     # Autograd runs nodes from the last created to the first, so a leaf is done after its earliest user.
-    earliest: dict[Any, int] = {}
+    earliest: dict[Tensor, int] = {}
     reentrant, bursts = False, []
     with_constants = set()  # nodes with an input that autograd does not follow
-    pending: list[Any] = [] if loss.grad_fn is None else [loss.grad_fn]
+    pending: list[Node] = [] if loss.grad_fn is None else [loss.grad_fn]
     seen = set(pending)
     while pending:
         node = pending.pop()
@@ -30,54 +31,36 @@ def survey(loss: Tensor) -> Survey:
             if child is None:
                 with_constants.add(node)
             elif type(child).__name__ == "AccumulateGrad":
-                number = node._sequence_nr()
-                earliest[child] = min(number, earliest.get(child, number))
-                leaves.append(child)
+                leaf, number = child.variable, creation_number(node)  # type: ignore[attr-defined]
+                earliest[leaf] = min(number, earliest.get(leaf, number))
+                leaves.append(leaf)
             elif child not in seen:
                 seen.add(child)
                 pending.append(child)
         name = type(node).__name__
         if name == "CompiledFunctionBackward":
-            bursts.append(sum(leaf.variable.nbytes for leaf in leaves))
+            bursts.append(sum(leaf.nbytes for leaf in leaves))
         elif "Checkpoint" in name:  # torch's CheckpointFunctionBackward, and other libraries' copies of it
             reentrant = True
     borrowed = _borrowed(with_constants, earliest)
-    order = sorted(earliest, key=lambda leaf: (id(leaf.variable) in borrowed, -earliest[leaf]))
-    return Survey(
-        [leaf.variable for leaf in order], borrowed, reentrant, bool(bursts), max(bursts, default=0)
-    )
+    order = sorted(earliest, key=lambda leaf: (id(leaf) in borrowed, -earliest[leaf]))
+    return Survey(order, borrowed, reentrant, bool(bursts), max(bursts, default=0))
 
 
-def _borrowed(nodes: set[Any], earliest: dict[Any, int]) -> set[int]:
+def _borrowed(nodes: set[Node], earliest: dict[Tensor, int]) -> set[int]:
     """Leaves used through `detach()` or `.data` before their first use that autograd follows."""
     last_read: dict[int, int] = {}  # by storage
     for node in nodes:
-        for tensor in _saved(node):
-            address, number = _storage(tensor), node._sequence_nr()
+        for tensor in saved_tensors(node):
+            address, number = _storage(tensor), creation_number(node)
             last_read[address] = min(number, last_read.get(address, number))
     last_read.pop(0, None)
-    return {
-        id(leaf.variable)
-        for leaf, number in earliest.items()
-        if last_read.get(_storage(leaf.variable), number) < number
-    }
-
-
-def _saved(node: Any) -> Iterator[Tensor]:
-    # In raw form, since unpacking would make a checkpointed block recompute. `data` came in torch 2.10.
-    kind: type = type(node)
-    for name in _saved_names(kind):
-        value = getattr(node, name)
-        for each in value if isinstance(value, tuple) else (value,):
-            if isinstance(data := getattr(each, "data", None), Tensor):
-                yield data
-
-
-@lru_cache(maxsize=1024)
-def _saved_names(kind: type) -> list[str]:
-    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+    return {id(leaf) for leaf, number in earliest.items() if last_read.get(_storage(leaf), number) < number}
 
 
 def _storage(tensor: Tensor) -> int:
-    plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
-    return tensor.untyped_storage().data_ptr() if plain and torch._C._has_storage(tensor) else 0
+    return (
+        tensor.untyped_storage().data_ptr()
+        if tensor.layout is torch.strided and has_own_memory(tensor)
+        else 0
+    )

@@ -3,19 +3,19 @@
 import gc
 import weakref
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
+from lightning_stable_opt import torch_private
 from lightning_stable_opt._messages import qualified_name
 from lightning_stable_opt.backward import collectors
-from lightning_stable_opt.optim.base import FusedOptimizer
 from lightning_stable_opt.optim.parameters import parameters_in
-from lightning_stable_opt.optim.stepper import Stepper
+from lightning_stable_opt.optim.update import Stepper, stepper_of
 
 _handles: "weakref.WeakSet[ReleaseHandle]" = weakref.WeakSet()
 
@@ -44,7 +44,7 @@ def register_gradient_release(model: torch.nn.Module, optimizer: Optimizer) -> "
             "bf16-mixed, or a Trainer with GradientRelease(two_pass=True)."
         )
     optimizer = getattr(optimizer, "optimizer", optimizer)
-    if not isinstance(optimizer, FusedOptimizer):
+    if (stepper := stepper_of(optimizer)) is None:
         kind = qualified_name(type(optimizer))
         raise TypeError(f"Gradient release needs StableAdamW or LARS from this package, got {kind}")
     if is_registered(optimizer):
@@ -54,8 +54,8 @@ def register_gradient_release(model: torch.nn.Module, optimizer: Optimizer) -> "
     if not set(model.parameters()) & set(parameters_in(optimizer)):
         raise ValueError("The optimizer holds none of this model's parameters. Build it from this model.")
     _refuse_replicas(optimizer)
-    collectors.prepare(model, optimizer)
-    return ReleaseHandle(optimizer)
+    collectors.prepare(model, optimizer, stepper)
+    return ReleaseHandle(optimizer, stepper)
 
 
 def is_registered(optimizer: Optimizer) -> bool:
@@ -65,12 +65,13 @@ def is_registered(optimizer: Optimizer) -> bool:
 class ReleaseHandle:
     """The hooks of one `register_gradient_release`."""
 
-    def __init__(self, optimizer: FusedOptimizer) -> None:
+    def __init__(self, optimizer: Optimizer, stepper: Stepper) -> None:
         self._optimizer = optimizer
-        self._bundler = collectors.Bundler(Stepper(optimizer))
+        self._stepper = stepper
+        self._bundler = collectors.Bundler(stepper.latest.step)
         self._checked_replicas = False
         # Autograd owns the callback, so this dies with a backward that fails.
-        self._backward: Callable[[], Any] = lambda: None
+        self._backward: Callable[[], object] = lambda: None
         self._hooks = collectors.attach(parameters_in(optimizer), self._receive)
         _handles.add(self)
 
@@ -78,7 +79,7 @@ class ReleaseHandle:
         """Take the hooks off. The optimizer then steps in the ordinary way."""
         for hook in self._hooks:
             hook.remove()
-        self._optimizer._ledger.abandon()
+        self._stepper.latest.abort()
         _handles.discard(self)
 
     def __enter__(self) -> "ReleaseHandle":
@@ -96,8 +97,7 @@ class ReleaseHandle:
         if not self._checked_replicas:
             _refuse_replicas(self._optimizer)  # the model may have been wrapped since registration
             self._checked_replicas = True
-        self._bundler = collectors.Bundler(Stepper(self._optimizer))
-        self._optimizer._ledger.begin_release()
+        self._bundler = collectors.Bundler(self._stepper.begin_update().step)
         end = _EndOfBackward(self._end)
         self._backward = weakref.ref(end)
         end.queue()
@@ -105,8 +105,8 @@ class ReleaseHandle:
     def _end(self) -> None:
         self._backward = lambda: None
         self._bundler.finish()
-        self._optimizer._ledger.pause()
-        self._optimizer._opt_called = True  # type: ignore[attr-defined]  # or schedulers warn of no step
+        self._stepper.latest.pause()
+        torch_private.note_step_for_schedulers(self._optimizer)
 
 
 class _EndOfBackward:
@@ -114,22 +114,22 @@ class _EndOfBackward:
 
     def __init__(self, action: Callable[[], None]) -> None:
         self._action = action
-        self._relays: list[Any] = []
+        self._relays: list[RemovableHandle] = []
 
     def queue(self, *_: object) -> None:
         while self._relays:
             self._relays.pop().remove()
-        torch.autograd.Variable._execution_engine.queue_callback(self)
+        torch_private.call_after_backward(self)
 
     def __call__(self) -> None:
-        outer = torch._C._current_autograd_node()
+        outer = torch_private.running_node()
         following = [] if outer is None else [node for node, _ in outer.next_functions if node is not None]
         if not following:
             self._action()
         self._relays = [node.register_prehook(self.queue) for node in following]
 
 
-def _refuse_replicas(optimizer: FusedOptimizer) -> None:
+def _refuse_replicas(optimizer: Optimizer) -> None:
     if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
         return
     # A model does not know its wrapper, and the caller may well have passed the inner one.

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from lightning_stable_opt.kernels.layout import is_dense
+from lightning_stable_opt.torch_private import norms_of
 
 _LARGEST_BUFFER = 2**20  # elements; larger ones are tables and masks, which a forward only reads
 
@@ -26,7 +26,7 @@ class Measurement:
         if self._unscale is not None:
             self._extremes += [extreme for grad in grads if grad.numel() for extreme in grad.aminmax()]
             grads = [grad * self._unscale for grad in grads]
-        self._norms.update(zip(map(id, params), torch._foreach_norm(grads), strict=True))
+        self._norms.update(zip(map(id, params), norms_of(grads), strict=True))
 
     def overflowed(self) -> bool:
         device = self._extremes[0].device if self._extremes else None
@@ -67,8 +67,8 @@ def snapshot(model: torch.nn.Module, device: torch.device) -> Callable[[], None]
         and is_dense(each)
     ]
     values = [buffer.clone() for buffer in buffers]
-    accelerator: Any = None if device.type == "cpu" else torch.get_device_module(device)
-    random_states = torch.get_rng_state(), accelerator and accelerator.get_rng_state(device)
+    accelerator = None if device.type == "cpu" else torch.get_device_module(device)
+    random_states = torch.get_rng_state(), accelerator.get_rng_state(device) if accelerator else None
 
     def restore() -> None:
         for buffer, value in zip(buffers, values, strict=True):

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 STRIDE = 0x9E3779B1  # odd, and near 2³²/φ, so that neighbours get words far apart
-# Which 16 bits of the word round which tensor.
-MOMENT_SHIFT, WEIGHT_SHIFT, SECOND_MOMENT_SHIFT = 0, 8, 16
+# Where in the word the 16 bits that round a weight begin. Each slot of the state names its own.
+WEIGHT_SHIFT = 8
 
 _MASK_64 = 2**64 - 1
 

@@ -1,1 +1,1 @@
-"""The optimizers, and the one path that all their steps take."""
+"""The optimizers, and the one way that all their steps take: `update`, then `fused`, then `plan`."""

@@ -1,59 +1,133 @@
 """The saved form of an optimizer: torch's, with a format version and a mark for a half-done step."""
 
-from typing import TYPE_CHECKING, Any
+import copy
+from collections.abc import Callable, Mapping, Set
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import StateDict
 
 from lightning_stable_opt._messages import warn
-from lightning_stable_opt.optim import foreign, state
-
-if TYPE_CHECKING:
-    from lightning_stable_opt.optim.base import FusedOptimizer, Group
+from lightning_stable_opt.kernels.spec import COMPENSATION, Algorithm, Slot
+from lightning_stable_opt.optim import checks, state
+from lightning_stable_opt.optim.checks import Group
+from lightning_stable_opt.optim.parameters import Names
+from lightning_stable_opt.optim.peers import Peer, Refusal
+from lightning_stable_opt.optim.state import State
+from lightning_stable_opt.torch_private import local_shard
 
 FORMAT_VERSION = 1
 _VERSION, _HALF_DONE = "format_version", "half_done"
+HALF_DONE_WARNING = (
+    "This checkpoint was saved after an error interrupted a step under gradient release: some or all "
+    "weights hold an update that the step count and the schedule do not. Resume from an earlier "
+    "checkpoint to repeat the run exactly."
+)
 
 
-def stamp(saved: dict[str, Any], half_done: bool) -> dict[str, Any]:
+def stamp(saved: StateDict, half_done: bool) -> StateDict:
     # In the groups too, because torch.distributed.checkpoint drops other top-level keys.
     for group in saved["param_groups"]:
         group.update({_VERSION: FORMAT_VERSION, _HALF_DONE: half_done})
     return saved | {_VERSION: FORMAT_VERSION}
 
 
-def warn_if_half_done(saved: dict[str, Any]) -> None:
-    if any(group.get(_HALF_DONE) for group in saved.get("param_groups", ())):
-        warn(
-            "This checkpoint was saved after an error interrupted a step under gradient release: some or all "
-            "weights hold an update that the step count and the schedule do not. Resume from an earlier "
-            "checkpoint to repeat the run exactly."
+def check_sizes(saved: list[Group], current: list[Group]) -> None:
+    theirs, ours = ([len(group["params"]) for group in each] for each in (saved, current))
+    if theirs != ours:
+        raise ValueError(
+            f"The saved parameter groups have sizes {theirs}, but this optimizer's have {ours}. Build the "
+            "optimizer with the same parameters and groups as the run that was saved."
         )
 
 
-@torch.no_grad()
-def read(
-    optimizer: "FusedOptimizer", saved: dict[str, Any]
-) -> tuple["list[Group]", dict[Tensor, dict[str, Any]]]:
-    """Check `saved` against `optimizer`, and return its groups and a copy of its state in our form."""
-    _check_outline(optimizer, saved)
-    groups, states = [], {}
-    for current, stored in zip(optimizer.param_groups, saved["param_groups"], strict=True):
-        source = foreign.identify(stored, current, ours=_VERSION in stored)
-        options = {
-            key: value for key, value in source.options(stored).items() if key not in (_VERSION, _HALF_DONE)
-        }
-        group = {key: current[key] for key in optimizer.defaults if key in current} | options
-        optimizer._settle(group)
-        groups.append(group)
-        for param, key in zip(current["params"], stored["params"], strict=True):
-            if own := source.state(saved["state"].get(key, {}), stored):
-                states[param] = _read_state(optimizer, group, param, own)
-    warn_if_half_done(saved)
-    return groups, states
+@dataclass
+class Reader:
+    """What one optimizer needs in order to read saved state."""
+
+    algorithm: Algorithm
+    peers: tuple[Peer, ...]
+    own_options: Mapping[str, Set[str]]  # of each of our optimizer classes, by which its state is known
+    settle: Callable[[Group], None]
+    names: Names
+
+    @torch.no_grad()
+    def read(self, optimizer: Optimizer, saved: StateDict) -> tuple[list[Group], dict[Tensor, State]]:
+        """Check `saved` against `optimizer`, and return its groups and a copy of its state in our form."""
+        _check_outline(saved, optimizer.param_groups)
+        groups, states = [], {}
+        for current, stored in zip(optimizer.param_groups, saved["param_groups"], strict=True):
+            peer = self._writer(stored, current)
+            options = peer.options(stored) if peer else stored
+            group = {key: current[key] for key in optimizer.defaults if key in current}
+            group |= {key: value for key, value in options.items() if key not in (_VERSION, _HALF_DONE)}
+            self.settle(group)
+            groups.append(group)
+            for param, key in zip(current["params"], stored["params"], strict=True):
+                own = saved["state"].get(key, {})
+                if own := peer.state(own, stored) if peer else own:
+                    states[param] = self._read_state(group, param, own)
+        listed = {key for group in saved["param_groups"] for key in group["params"]}
+        states |= {key: copy.deepcopy(value) for key, value in saved["state"].items() if key not in listed}
+        if any(group.get(_HALF_DONE) for group in saved["param_groups"]):
+            warn(HALF_DONE_WARNING)
+        return groups, states
+
+    def _writer(self, stored: Group, current: Group) -> Peer | None:
+        """None for an optimizer of our own class."""
+        reader = self._our_class(current)
+        try:
+            if _VERSION in stored:
+                if (writer := self._our_class(stored)) != reader:
+                    raise Refusal(writer)
+                return None
+            for option in ("amsgrad", "maximize"):
+                if stored.get(option):
+                    raise Refusal(f"an optimizer with {option}=True")
+            peer = next((peer for peer in self.peers if peer.wrote(stored)), None)
+            if peer is None:
+                raise Refusal(f"an optimizer with the options {sorted(stored.keys() - {'params'})}")
+        except Refusal as refusal:
+            readable = " and that of ".join(["its own", *(peer.name for peer in self.peers)])
+            raise ValueError(
+                f"{reader} cannot load state written by {refusal}. It reads {readable}."
+            ) from None
+        if differing := [f"{key}={value}" for key, value in peer.equal_mode if current[key] != value]:
+            warn(
+                f"The state of {peer.name} is being loaded, but the coming steps will differ from its own. "
+                f"Pass {' and '.join(differing)} to continue that run unchanged."
+            )
+        return peer
+
+    def _our_class(self, group: Group) -> str:
+        return min(self.own_options, key=lambda name: len(self.own_options[name] ^ group.keys()))
+
+    def _read_state(self, group: Group, param: Tensor, own: State) -> State:
+        description = self.names.describe(param)
+        slots = state.slots_for(self.algorithm, group, param.dtype)
+        known = {"step", COMPENSATION.key, *(slot.key for slot in slots)}
+        result = {key: _copy(value, param) for key, value in own.items() if key not in known}
+        if not known & own.keys():
+            return result
+        for key in ("step", *(slot.key for slot in slots if slot.required)):
+            if own.get(key) is None:
+                raise ValueError(f"The saved optimizer state of {description} lacks {key!r}")
+        result["step"] = checks.step_count(f"The saved step count of {description}", own["step"])
+        for slot in slots:
+            if (value := own.get(slot.key)) is not None:
+                state.check(slot, value, param, description)
+                if problem := _impossibility(slot, local_shard(value), group["skip_nonfinite"]):
+                    raise ValueError(
+                        f"The saved optimizer state {slot.key!r} of {description} {problem}, which no step "
+                        "produces. The checkpoint is damaged: resume from an earlier one."
+                    )
+                result[slot.key] = state.copy_for(slot, param, value)
+        return result
 
 
-def _check_outline(optimizer: "FusedOptimizer", saved: dict[str, Any]) -> None:
+def _check_outline(saved: StateDict, current: list[Group]) -> None:
     groups = saved.get("param_groups", [])
     for version in (holder[_VERSION] for holder in (saved, *groups) if _VERSION in holder):
         if version not in range(1, FORMAT_VERSION + 1):
@@ -63,30 +137,33 @@ def _check_outline(optimizer: "FusedOptimizer", saved: dict[str, Any]) -> None:
             )
     if "state" not in saved or not groups:
         raise ValueError(f"An optimizer's state_dict has 'state' and 'param_groups'; this has {list(saved)}")
-    check_sizes(groups, optimizer.param_groups)
-
-
-def check_sizes(saved: "list[Group]", current: "list[Group]") -> None:
-    theirs, ours = ([len(group["params"]) for group in each] for each in (saved, current))
-    if theirs != ours:
+    check_sizes(groups, current)
+    keys = [key for group in groups for key in group["params"]]
+    if len(set(keys)) < len(keys):
+        raise ValueError("The saved parameter groups list a parameter twice, so its state cannot be placed")
+    if strays := [key for key in saved["state"].keys() - set(keys) if _is_a_parameters(saved["state"][key])]:
         raise ValueError(
-            f"The saved parameter groups have sizes {theirs}, but this optimizer's have {ours}. Build the "
-            "optimizer with the same parameters and groups as the run that was saved."
+            f"The saved optimizer state has an entry for {strays[0]!r}, but its groups list their parameters "
+            f"as {keys[:3]} and so on. Give both the same keys; JSON, for one, turns numbers into text."
         )
 
 
-def _read_state(
-    optimizer: "FusedOptimizer", group: "Group", param: Tensor, own: dict[str, Any]
-) -> dict[str, Any]:
-    description = optimizer._ledger.describe(param)
-    moments = optimizer._moment_keys(group)
-    # LARS creates its buffer when momentum first needs one, so that alone may be absent.
-    if missing := [key for key in ("step", *moments) if own.get(key) is None and key != "momentum_buffer"]:
-        raise ValueError(f"The saved optimizer state of {description} lacks {missing[0]!r}")
-    result: dict[str, Any] = {"step": int(own["step"])}
-    kept = [key for key in own if key in moments or key == "momentum_buffer"]
-    for key, dtype in state.dtypes(param, group, kept).items():
-        if own.get(key) is not None:
-            state.check_shape(key, own[key], param, description)
-            result[key] = state.copy_for(param, own[key], dtype)
-    return result
+def _is_a_parameters(entry: object) -> bool:
+    """Users may also keep things of their own in `optimizer.state`, under any key."""
+    return isinstance(entry, dict) and any(isinstance(value, Tensor) for value in entry.values())
+
+
+def _impossibility(slot: Slot, value: Tensor, skips_nonfinite: bool) -> str | None:
+    if not value.is_floating_point():
+        return f"is {value.dtype}"
+    if value.is_meta or not value.numel():
+        return None
+    least, most = value.aminmax()
+    if skips_nonfinite and slot.required and not (least.isfinite() and most.isfinite()):
+        return "holds NaN or infinity"
+    return "holds a negative number" if not slot.signed and least < 0 else None
+
+
+def _copy(value: object, param: Tensor) -> object:
+    """For state that we do not know. As in torch, a tensor goes to its parameter's device."""
+    return value.to(param.device, copy=True) if isinstance(value, Tensor) else copy.deepcopy(value)

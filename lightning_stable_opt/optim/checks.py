@@ -1,52 +1,71 @@
 """Checks of what users hand to an optimizer. Each error names the culprit and the limit."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from numbers import Real
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-Check = Callable[[str, Any], Any]  # takes a name and a value; returns the value as checkpoints can hold it
+from lightning_stable_opt.torch_private import is_flattened_by_fsdp1
+
+_T = TypeVar("_T")
+Check = Callable[[str, object], _T]  # takes a name and a value; returns the value in plain form
+Checks = Mapping[str, Check[object]]
+Group = dict[str, Any]  # as torch has it
 
 WEIGHT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _STATE_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float64": torch.float64}
 
 
-def number(low: float = 0.0, below: float = math.inf, high: float = math.inf) -> Check:
-    def check(name: str, value: Any) -> float:
-        if isinstance(value, Tensor) and value.numel() == 1:
-            value = value.item()
-        if isinstance(value, bool) or not isinstance(value, Real):
-            raise ValueError(f"{name} must be a number, got {value!r}")
-        value = float(value)
+def number(low: float = 0.0, below: float = math.inf, high: float = math.inf) -> Check[float]:
+    def check(name: str, value: object) -> float:
+        if type(value) is not float:
+            value = value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
+            if isinstance(value, bool) or not isinstance(value, Real):
+                raise ValueError(f"{name} must be a number, got {value!r}")
+            value = float(value)
+        if not math.isfinite(value):
+            raise ValueError(f"{name} must be finite, got {value!r}")
         if not (low <= value < below and value <= high):
-            top = f"below {below:g}" if below < high else f"at most {high:g}" if high < below else "finite"
-            raise ValueError(f"{name} must be at least {low:g} and {top}, got {value!r}")
+            top = (
+                f" and below {below:g}" if below < high else f" and at most {high:g}" if high < below else ""
+            )
+            raise ValueError(f"{name} must be at least {low:g}{top}, got {value!r}")
         return value
 
     return check
 
 
-def flag(name: str, value: Any) -> bool:
+def flag(name: str, value: object) -> bool:
     if value not in (True, False):
         raise ValueError(f"{name} must be True or False, got {value!r}")
     return bool(value)
 
 
-def optional(check: Check) -> Check:
+def optional(check: Check[_T]) -> Check[_T | None]:
     return lambda name, value: None if value is None else check(name, value)
 
 
-def betas(name: str, value: Any) -> tuple[float, float]:
-    if isinstance(value, str) or not hasattr(value, "__len__") or len(value) != 2:
+_beta = number(below=1)
+_count = number(high=2**53)
+
+
+def betas(name: str, value: object) -> tuple[float, float]:
+    if isinstance(value, str) or not isinstance(value, Collection) or len(value) != 2:
         raise ValueError(f"{name} must be two numbers, got {value!r}")
-    beta = number(below=1)
-    return beta(f"{name}[0]", value[0]), beta(f"{name}[1]", value[1])
+    first, second = value
+    return _beta(f"{name}[0]", first), _beta(f"{name}[1]", second)
 
 
-def state_dtype(name: str, value: Any) -> torch.dtype | None:
+def step_count(name: str, value: object) -> int:
+    if not (count := _count(name, value)).is_integer():
+        raise ValueError(f"{name} must be a whole number, got {count!r}")
+    return int(count)
+
+
+def state_dtype(name: str, value: object) -> torch.dtype | None:
     dtype = _STATE_DTYPES.get(str(value).removeprefix("torch."))
     if value is not None and dtype is None:
         raise ValueError(
@@ -54,6 +73,31 @@ def state_dtype(name: str, value: Any) -> torch.dtype | None:
             f"got {value!r}"
         )
     return dtype
+
+
+SHARED: Checks = {
+    "lr": number(),
+    "weight_decay": number(),
+    "kahan_sum": optional(flag),
+    "state_dtype": state_dtype,
+    "skip_nonfinite": flag,
+}
+
+
+def checked(group: Group, checks: Checks) -> Group:
+    """The options that `checks` names, as valid and plain values."""
+    return {key: check(key, group[key]) for key, check in checks.items()}
+
+
+def tensors_in(value: object) -> list[Tensor]:
+    return [
+        each for each in (value if isinstance(value, tuple | list) else [value]) if isinstance(each, Tensor)
+    ]
+
+
+def while_running(checks: Checks) -> Checks:
+    """The checks for each step. A schedule that ends at 0 may overshoot it by a rounding error."""
+    return {**checks, **dict.fromkeys(("lr", "weight_decay"), number(low=-math.inf))}
 
 
 def parameter(param: Tensor, describe: Callable[[Tensor], str], stepped: bool) -> None:
@@ -65,7 +109,7 @@ def parameter(param: Tensor, describe: Callable[[Tensor], str], stepped: bool) -
             f"Cannot optimize {describe(param)}: it is {param.dtype}, and only real float16, bfloat16, "
             "float32 and float64 are supported. Store a complex weight as torch.view_as_real(weight)."
         )
-    if getattr(param, "_fsdp_flattened", False) or getattr(param, "_is_flat_param", False):
+    if is_flattened_by_fsdp1(param):
         raise ValueError(
             f"Cannot optimize {describe(param)}: FSDP1 has flattened it, which makes per-tensor norms wrong. "
             "Use FSDP2: fully_shard, with ModelParallelStrategy under Lightning."

@@ -1,12 +1,54 @@
 """LARS and LARC: SGD with a learning rate for each layer (You et al., arXiv 1708.03888), as timm has it."""
 
-from typing import Any, ClassVar
-
 import torch
+from torch.optim.optimizer import ParamsT
 
-from lightning_stable_opt.kernels.interface import LarsRule
+from lightning_stable_opt.kernels.algorithms import lars
 from lightning_stable_opt.optim import checks
-from lightning_stable_opt.optim.base import FusedOptimizer, Group
+from lightning_stable_opt.optim.base import FusedOptimizer
+from lightning_stable_opt.optim.checks import Group
+from lightning_stable_opt.optim.peers import Peer
+from lightning_stable_opt.optim.state import State
+
+CHECKS: checks.Checks = {
+    **checks.SHARED,
+    "momentum": checks.number(),
+    "dampening": checks.number(high=1),
+    "nesterov": checks.flag,
+    "trust_coeff": checks.number(),
+    "eps": checks.number(),
+    "trust_clip": checks.flag,
+    "always_adapt": checks.flag,
+    "adapt": checks.flag,
+}
+
+
+def check_nesterov(group: Group) -> None:
+    if group["nesterov"] and (group["momentum"] == 0 or group["dampening"] != 0):
+        raise ValueError(
+            "nesterov needs momentum above 0 and no dampening, "
+            f"got momentum={group['momentum']} and dampening={group['dampening']}"
+        )
+
+
+class _Timm(Peer):
+    name = "timm's Lars"
+
+    def wrote(self, group: Group) -> bool:
+        return group.keys() >= {"momentum", "dampening", "nesterov", "trust_coeff"}
+
+    def state(self, own: State, group: Group) -> State:
+        # There is no step count, and all that matters is that the next step is not the first.
+        kept = {key: value for key, value in own.items() if value is not None}
+        return kept | {"step": 1} if "momentum_buffer" in kept else kept
+
+
+class _Sgd(_Timm):
+    name = "torch's SGD"
+    equal_mode = (("adapt", False),)
+
+    def wrote(self, group: Group) -> bool:
+        return group.keys() >= {"momentum", "dampening", "nesterov", "maximize"}
 
 
 class LARS(FusedOptimizer):
@@ -44,20 +86,14 @@ class LARS(FusedOptimizer):
         tensor([0.9000, 0.9000, 0.9000, 0.9000])
     """
 
-    _CHECKS: ClassVar[dict[str, checks.Check]] = {
-        "momentum": checks.number(),
-        "dampening": checks.number(high=1),
-        "nesterov": checks.flag,
-        "trust_coeff": checks.number(),
-        "trust_clip": checks.flag,
-        "always_adapt": checks.flag,
-        "adapt": checks.flag,
-    }
+    _ALGORITHM = lars.LARS
+    _CHECKS = CHECKS
+    _PEERS = _Timm(), _Sgd()
 
     def __init__(
         self,
-        params: Any,
-        lr: float = 1.0,
+        params: ParamsT,
+        lr: float | torch.Tensor = 1.0,
         momentum: float = 0,
         dampening: float = 0,
         weight_decay: float = 0,
@@ -94,39 +130,7 @@ class LARS(FusedOptimizer):
             params, defaults, return_norms=return_norms, gradient_release=gradient_release, backend=backend
         )
 
-    @classmethod
-    def _checked(cls, group: Group) -> Group:
+    def _checked(self, group: Group) -> Group:
         group = super()._checked(group)
-        if group["nesterov"] and (group["momentum"] == 0 or group["dampening"] != 0):
-            raise ValueError(
-                "nesterov needs momentum above 0 and no dampening, "
-                f"got momentum={group['momentum']} and dampening={group['dampening']}"
-            )
+        check_nesterov(group)
         return group
-
-    @staticmethod
-    def _moment_keys(group: Group) -> tuple[str, ...]:
-        return ("momentum_buffer",) if group["momentum"] != 0 else ()
-
-    @staticmethod
-    def _adapts(group: Group) -> bool:
-        return group["adapt"] and (group["weight_decay"] != 0 or group["always_adapt"])
-
-    @staticmethod
-    def _rule(group: Group, step: int, fresh: bool) -> LarsRule:
-        momentum = float(group["momentum"])
-        # As in torch's SGD, the first buffer is the direction itself, without dampening.
-        keep, take = (0.0, 1.0) if fresh or step == 1 else (momentum, 1 - group["dampening"])
-        return LarsRule(
-            float(group["lr"]),
-            float(group["weight_decay"]),
-            momentum,
-            keep,
-            take,
-            group["trust_coeff"],
-            group["eps"],
-            group["nesterov"],
-            LARS._adapts(group),
-            group["trust_clip"],
-            group["skip_nonfinite"],
-        )

@@ -1,10 +1,11 @@
 """An optimizer's parameters, and the names under which users see them."""
 
+from collections.abc import Iterable
+
 from torch import Tensor
 from torch.optim import Optimizer
 
-# What torch.compile and activation checkpointing insert into the names of the modules that they wrap.
-_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
+from lightning_stable_opt.torch_private import WRAPPER_NAMES
 
 
 def parameters_in(optimizer: Optimizer) -> list[Tensor]:
@@ -13,4 +14,18 @@ def parameters_in(optimizer: Optimizer) -> list[Tensor]:
 
 def plain_name(name: str) -> str:
     """A parameter's name as it would be without wrappers, so that adding one renames nothing."""
-    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+    return ".".join(part for part in name.split(".") if part not in WRAPPER_NAMES)
+
+
+class Names:
+    """What messages call each parameter."""
+
+    def __init__(self) -> None:
+        self._names: dict[int, str] = {}
+
+    def add(self, named: Iterable[tuple[str, Tensor]]) -> None:
+        self._names.update((id(param), plain_name(name)) for name, param in named)
+
+    def describe(self, param: Tensor) -> str:
+        name = self._names.get(id(param))
+        return f"parameter {name!r}" if name else f"the parameter of shape {tuple(param.shape)}"

@@ -2,16 +2,20 @@
 
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, TypeGuard
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_stable_opt.kernels.interface import SUMS
+from lightning_stable_opt.kernels.spec import SUMS
+from lightning_stable_opt.torch_private import copy_each, local_shard
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
 
 
-def is_distributed(tensor: Tensor) -> bool:
+def is_distributed(tensor: object) -> "TypeGuard[DTensor]":
     # The module is slow to import, and no DTensor can exist until someone else has done so.
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)
@@ -22,15 +26,17 @@ def any_distributed(tensors: Sequence[Tensor]) -> bool:
     return module is not None and any(issubclass(kind, module.DTensor) for kind in set(map(type, tensors)))
 
 
-def placed_alike(one: Any, other: Any) -> bool:
+def placed_alike(one: Tensor, other: Tensor) -> bool:
     return getattr(one, "placements", None) == getattr(other, "placements", None)
 
 
-def local(tensor: Any) -> Any:
-    return tensor.to_local() if is_distributed(tensor) else tensor
+def local_if_alike(tensor: Tensor, param: Tensor) -> Tensor | None:
+    """This rank's shard of a tensor that is spread as `param` is, or that is one number for all of it."""
+    is_one_number = type(tensor) is Tensor and tensor.ndim == 0
+    return local_shard(tensor) if is_one_number or placed_alike(tensor, param) else None
 
 
-def placed_like(tensor: Any, param: Any) -> Tensor:
+def placed_like(tensor: Tensor, param: Tensor) -> Tensor:
     """Spread `tensor` over the ranks as `param` is.
 
     This also sums the partial gradients that sequence parallelism leaves on replicated parameters.
@@ -46,7 +52,7 @@ def placed_like(tensor: Any, param: Any) -> Tensor:
     return tensor.redistribute(placements=param.placements)
 
 
-def add_up(params: Sequence[Any], rows: Sequence[Tensor]) -> None:
+def add_up(params: Sequence[Tensor], rows: Sequence[Tensor]) -> None:
     """Replace each parameter's local sums in `rows` by the whole tensor's: a collective a mesh dimension.
 
     Replicated dimensions are left out, or they would count twice. A rank with an empty shard joins in.
@@ -60,4 +66,4 @@ def add_up(params: Sequence[Any], rows: Sequence[Tensor]) -> None:
     for group, sums in members.items():
         total = torch.stack(sums)
         dist.all_reduce(total, group=group)
-        torch._foreach_copy_(sums, total.unbind())
+        copy_each(sums, total.unbind())

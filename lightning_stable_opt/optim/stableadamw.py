@@ -1,15 +1,67 @@
 """StableAdamW: AdamW with Adafactor's update clipping (Wortsman et al., arXiv 2304.13013)."""
 
-from typing import Any, ClassVar
-
 import torch
+from torch.optim.optimizer import ParamsT
 
-from lightning_stable_opt.kernels.interface import AdamRule
+from lightning_stable_opt.kernels.algorithms.stableadamw import STABLEADAMW, decay_of
+from lightning_stable_opt.kernels.spec import COMPENSATION
 from lightning_stable_opt.optim import checks
-from lightning_stable_opt.optim.base import FusedOptimizer, Group
+from lightning_stable_opt.optim.base import FusedOptimizer
+from lightning_stable_opt.optim.checks import Group
+from lightning_stable_opt.optim.peers import Peer, Refusal
+from lightning_stable_opt.optim.state import State
 
 SPIKE_RMS = 2.3  # by default, an update RMS above this counts as a spike
-_TINY = torch.finfo(torch.float32).tiny
+CHECKS: checks.Checks = {
+    **checks.SHARED,
+    "betas": checks.betas,
+    "eps": checks.number(),
+    "decouple_lr": checks.flag,
+    "max_lr": checks.optional(checks.number()),
+    "update_clipping": checks.flag,
+}
+
+
+class _Optimi(Peer):
+    name = "optimi's StableAdamW"
+
+    def wrote(self, group: Group) -> bool:
+        others = {"decouple_wd", "beta3", "k"}  # its Adam, AdamW, RAdam, Adan and Ranger
+        return group.keys() >= {"beta1", "beta2", "decouple_lr"} and not group.keys() & others
+
+    def options(self, group: Group) -> Group:
+        return super().options(group) | {"betas": (group["beta1"], group["beta2"])}
+
+    def state(self, own: State, group: Group) -> State:
+        # Under release optimi gives every parameter an entry, and counts steps there; otherwise in the group.
+        result = {key: value for key, value in own.items() if key not in ("group", "eps_sq", "mean_square")}
+        compensation = own.get(COMPENSATION.key)
+        if compensation is not None and not compensation.is_floating_point():
+            del result[COMPENSATION.key]  # a placeholder for its Triton kernel
+        return result | {"step": own.get("step", group.get("step"))} if "exp_avg" in own else {}
+
+
+class _AdamW(Peer):
+    name = "torch's AdamW"
+    equal_mode = (("update_clipping", False), ("decouple_lr", False))
+
+    def wrote(self, group: Group) -> bool:
+        if (
+            group.keys() >= {"betas", "amsgrad"}
+            and group["weight_decay"]
+            and not group.get("decoupled_weight_decay", True)
+        ):
+            raise Refusal("torch's Adam, whose weight decay is not decoupled")
+        return group.keys() >= {"betas", "amsgrad"}
+
+    def state(self, own: State, group: Group) -> State:
+        """torch keeps the moments biased and corrects them on use; we keep them corrected."""
+        result = dict(own)
+        for key, beta in zip(("exp_avg", "exp_avg_sq"), group["betas"], strict=True):
+            if key in own and (step := checks.step_count("A saved step count", own.get("step", 0))):
+                wide = own[key].to(torch.promote_types(own[key].dtype, torch.float32))
+                result[key] = wide / (1 - float(beta) ** step)
+        return result
 
 
 class StableAdamW(FusedOptimizer):
@@ -47,17 +99,14 @@ class StableAdamW(FusedOptimizer):
         {'l1_norm': tensor(4.), 'l2_norm': tensor(2.)}
     """
 
-    _CHECKS: ClassVar[dict[str, checks.Check]] = {
-        "betas": checks.betas,
-        "decouple_lr": checks.flag,
-        "max_lr": checks.optional(checks.number()),
-        "update_clipping": checks.flag,
-    }
+    _ALGORITHM = STABLEADAMW
+    _CHECKS = CHECKS
+    _PEERS = _Optimi(), _AdamW()
 
     def __init__(
         self,
-        params: Any,
-        lr: float,
+        params: ParamsT,
+        lr: float | torch.Tensor,
         betas: tuple[float, float] = (0.9, 0.99),
         weight_decay: float = 1e-2,
         eps: float = 1e-6,
@@ -92,36 +141,4 @@ class StableAdamW(FusedOptimizer):
         super()._settle(group)
         if group["max_lr"] is None:
             group["max_lr"] = float(group["initial_lr" if "initial_lr" in group else "lr"])
-        _decay(group)
-
-    @staticmethod
-    def _moment_keys(group: Group) -> tuple[str, ...]:
-        return "exp_avg", "exp_avg_sq"
-
-    @staticmethod
-    def _rule(group: Group, step: int, fresh: bool) -> AdamRule:
-        beta1, beta2 = group["betas"]
-        rest1, rest2 = float((1 - beta1) / (1 - beta1**step)), float((1 - beta2) / (1 - beta2**step))
-        # The floor keeps a zero gradient from becoming 0/0 when eps is zero or its square underflows.
-        eps = max(group["eps"], _TINY)
-        return AdamRule(
-            float(group["lr"]),
-            _decay(group),
-            1 - rest1,
-            1 - rest2,
-            rest1,
-            rest2,
-            eps,
-            max(eps * eps, _TINY),
-            group["update_clipping"],
-            group["skip_nonfinite"],
-        )
-
-
-def _decay(group: Group) -> float:
-    decay = float(group["lr"] * group["weight_decay"])
-    if decay == 0 or not group["decouple_lr"]:
-        return decay
-    if not group["max_lr"]:
-        raise ValueError(f"decouple_lr needs max_lr above 0, got {group['max_lr']}. Pass the peak rate.")
-    return decay / group["max_lr"]
+        decay_of(checks.checked(group, CHECKS))

@@ -5,16 +5,15 @@ taken away by the Tuner. A wrapper on the plugin's instance has none of these fa
 """
 
 from collections.abc import Callable
-from typing import Any
 
 
 class _Wrapper:
-    def __init__(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
+    def __init__(self, owner: object, name: str, around: Callable[..., object]) -> None:
         self.inner = getattr(owner, name)
         self.was_own = name in vars(owner)
-        self.around: Callable[..., Any] | None = around
+        self.around: Callable[..., object] | None = around
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         if self.around is None:
             return self.inner(*args, **kwargs)
         return self.around(self.inner, *args, **kwargs)
@@ -24,9 +23,9 @@ class Patches:
     """A set of wrappers. Sets may wrap the same method, and be removed in any order."""
 
     def __init__(self) -> None:
-        self._made: list[tuple[Any, str, _Wrapper]] = []
+        self._made: list[tuple[object, str, _Wrapper]] = []
 
-    def wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
+    def wrap(self, owner: object, name: str, around: Callable[..., object]) -> None:
         """Have `owner.name(*args)` call `around(original, *args)`."""
         wrapper = _Wrapper(owner, name, around)
         setattr(owner, name, wrapper)

@@ -3,24 +3,24 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
+from lightning.pytorch import Trainer
 from torch.optim import Optimizer
 
 
-def scaler_of(trainer: Any) -> Any:
+def scaler_of(trainer: Trainer) -> torch.amp.GradScaler | None:
     scaler = getattr(trainer.precision_plugin, "scaler", None)
     return scaler if scaler is not None and scaler.is_enabled() else None
 
 
-def unscale_factor(scaler: Any) -> float:
+def unscale_factor(scaler: torch.amp.GradScaler) -> float:
     """What `scaler.unscale_` multiplies by."""
     return float(torch.tensor(scaler.get_scale(), dtype=torch.float64).reciprocal().float())
 
 
 @contextmanager
-def witness(optimizer: Optimizer, overflowed: bool, device: torch.device) -> Iterator[None]:
+def stand_in_gradient(optimizer: Optimizer, overflowed: bool, device: torch.device) -> Iterator[None]:
     """Show the scaler one gradient in place of those released, so that it skips and rescales as usual."""
     param = torch.zeros(1, dtype=torch.float32, device=device)
     param.grad = torch.full_like(param, math.inf if overflowed else 0.0)

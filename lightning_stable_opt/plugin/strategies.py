@@ -2,11 +2,13 @@
 
 import gc
 from collections.abc import Callable
-from typing import Any
 
 import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import Strategy
 from torch.nn.parallel import DistributedDataParallel
 
+from lightning_stable_opt import torch_private
 from lightning_stable_opt.backward import ddp, engine
 from lightning_stable_opt.plugin import compat
 from lightning_stable_opt.plugin.compat import both
@@ -20,11 +22,11 @@ _REFUSED = {
 }
 
 
-def is_supported(strategy: Any) -> bool:
+def is_supported(strategy: Strategy) -> bool:
     return type(strategy) in _SUPPORTED
 
 
-def refuse_unsupported(trainer: Any) -> None:
+def refuse_unsupported(trainer: Trainer) -> None:
     for name, classes in _REFUSED.items():
         if isinstance(trainer.strategy, classes):
             raise RuntimeError(
@@ -34,27 +36,27 @@ def refuse_unsupported(trainer: Any) -> None:
             )
 
 
-def has_ddp_wrapper(strategy: Any) -> bool:
+def has_ddp_wrapper(strategy: Strategy) -> bool:
     return isinstance(strategy.model, DistributedDataParallel)
 
 
-def needs_ddp_wrapper(strategy: Any) -> bool:
+def needs_ddp_wrapper(strategy: Strategy) -> bool:
     """Whether the wrapper was asked for more than averaging every gradient."""
     wrapper = strategy.model
-    return has_ddp_wrapper(strategy) and bool(
+    return isinstance(wrapper, DistributedDataParallel) and bool(
         compat.customises_ddp(strategy)
-        or wrapper._comm_hooks
+        or torch_private.reduces_in_its_own_way(wrapper)
         or wrapper.parameters_to_ignore
         or wrapper.mixed_precision
-        or wrapper._delay_all_reduce_params
     )
 
 
 class Unwrapped:
     """DDP after its wrapper has checked and broadcast the model, and been dropped to free its buckets."""
 
-    def __init__(self, trainer: Any, patches: Patches) -> None:
+    def __init__(self, trainer: Trainer, patches: Patches) -> None:
         strategy = trainer.strategy
+        assert isinstance(strategy.model, DistributedDataParallel)
         self.group = strategy.model.process_group
         self.had_second_copy = not strategy.model.gradient_as_bucket_view
         self._broadcasts = strategy.model.broadcast_buffers
@@ -65,7 +67,7 @@ class Unwrapped:
         patches.wrap(strategy, "training_step", self._forward)
         patches.wrap(strategy, "validation_step", self._forward)
 
-    def _forward(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _forward(self, step: Callable[..., object], *args: object, **kwargs: object) -> object:
         # The wrapper's rule: buffers are broadcast before the first forward after a synchronised backward.
         if self._buffers_due:
             self.broadcast_buffers()
@@ -81,8 +83,8 @@ class Unwrapped:
         if others := [
             param for param in module.parameters() if param.requires_grad and id(param) not in held
         ]:
-            _, plan = ddp.agree(0, others, [], self.group, self._trainer.strategy.root_device)
-            engine.drain(others, ddp.Reducer(plan, self.group, ddp.put_back))
+            _, order = ddp.agree(0, others, [], self.group, self._trainer.strategy.root_device)
+            engine.drain(others, ddp.Reducer(order, self.group, ddp.put_back))
 
     def broadcast_buffers(self) -> None:
         if self._broadcasts:

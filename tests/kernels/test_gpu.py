@@ -9,8 +9,9 @@ from torch import nn
 
 import lightning_stable_opt
 from lightning_stable_opt import LARS, StableAdamW
-from lightning_stable_opt.kernels import probe, rounding
-from lightning_stable_opt.kernels.interface import ABS, SQUARES, Batch, Item, Kind
+from lightning_stable_opt.kernels import rounding
+from lightning_stable_opt.kernels.spec import ABS, SQUARES, Batch, Item
+from tests.kernels import kinds
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA or ROCm device")
 
@@ -121,11 +122,11 @@ def test_more_elements_than_an_int32_counts():
     weight = torch.ones(start + tail, dtype=torch.bfloat16, device=DEVICE)
     grad = torch.zeros_like(weight)
     grad[start:] = 2
-    rule = probe.LARS._replace(lr=0.1, weight_decay=0.0, adapt=False)
-    kind = Kind(DEVICE, torch.bfloat16, None, False, True)
+    rule = kinds.LARS._replace(lr=0.1, weight_decay=0.0, adapt=False)
+    kind = kinds.kind_of(rule, torch.bfloat16, None)
 
-    stats = TritonBackend().step(
-        Batch(kind, [Item(weight, grad, None, None, None, rule, 5, start + tail)], None)
+    stats = TritonBackend(kind).step(
+        Batch.of(kind, [Item({"weight": weight, "grad": grad}, rule, 5, start + tail)], None)
     )
 
     assert stats[0, [ABS, SQUARES]].tolist() == [2 * tail, 4 * tail]

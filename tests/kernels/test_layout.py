@@ -3,9 +3,12 @@
 import pytest
 import torch
 
-from lightning_stable_opt import LARS
+from lightning_stable_opt import torch_private
 from lightning_stable_opt.kernels import layout
+from lightning_stable_opt.kernels.algorithms.stableadamw import STABLEADAMW
+from lightning_stable_opt.kernels.spec import Floats, Kind
 
+KIND = Kind(STABLEADAMW, torch.device("cpu"), torch.float32, STABLEADAMW.slots({}, Floats(torch.float32)))
 SPOILERS = {
     "shape": lambda tensor: tensor.view(6, 4),
     "size": lambda tensor: tensor[:2],
@@ -19,25 +22,23 @@ SPOILERS = {
 }
 
 
-@pytest.mark.parametrize("guards", [True, False], ids=["with torch's guards", "without"])
 @pytest.mark.parametrize("spoiler", SPOILERS)
 @pytest.mark.parametrize("column", range(4))
-def test_a_change_in_any_tensor_is_seen(column, spoiler, guards, monkeypatch):
-    monkeypatch.setattr(layout, "_approved", {})
-    if not guards:
-        monkeypatch.setattr(layout, "_Guards", None)
-    columns = [[torch.ones(4, 6), torch.ones(4, 6)] for _ in range(4)]
-    assert layout.kind_of(*columns).flat and len(layout._approved) == guards
-    columns[column][1] = SPOILERS[spoiler](columns[column][1])
-    if (column, spoiler) != (0, "missing"):
-        assert not layout.kind_of(*columns).flat
+def test_a_change_in_any_tensor_is_seen(column, spoiler):
+    tensors = [torch.ones(4, 6) for _ in KIND.tensors]
+    unchanged = torch_private.guard_for(tensors)
+    assert layout.is_flat(tensors, KIND.tensors) and unchanged(*tensors)
+    tensors[column] = SPOILERS[spoiler](tensors[column])
+    assert not unchanged(*tensors)
+    if spoiler not in ("missing", "sparse"):  # which are mended or refused before this check
+        assert not layout.is_flat(tensors, KIND.tensors)
 
 
-def test_a_weight_whose_memory_was_taken_away_raises():
-    param = torch.ones(8)
-    param.grad = param.clone()
-    optimizer = LARS([param])
-    optimizer.step()
-    param.untyped_storage().resize_(0)
-    with pytest.raises(ValueError, match="no memory"):
-        optimizer.step()
+@pytest.mark.parametrize(
+    "view", [lambda t: t, torch.t, lambda t: t[1:], lambda t: t[:, 5], lambda t: t[3, 5]]
+)
+def test_a_storage_must_reach_the_last_element(view):
+    tensor = view(torch.ones(4, 6))
+    assert layout.fits_its_storage(tensor)
+    tensor.untyped_storage().resize_(4 * 23)
+    assert not layout.fits_its_storage(tensor)

@@ -1,3 +1,4 @@
+import os
 import shutil
 
 import pytest
@@ -50,9 +51,9 @@ def test_the_cache_serves_a_second_process_but_not_changed_sources(tmp_path):
         ROOT / "lightning_stable_opt", tmp_path / "lightning_stable_opt", ignore=lambda *_: ["__pycache__"]
     )
     script = """
-from lightning_stable_opt.kernels.numba_backend import _compiled
+from lightning_stable_opt.kernels.numba_backend import _compiled_schedule
 step()[0].step()
-print("hits:", sum(_compiled().stats.cache_hits.values()))
+print("hits:", sum(_compiled_schedule().stats.cache_hits.values()))
 """
     assert "hits: 0" in run_python("-c", STEP + script, cwd=tmp_path)
     assert "hits: 1" in run_python("-c", STEP + script, cwd=tmp_path)
@@ -74,6 +75,31 @@ for name in sys.argv[1:]:
     for names in (["adam"], ["lars"], ["adam", "lars"]):
         output = run_python("-c", script, *names, NUMBA_CACHE_DIR=str(tmp_path))
     assert "adam 0.75\nlars 0.5\n" in output
+
+
+def test_a_damaged_cache_is_made_anew(tmp_path):
+    def zero_the_middle(path):
+        data = bytearray(path.read_bytes())
+        data[len(data) // 8 : len(data) // 2] = bytes(len(data) // 2 - len(data) // 8)
+        path.write_bytes(data)
+
+    script = (
+        STEP
+        + """
+optimizer, param = step()
+optimizer.step()
+assert (param == 0.75).all()
+from lightning_stable_opt.kernels.numba_backend import _compiled_schedule
+print("hits:", sum(_compiled_schedule().stats.cache_hits.values()))
+"""
+    )
+    for pattern, damage in {"*.nbi": lambda path: os.truncate(path, 100), "*.nbc": zero_the_middle}.items():
+        if not any(tmp_path.iterdir()):
+            run_python("-c", script, NUMBA_CACHE_DIR=str(tmp_path))
+        for path in tmp_path.rglob(pattern):
+            damage(path)
+        assert run_python("-c", script, NUMBA_CACHE_DIR=str(tmp_path)) == "hits: 0\n"
+    assert run_python("-c", script, NUMBA_CACHE_DIR=str(tmp_path)) == "hits: 1\n"
 
 
 def test_with_nowhere_to_cache_it_says_so_and_steps():

@@ -6,12 +6,13 @@ import pytest
 import torch
 
 from lightning_stable_opt.kernels import probe
-from lightning_stable_opt.kernels.interface import ABS, AdamRule, Kind, LarsRule
+from lightning_stable_opt.kernels.algorithms.norms import NORMS
+from lightning_stable_opt.kernels.spec import ABS, Batch, Kind
 from lightning_stable_opt.kernels.torch_backend import TorchBackend
+from tests.kernels.kinds import ADAM, BF16, DEVICE, F16, F32, LARS, kind_of
 
-DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
-F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
-KIND = Kind(DEVICE, BF16, BF16, True, True)
+KINDS = {rule: kind_of(rule, BF16, BF16, True) for rule in (ADAM, LARS)}
+KIND = KINDS[ADAM]
 
 
 @pytest.fixture
@@ -27,56 +28,63 @@ def triton_backend():
     ("weight", "compensated"), [(F32, False), *product([BF16, F16], [False, True])], ids=str
 )
 def test_the_triton_kernels_pass(triton_backend, weight, state, compensated):
-    backend, kind = triton_backend.TritonBackend(), Kind(DEVICE, weight, state, compensated, True)
-    assert backend.takes(kind)
-    probe.check(backend, kind)
+    kinds = [kind_of(rule, weight, state, compensated) for rule in ((ADAM, LARS) if state else (LARS,))]
+    for kind in kinds if state or compensated else [*kinds, Kind(NORMS, DEVICE, weight, ())]:
+        assert triton_backend.TritonBackend.takes(kind)
+        probe.check(triton_backend.TritonBackend(kind))
 
 
 def test_a_kernel_that_misses_its_last_block_is_caught(triton_backend, monkeypatch):
     assert triton_backend.table.BLOCK.value < probe.RAGGED
-    apply = triton_backend._apply
+    update = triton_backend.TritonBackend._update
     monkeypatch.setattr(
-        triton_backend,
-        "_apply",
-        lambda kernels, table, stats: apply(kernels, table._replace(blocks=table.blocks - 1), stats),
+        triton_backend.TritonBackend,
+        "_update",
+        lambda self, table, stats: update(self, table._replace(blocks=table.blocks - 1), stats),
     )
     with pytest.raises(probe.Disagreement, match="weight"):
-        probe.check(triton_backend.TritonBackend(), KIND)
+        probe.check(triton_backend.TritonBackend(KIND))
 
 
 class Faulty(TorchBackend):
     """Steps each item as `distort` leaves it."""
 
-    def __init__(self, distort):
+    def __init__(self, kind, distort):
+        super().__init__(kind)
         self.distort = distort
 
     def step(self, batch):
-        return super().step(batch._replace(items=[self.distort(item) for item in batch.items]))
+        return super().step(Batch.of(self.kind, list(map(self.distort, batch.items)), batch.clipping))
 
 
-def with_rule(algorithm, **changes):
-    return lambda i: i._replace(rule=i.rule._replace(**changes)) if isinstance(i.rule, algorithm) else i
+def with_scalars(**changes):
+    return lambda item: item._replace(scalars=item.scalars._replace(**changes))
+
+
+def with_tensor(key, change):
+    return lambda item: item._replace(tensors=item.tensors | {key: change(item.tensors[key])})
 
 
 FAULTS = {
-    "adam's decay": with_rule(AdamRule, decay=0.0),
-    "adam's eps": with_rule(AdamRule, eps=0.0),
-    "update clipping": with_rule(AdamRule, update_clipping=False),
-    "nesterov": with_rule(LarsRule, nesterov=False),
-    "skipping": with_rule(LarsRule, skip_nonfinite=False),
-    "rounding bits": lambda item: item._replace(seed=item.seed ^ 0x80808080),
-    "compensation not written": lambda item: item._replace(compensation=item.compensation.clone()),
-    "moment not written": lambda item: item._replace(moment=item.moment.clone()),
-    "gradient written": lambda item: item._replace(grad=item.grad.neg_().neg()),
-    "misaligned load": lambda item: item._replace(grad=item.grad.roll(item.grad.storage_offset())),
+    "adam's decay": (ADAM, with_scalars(decay=0.0)),
+    "adam's eps": (ADAM, with_scalars(eps=0.0)),
+    "update clipping": (ADAM, with_scalars(update_clipping=False)),
+    "nesterov": (LARS, with_scalars(nesterov=False)),
+    "skipping": (LARS, with_scalars(skip_nonfinite=False)),
+    "rounding bits": (ADAM, lambda item: item._replace(seed=item.seed ^ 0x80808080)),
+    "compensation not written": (LARS, with_tensor("kahan_comp", torch.clone)),
+    "moment not written": (ADAM, with_tensor("exp_avg", torch.clone)),
+    "gradient written": (ADAM, with_tensor("grad", lambda grad: grad.neg_().neg())),
+    "misaligned load": (LARS, with_tensor("grad", lambda grad: grad.roll(grad.storage_offset()))),
 }
 
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_wrong_update_is_caught(fault):
-    probe.check(Faulty(lambda item: item), KIND)
+    rule, distort = FAULTS[fault]
+    probe.check(Faulty(KINDS[rule], lambda item: item))
     with pytest.raises(probe.Disagreement):
-        probe.check(Faulty(FAULTS[fault]), KIND)
+        probe.check(Faulty(KINDS[rule], distort))
 
 
 def test_a_wrong_norm_is_caught():
@@ -87,11 +95,11 @@ def test_a_wrong_norm_is_caught():
             return stats
 
     with pytest.raises(probe.Disagreement, match="statistics"):
-        probe.check(WrongNorm(), KIND)
+        probe.check(WrongNorm(KIND))
 
 
 def test_the_callers_generator_and_modes_play_no_part(triton_backend):
     state = torch.get_rng_state()
     with torch.device("meta"), torch.autocast(DEVICE.type, dtype=BF16), torch.inference_mode():
-        probe.check(triton_backend.TritonBackend(), KIND)
+        probe.check(triton_backend.TritonBackend(KIND))
     assert torch.get_rng_state().equal(state)

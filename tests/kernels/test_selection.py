@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from lightning_stable_opt.kernels import selection
+from lightning_stable_opt.optim.update import stepper_of
 from tests.support import OPTIMIZERS, assert_same, parameters, train
 
 build = OPTIMIZERS["stableadamw"]
@@ -13,10 +14,8 @@ build = OPTIMIZERS["stableadamw"]
 @pytest.fixture(autouse=True)
 def _nothing_remembered():
     def forget():
-        selection.for_kind.cache_clear()
-        selection._load.cache_clear()
+        selection._tried.cache_clear()
         selection._said.clear()
-        selection._broken.clear()
 
     forget()
     yield
@@ -24,8 +23,9 @@ def _nothing_remembered():
 
 
 def test_a_cpu_gets_numba():
-    assert build(parameters())._backend_name() == "numba"
-    assert build(parameters(dtype=torch.float16))._backend_name() == "torch"
+    optimizers = build(parameters()), build(parameters(dtype=torch.float16))
+    assert stepper_of(optimizers[0]).backend_name() == "numba"
+    assert stepper_of(optimizers[1]).backend_name() == "torch"
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)

@@ -7,137 +7,130 @@ import pytest
 import torch
 
 from lightning_stable_opt.kernels import probe
-from lightning_stable_opt.kernels.interface import (
+from lightning_stable_opt.kernels.probe import RAGGED, copy_to, sample
+from lightning_stable_opt.kernels.spec import (
     CLIPPED,
     COLUMNS,
-    EXTRA,
+    OWN_SUM,
     RATIO,
     SKIPPED,
     SUMS,
     USED_SQUARES,
     Batch,
     Clipping,
-    Kind,
 )
-from lightning_stable_opt.kernels.probe import ADAM, LARS, RAGGED, TENSORS, copy_to, sample
 from lightning_stable_opt.kernels.torch_backend import TorchBackend
+from tests.kernels.kinds import ADAM, BF16, CPU, DEVICE, F16, F32, LARS, kind_of
 
 pytest.importorskip("triton")
 
 from lightning_stable_opt.kernels.triton_backend import TritonBackend, Variant, sums, table
 
-CPU = torch.device("cpu")
-DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else CPU
 BLOCK = table.BLOCK.value
-TRITON, TORCH = TritonBackend(), TorchBackend()
-F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
+TRITON, TORCH = TritonBackend, TorchBackend
 SGD = LARS._replace(adapt=False)
 
 both_rules = pytest.mark.parametrize("rule", [ADAM, LARS], ids=["adam", "lars"])
 
 
-def kind_of(weight=F32, state=F32, compensated=False):
-    return Kind(DEVICE, weight, state, compensated, True)
-
-
 def batch_of(kind, rule, *sizes, clipping=None):
-    return Batch(kind, [sample(kind, rule, size) for size in sizes], clipping)
+    return Batch.of(kind, [sample(kind, rule, size) for size in sizes], clipping)
 
 
 def stepped(batch, backend=TRITON, offset=0):
     batch = copy_to(batch, DEVICE if backend is TRITON else CPU, offset)
-    return batch.items, backend.step(batch).cpu()
+    return batch.items, backend(batch.kind).step(batch).cpu()
 
 
 def assert_equal(ours, theirs):
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True, check_device=False)
 
 
-def assert_same_items(ours, theirs, names=TENSORS):
+def assert_same_items(ours, theirs, names=None):
     for one, other in zip(ours, theirs, strict=True):
-        assert_equal({n: getattr(one, n) for n in names}, {n: getattr(other, n) for n in names})
+        assert_equal(*({key: each.tensors[key] for key in names or one.tensors} for each in (one, other)))
 
 
 def test_takes_only_what_it_has_kernels_for():
-    kind = kind_of()
+    kind = kind_of(ADAM)
     assert TRITON.takes(kind)
     assert not TRITON.takes(kind._replace(flat=False))
     assert not TRITON.takes(kind._replace(weight_dtype=torch.float64))
-    assert not TRITON.takes(kind._replace(state_dtype=F16))
-    assert not TRITON.takes(kind._replace(compensated=True))
+    assert not TRITON.takes(kind_of(ADAM, state=F16))
     assert not TRITON.takes(kind._replace(device=torch.device("cuda") if DEVICE == CPU else CPU))
 
 
 @pytest.mark.parametrize(
-    ("kind", "rule"),
+    ("dtypes", "rule"),
     [
-        (kind_of(), ADAM._replace(update_clipping=False)),
-        (kind_of(F32, BF16), ADAM._replace(update_clipping=False)),
-        (kind_of(BF16, BF16), ADAM._replace(update_clipping=False)),
-        (kind_of(BF16, BF16, True), ADAM._replace(update_clipping=False)),
-        (kind_of(F16, F32, True), ADAM._replace(update_clipping=False)),
-        (kind_of(BF16, BF16, True), SGD),
-        (kind_of(F16, F32), SGD),
-        (kind_of(F16, None, True), SGD),
+        ((), ADAM._replace(update_clipping=False)),
+        ((F32, BF16), ADAM._replace(update_clipping=False)),
+        ((BF16, BF16), ADAM._replace(update_clipping=False)),
+        ((BF16, BF16, True), ADAM._replace(update_clipping=False)),
+        ((F16, F32, True), ADAM._replace(update_clipping=False)),
+        ((BF16, BF16, True), SGD),
+        ((F16, F32), SGD),
+        ((F16, None, True), SGD),
     ],
 )
-def test_bits_are_the_torch_back_ends_where_no_sum_scales_the_step(kind, rule):
+def test_bits_are_the_torch_back_ends_where_no_sum_scales_the_step(dtypes, rule):
+    kind = kind_of(rule, *dtypes)
     batch = batch_of(kind, rule, RAGGED + BLOCK, 9)
-    if batch.items[0].second_moment is not None:
+    if "exp_avg_sq" in batch.items[0].tensors:
         # Squares of short numbers: torch's square root on a CPU need not be correctly rounded otherwise.
         rule = rule._replace(beta2=0.0, one_minus_beta2=1.0)
-        items = [
-            item._replace(rule=rule, grad=item.grad.bfloat16().to(item.grad.dtype)) for item in batch.items
-        ]
-        batch = batch._replace(items=items)
+        batch = batch._replace(scalars=[rule, rule])
+        for item in batch.items:
+            item.tensors["grad"].copy_(item.tensors["grad"].bfloat16())
     assert_same_items(stepped(batch)[0], stepped(batch, TORCH)[0])
 
 
 @pytest.mark.parametrize("compensated", [False, True])
 @pytest.mark.parametrize("dtype", [BF16, F16])
 def test_rounding_at_the_ends_of_the_range(dtype, compensated):
-    kind = kind_of(dtype, BF16, compensated)
+    kind = kind_of(SGD, dtype, BF16, compensated)
     item = sample(kind, SGD._replace(skip_nonfinite=False), 400)
     top, tiny = torch.finfo(dtype).max, torch.finfo(F16).tiny
     ends = torch.tensor([top, -top, tiny, -tiny / 3, 2**-24, 0.0, math.inf, -math.inf, math.nan, 1.0])
-    item.weight.copy_(ends.repeat(40))
-    item.grad.copy_(ends.repeat_interleave(40))
-    item.moment.zero_()
-    batch = Batch(kind, [item], None)
+    item.tensors["weight"].copy_(ends.repeat(40))
+    item.tensors["grad"].copy_(ends.repeat_interleave(40))
+    item.tensors["momentum_buffer"].zero_()
+    batch = Batch.of(kind, [item], None)
     assert_same_items(stepped(batch)[0], stepped(batch, TORCH)[0])
 
 
 def test_each_item_follows_its_own_rule():
-    kind = kind_of()
     adams = [ADAM, ADAM._replace(beta2=0.1, one_minus_beta2=0.9, eps_sq=9.0), ADAM._replace(eps=0, eps_sq=0)]
     larses = [LARS, SGD, LARS._replace(lr=0.0), LARS._replace(lr=0.1), LARS._replace(trust_clip=False)]
     for rules in adams, larses:
+        kind = kind_of(rules[0])
         items = [sample(kind, rule, 20 + place) for place, rule in enumerate([*rules, rules[0]])]
         items += [sample(kind, rules[0], size) for size in (0, 5, 6)]
-        items[-2].weight.zero_()
-        items[-1].grad.zero_()
-        probe.compare(TRITON, Batch(kind, items, None))
+        items[-2].tensors["weight"].zero_()
+        items[-1].tensors["grad"].zero_()
+        probe.compare(TRITON(kind), Batch.of(kind, items, None))
 
 
 def test_a_first_step_is_not_clipped():
     first = ADAM._replace(beta2=0.0, one_minus_beta2=1.0, eps_sq=1e-30)
-    _, stats = stepped(batch_of(kind_of(), first, RAGGED))
+    _, stats = stepped(batch_of(kind_of(first), first, RAGGED))
     assert stats[0, RATIO] == 1
     assert stats[0, CLIPPED] == 0
 
 
 @both_rules
-@pytest.mark.parametrize("name", TENSORS)
-def test_alignment_changes_no_bit_and_neighbours_stay(rule, name):
-    batch = batch_of(kind_of(BF16, F32, True), rule, RAGGED)
-    name = "moment" if getattr(batch.items[0], name) is None else name
+@pytest.mark.parametrize("place", range(5))
+def test_alignment_changes_no_bit_and_neighbours_stay(rule, place):
+    batch = batch_of(kind_of(rule, BF16, F32, True), rule, RAGGED)
+    place %= len(batch.tensors)
     moved = copy_to(batch, DEVICE)
-    tensor = getattr(moved.items[0], name)
+    tensor = moved.tensors[place]
     padded = torch.nn.functional.pad(tensor, (1, BLOCK), value=7)
-    moved.items[0] = moved.items[0]._replace(**{name: padded[1:-BLOCK]})
+    moved.tensors[place] = padded[1:-BLOCK]
+    moved = Batch.of(moved.kind, moved.items)
 
     items, stats = stepped(batch)
-    assert_equal(TRITON.step(moved), stats)
+    assert_equal(TRITON(moved.kind).step(moved), stats)
     assert_same_items(moved.items, items)
     assert padded[0] == 7
     assert (padded[-BLOCK:] == 7).all()
@@ -145,7 +138,7 @@ def test_alignment_changes_no_bit_and_neighbours_stay(rule, name):
 
 @both_rules
 def test_the_rest_of_a_batch_changes_no_bit(rule):
-    kind, sizes = kind_of(), (0, BLOCK, 1, 0, 2 * BLOCK + 1, 3, 0)
+    kind, sizes = kind_of(rule), (0, BLOCK, 1, 0, 2 * BLOCK + 1, 3, 0)
     items, stats = stepped(batch_of(kind, rule, *sizes))
     for place, size in enumerate(sizes):
         alone, row = stepped(batch_of(kind, rule, size))
@@ -157,55 +150,59 @@ def test_the_rest_of_a_batch_changes_no_bit(rule):
 @pytest.mark.parametrize("dtype", [F32, BF16, F16])
 @pytest.mark.parametrize("clipping", [Clipping(factor=0.3), Clipping(unscale=0.25, limit=0.3)])
 def test_clipping_gives_the_bits_of_a_gradient_clipped_beforehand(rule, dtype, clipping):
-    batch = batch_of(kind_of(dtype), rule, RAGGED, clipping=clipping)
+    batch = batch_of(kind_of(rule, dtype), rule, RAGGED, clipping=clipping)
     items, stats = stepped(batch)
     assert_same_items(items, batch.items, ["grad"])
 
-    batch.items[0].grad.mul_(clipping.unscale).mul_(clipping.factor).clamp_(-clipping.limit, clipping.limit)
+    batch.items[0].tensors["grad"].mul_(clipping.unscale).mul_(clipping.factor).clamp_(
+        -clipping.limit, clipping.limit
+    )
     expected_items, expected = stepped(batch._replace(clipping=None))
-    assert_same_items(items, expected_items, ["weight", "moment", "second_moment"])
+    assert_same_items(items, expected_items, items[0].tensors.keys() - {"grad"})
     assert_equal(stats[:, USED_SQUARES:], expected[:, USED_SQUARES:])
 
 
 @both_rules
 @pytest.mark.parametrize("bad", [math.nan, math.inf, 1e30])
 def test_a_tensor_with_sums_that_are_not_finite_is_left_whole(rule, bad):
-    batch = batch_of(kind_of(BF16, BF16, True), rule, RAGGED, 4)
-    batch.items[0].grad[-1] = bad
+    batch = batch_of(kind_of(rule, BF16, BF16, True), rule, RAGGED, 4)
+    batch.items[0].tensors["grad"][-1] = bad
     with warnings.catch_warnings():
         warnings.simplefilter("error", RuntimeWarning)
         items, stats = stepped(batch)
     assert stats[:, SKIPPED].tolist() == [1, 0]
     assert_same_items(items[:1], batch.items[:1])
-    assert not items[1].weight.cpu().equal(batch.items[1].weight)
+    assert not items[1].tensors["weight"].cpu().equal(batch.items[1].tensors["weight"])
 
 
 @both_rules
 def test_shards_step_as_the_whole_tensor_does(rule):
-    whole = batch_of(kind_of(), rule, 300)
+    whole = batch_of(kind_of(rule), rule, 300)
     shards = []
     for part in slice(0, 299), slice(299, 300), slice(0, 0):
         item = whole.items[0]
-        cut = {name: getattr(item, name)[part] for name in TENSORS if getattr(item, name) is not None}
-        shards.append(item._replace(**cut))
-    batch = copy_to(whole._replace(items=shards), DEVICE)
+        cut = {key: tensor[part] for key, tensor in item.tensors.items()}
+        shards.append(item._replace(tensors=cut))
+    batch = copy_to(Batch.of(whole.kind, shards), DEVICE)
 
-    stats = TRITON.measure(batch)
+    stats = TRITON(batch.kind).measure(batch)
     assert not stats[:, SUMS:].any()
     stats[:] = stats.sum(0)
-    TRITON.apply(batch, stats)
+    TRITON(batch.kind).apply(batch, stats)
 
     (expected,), row = stepped(whole, TORCH)
-    torch.testing.assert_close(torch.cat([item.weight for item in batch.items]).cpu(), expected.weight)
+    torch.testing.assert_close(
+        torch.cat([item.tensors["weight"] for item in batch.items]).cpu(), expected.tensors["weight"]
+    )
     torch.testing.assert_close(stats.cpu(), row.expand(3, -1), rtol=1e-5, atol=0)
 
 
 def test_stats_that_do_not_fit_never_reach_a_kernel():
-    batch = copy_to(batch_of(kind_of(), ADAM, 3, 4), DEVICE)
-    good = TRITON.measure(batch)
+    batch = copy_to(batch_of(kind_of(ADAM), ADAM, 3, 4), DEVICE)
+    good = TRITON(batch.kind).measure(batch)
     for stats in good[:1], good.float(), good.T.contiguous().T, good.to("meta"):
         with pytest.raises(ValueError, match="stats must have"):
-            TRITON.apply(batch, stats)
+            TRITON(batch.kind).apply(batch, stats)
 
 
 @both_rules
@@ -213,18 +210,20 @@ def test_stats_that_do_not_fit_never_reach_a_kernel():
 def test_a_step_is_three_launches(rule, tensors, monkeypatch):
     launch, launched = Variant.launch, []
     monkeypatch.setattr(Variant, "launch", lambda *arguments: launched.append(launch(*arguments)))
-    stepped(batch_of(kind_of(), rule, *range(1, tensors + 1)))
+    stepped(batch_of(kind_of(rule), rule, *range(1, tensors + 1)))
     assert len(launched) == 3
 
 
 def test_block_sums_of_a_huge_tensor_are_added_in_float64():
     # Too large to interpret, but only the number of elements matters to the reduction.
-    kind, blocks = kind_of(), 25_000
+    kind, blocks = kind_of(ADAM), 25_000
     small = sample(kind, ADAM, 1)
-    huge = small._replace(weight=small.weight.expand(blocks * BLOCK - 1))
-    words = table.upload(Batch(kind, [small, huge, small], None)).words
+    huge = small._replace(
+        tensors=small.tensors | {"weight": small.tensors["weight"].expand(blocks * BLOCK - 1)}
+    )
+    words = table.upload(Batch.of(kind, [small, huge, small], None)).words
     partials = torch.rand(blocks + 2, SUMS, generator=torch.Generator().manual_seed(0)).to(DEVICE)
     stats = torch.full((3, COLUMNS), math.nan, dtype=torch.float64, device=DEVICE)
     Variant(sums.reduce, (), 4).launch(3, words, partials, stats)
     expected = torch.stack([part.double().sum(0) for part in partials.split([1, blocks, 1])])
-    torch.testing.assert_close(stats[:, : EXTRA + 1], expected, rtol=1e-12, atol=0)
+    torch.testing.assert_close(stats[:, : OWN_SUM + 1], expected, rtol=1e-12, atol=0)

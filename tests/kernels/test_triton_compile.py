@@ -18,7 +18,9 @@ import pytest
 import torch
 
 from lightning_stable_opt.kernels import probe
-from lightning_stable_opt.kernels.interface import COLUMNS, Batch, Kind
+from lightning_stable_opt.kernels.algorithms.norms import NORMS
+from lightning_stable_opt.kernels.spec import COLUMNS, Batch, Kind
+from tests.kernels.kinds import ADAM, BF16, CPU, F32, LARS, kind_of
 
 triton = pytest.importorskip("triton")
 
@@ -63,13 +65,14 @@ def check_facts(facts):
         "stableadamw_apply": 10,
         "lars_measure": 3,
         "lars_apply": 15,
-        "reduce": 1,
+        "norms_measure": 3,
+        "sums_reduce": 1,
     }
     for name, variant in facts.items():
         assert variant["builds"] == 1, f"{name} was compiled again for other sizes, rules or addresses"
         assert variant["atomics"] == variant["spills"] == 0, name
         assert not variant["fuses"], name
-        if variant["kernel"] != "reduce":
+        if variant["kernel"] != "sums_reduce":
             loads, stores = variant["wide_needed"]
             assert variant["wide_loads"] >= loads and variant["wide_stores"] >= stores, name
             assert variant["wide_for_tensors"] == [loads, stores], name
@@ -94,20 +97,22 @@ class CompileOnly:
 
 def bytes_moved(kernel, kind):
     """How many bytes a kernel reads and writes for each element."""
-    weight = kind.weight_dtype.itemsize
-    state = kind.state_dtype.itemsize if kind.state_dtype else 0
+    sizes = {slot.key: slot.encoding.dtype.itemsize for slot in kind.tensors}
+    measured = {"lars_measure": "weight", "stableadamw_measure": "exp_avg_sq"}
     if kernel.endswith("measure"):
-        return weight + (weight if kernel.startswith("lars") else state), 0
-    written = weight + state * (1 if kernel.startswith("lars") else 2) + 2 * kind.compensated
-    return written + weight, written
+        return sizes["grad"] + sizes.get(measured.get(kernel), 0), 0
+    return sum(sizes.values()), sum(sizes.values()) - sizes["grad"]
 
 
-def exercise(backend, kind, rule):
+def exercise(backend, kind):
     """Make the calls that Triton would specialise if it could: counts of 1 and 16, and odd addresses."""
     for count, size, clipping in [(1, 1, None), (16, 4096, probe.CLIPPING), (3, 7, None)]:
-        batch = Batch(kind, [probe.sample(kind, rule._replace(lr=count), size)] * count, clipping)
-        backend.step(batch)
-        backend.apply(batch, torch.zeros(count + 1, COLUMNS, dtype=torch.float64)[1:])
+        scalars = (count, *kind.algorithm.examples[0][1:])
+        batch = Batch.of(kind, [probe.sample(kind, scalars, size)] * count, clipping)
+        backend.measure(batch)
+        if kind.algorithm.updates:
+            backend.step(batch)
+            backend.apply(batch, torch.zeros(count + 1, COLUMNS, dtype=torch.float64)[1:])
 
 
 def compile_all(target):
@@ -122,27 +127,30 @@ def compile_all(target):
         )
     )
     triton_backend._running_on = lambda device: contextlib.nullcontext()
-    seen, real_plan = {}, triton_backend.plan
+    triton_backend._WARPS = 4 if vendor == "hip" else 8
+    seen, launch = {}, triton_backend.Variant.launch
 
-    def plan(kind, adam):
-        variants = real_plan(kind, adam, rocm=vendor == "hip")
-        for variant in variants:
-            seen.setdefault(variant, (CompileOnly(variant.kernel), kind))
-        return triton_backend.Plan(*(variant._replace(kernel=seen[variant][0]) for variant in variants))
+    def compile_only(variant, *arguments):
+        recorder, _ = seen.setdefault(variant, (CompileOnly(variant.kernel), kind))
+        launch(variant._replace(kernel=recorder), *arguments)
 
-    triton_backend.plan = plan
-    for dtypes in itertools.product(triton_backend.WEIGHT_DTYPES, triton_backend.STATE_DTYPES, (False, True)):
-        kind = Kind(torch.device("cpu"), *dtypes, flat=True)
-        if kind.compensated and kind.weight_dtype is torch.float32:
-            continue
-        for rule in (probe.LARS, probe.ADAM) if kind.state_dtype else (probe.LARS,):
-            exercise(triton_backend.TritonBackend(), kind, rule)
+    triton_backend.Variant.launch = compile_only
+    kinds = [Kind(NORMS, CPU, weight, ()) for weight in triton_backend.floats.DTYPES]
+    for weight, state, compensated in itertools.product(
+        triton_backend.floats.DTYPES, (None, F32, BF16), (0, 1)
+    ):
+        if not (compensated and weight is F32):
+            kinds += [
+                kind_of(rule, weight, state, compensated, CPU) for rule in (LARS, ADAM)[: 2 if state else 1]
+            ]
+    for kind in kinds:
+        exercise(triton_backend.TritonBackend(kind), kind)
 
     facts = {}
     for variant, (recorder, kind) in seen.items():
         build = next(iter(recorder.builds.values()))
         assembly = build.asm["ptx" if vendor == "cuda" else "amdgcn"]
-        kernel = variant.kernel.fn.__name__
+        kernel = f"{variant.kernel.fn.__module__.rpartition('.')[2]}_{variant.kernel.fn.__name__}"
         per_thread = triton_backend.table.BLOCK.value // (variant.warps * warp_size)
         counts = {name: len(re.findall(pattern, assembly)) for name, pattern in PATTERNS[vendor].items()}
         wide = [counts["wide_loads"], counts["wide_stores"]]

@@ -2,6 +2,7 @@
 
 import copy
 import doctest
+import functools
 import math
 import pickle
 import warnings
@@ -225,3 +226,50 @@ def test_one_cycle_drives_the_momentum(build):
             scheduler.step()
             seen.add(optimizer.param_groups[0].get("betas") or optimizer.param_groups[0]["momentum"])
     assert len(seen) == 5
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_an_option_that_goes_bad_in_mid_run_stops_the_step(build, value):
+    optimizer = build(parameters())
+    before, group = copy.deepcopy(train(optimizer, [0])), optimizer.param_groups[0]
+    for key in [key for key, good in group.items() if isinstance(good, float | tuple)]:
+        good, group[key] = group[key], (0.9, value) if key == "betas" else value
+        with pytest.raises(ValueError, match=f"{key}.* finite.*group 0"):
+            train(optimizer, [1])
+        group[key] = good
+    assert_same(group["params"], before)
+    group["lr"] = -1e-20  # as a schedule's rounding may leave it
+    assert_same(train(optimizer, [1]), before)
+
+
+def test_tensors_among_the_options_are_followed_as_in_torch():
+    results = []
+    for make in (torch.optim.AdamW, functools.partial(StableAdamW, update_clipping=False)):
+        rate = torch.tensor(0.1)
+        optimizer = make(parameters(), lr=rate, betas=(0.9, 0.99), eps=1e-6)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        for step in range(3):
+            train(optimizer, [step])
+            scheduler.step()
+        assert rate == 0.1 / 8
+        rate.fill_(0.3)
+        results.append(train(optimizer, [4]))
+    assert_same(*results, 1e-5)
+
+
+@pytest.mark.parametrize("eps", [0, 1e-30])
+@pytest.mark.parametrize(
+    ("dtype", "state_dtype"), [("float32", None), ("bfloat16", None), ("float64", "float32")]
+)
+def test_a_gradient_whose_square_underflows_moves_a_weight_by_about_the_rate(
+    eps, dtype, state_dtype, backend, device
+):
+    param = torch.zeros(6, dtype=getattr(torch, dtype), device=device)
+    optimizer = StableAdamW([param], 1e-3, (0.9, 0.999), 0, eps, state_dtype=state_dtype, backend=backend)
+    param.grad = torch.tensor([1e-26, 1e-23, 1e-22, 1e-21, 1e-20, 1e-18]).to(param)
+    for _ in range(10):
+        optimizer.step()
+    assert ((param > -0.0105) & (param < -0.009)).all(), param
+    param.grad.zero_()
+    optimizer.step()
+    assert (param > -0.0116).all(), param

@@ -1,6 +1,7 @@
 """Loading the peers' state, and refusing what does not fit."""
 
 import copy
+import math
 
 import optimi
 import pytest
@@ -86,6 +87,35 @@ REFUSED = {
     r"'exp_avg'.*\(4201,\)": lambda: saved_by(OURS, [(37, 19), (19,), (3, 4, 2, 2), (), (4201,)]),
     "lacks 'exp_avg_sq'": lambda: saved_by(OURS, edit=lambda saved: saved["state"][4].pop("exp_avg_sq")),
     "lr must": lambda: saved_by(OURS, edit=lambda saved: saved["param_groups"][0].update(lr=-1)),
+    **{
+        f"step count.*{word}": lambda step=step: saved_by(
+            OURS, edit=lambda s: s["state"][4].update(step=step)
+        )
+        for word, step in {
+            "at least 0": -5,
+            "whole": 1.5,
+            "finite": torch.tensor(math.nan),
+            "number": "3",
+        }.items()
+    },
+    "an entry for '0'": lambda: saved_by(
+        OURS, edit=lambda saved: saved.update(state={"0": saved["state"][0]})
+    ),
+    "an entry for 9": lambda: saved_by(
+        OURS, edit=lambda saved: saved["state"].update({9: saved["state"][0]})
+    ),
+    "twice": lambda: saved_by(
+        OURS, edit=lambda saved: saved["param_groups"][0].update(params=[0, 1, 2, 3, 3])
+    ),
+    "'exp_avg_sq'.*negative": lambda: saved_by(
+        OURS, edit=lambda saved: saved["state"][4]["exp_avg_sq"][7].neg_()
+    ),
+    "'exp_avg'.*NaN": lambda: saved_by(
+        OURS, edit=lambda saved: saved["state"][4]["exp_avg"][7].fill_(math.nan)
+    ),
+    "torch.int64": lambda: saved_by(
+        OURS, edit=lambda saved: saved["state"][3].update(exp_avg=torch.tensor(1))
+    ),
     "written by LARS": lambda: saved_by(OPTIMIZERS["lars"]),
     "amsgrad": lambda: saved_by(lambda params: torch.optim.AdamW(params, amsgrad=True)),
     "not decoupled": lambda: saved_by(lambda params: torch.optim.Adam(params, weight_decay=0.1)),
@@ -102,3 +132,27 @@ def test_what_does_not_fit_is_refused_by_name_and_changes_nothing(message):
     with pytest.raises(ValueError, match=message):
         optimizer.load_state_dict(REFUSED[message]())
     assert_same(train(optimizer, [4]), train(untouched, [4]))
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_state_that_we_do_not_know_survives(name, tmp_path):
+    saving = OPTIMIZERS[name](params := parameters(dtype=torch.bfloat16))
+    give_gradients(params[:-1], 0)
+    saving.step()
+    extra = {"average": torch.arange(3, dtype=torch.float64), "notes": {"seen": [1, 2]}}
+    saving.state[params[0]].update(extra)
+    saving.state[params[-1]].update(extra)  # which has never been stepped
+    saving.state["epochs"] = 4
+    torch.save(saving.state_dict(), tmp_path / "state.pt")
+    loading = OPTIMIZERS[name](copy.deepcopy(params))
+    loading.load_state_dict(torch.load(tmp_path / "state.pt", weights_only=True))
+    assert_same(train(loading, [1]), train(saving, [1]))
+    assert_same(loading.state_dict()["state"], saving.state_dict()["state"])
+
+
+def test_nan_moments_load_where_the_run_let_them_in():
+    saved = saved_by(lambda params: OURS(params, skip_nonfinite=False))
+    saved["state"][0]["exp_avg"].fill_(math.nan)
+    optimizer = OURS(parameters())
+    optimizer.load_state_dict(saved)
+    assert optimizer.state_dict()["state"][0]["exp_avg"].isnan().all()

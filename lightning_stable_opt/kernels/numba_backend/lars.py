@@ -1,56 +1,53 @@
-"""LARS over one block. The arguments are described in `schedule`."""
+"""LARS for one element. `block` says where the arguments come from."""
 
 import math
-from typing import Any
 
-from lightning_stable_opt.kernels.interface import CLIPPED, EXTRA, RATIO, USED_SQUARES
-from lightning_stable_opt.kernels.numba_backend.lanes import Lanes, Span, move_weight, over_block
-from lightning_stable_opt.kernels.numba_backend.memory import kernel
-from lightning_stable_opt.kernels.rounding import MOMENT_SHIFT
+from lightning_stable_opt.kernels.numba_backend.floats import Span
+from lightning_stable_opt.kernels.numba_backend.lanes import Decision, Lanes
 
 
-@over_block
-def _sums(gs: Span, ws: Span) -> tuple[Lanes, ...]:
-    g, w = gs.load(), ws.load()
-    return abs(g), g * g, w * w
+def own_sum(weight: Span, grad: Span, adapt: Lanes) -> Lanes:
+    w = weight.load_if(adapt > 0, cached=grad)
+    return w * w
 
 
-@over_block
-def _update(gs: Span, ws: Span, ms: Span | None, cs: Span | None, *numbers: Lanes) -> None:
-    trust, decay, keep, take, of_direction, of_buffer, minus_lr = numbers
-    w = ws.load()
-    direction = trust * (gs.load() + decay * w)
-    if ms is not None:
-        buffer = keep * ms.load() + take * direction
-        ms.store_stochastic(buffer, MOMENT_SHIFT)
-        direction = of_direction * direction + of_buffer * buffer
-    move_weight(ws, cs, w, minus_lr * direction)
+def decide(
+    own_sum: Lanes,
+    used_squares: Lanes,
+    lr: Lanes,
+    weight_decay: Lanes,
+    momentum: Lanes,
+    trust_coeff: Lanes,
+    eps: Lanes,
+    nesterov: Lanes,
+    adapt: Lanes,
+    trust_clip: Lanes,
+) -> Decision:
+    weight_norm, grad_norm = own_sum.sqrt(), used_squares.sqrt()
+    trust = trust_coeff * weight_norm / (grad_norm + weight_decay * weight_norm + eps)
+    trust = trust.where((weight_norm > 0) & (grad_norm > 0), 1)
+    clips = (adapt > 0) & (trust_clip > 0)
+    capped = clips & (trust >= lr)
+    trust = trust.like(1).where(capped, (trust / lr).where(clips, trust))
+    factors = {"trust": trust, "of_buffer": momentum.where(nesterov > 0, 1), "minus_lr": -lr}
+    return Decision(factors, trust.where(adapt > 0, math.nan), capped)
 
 
-@kernel
-def measure(rule: Any, n: int, ws: Any, gs: Any, vs: Any) -> tuple[float, float, float]:
-    # Without adaptation the weights are not needed, and reading the gradient twice costs no memory traffic.
-    absolute, squares, weight_squares = _sums(n, 0, (gs, ws if rule.adapt else gs), ())
-    return absolute, squares, weight_squares if rule.adapt else 0.0
-
-
-@kernel
-def decide(rule: Any, total: int, stats: Any) -> float:
-    if not rule.adapt:
-        stats[RATIO] = math.nan
-        return 1.0
-    weight_norm, grad_norm = math.sqrt(stats[EXTRA]), math.sqrt(stats[USED_SQUARES])
-    trust = 1.0
-    if weight_norm > 0 and grad_norm > 0:
-        trust = rule.trust_coeff * weight_norm / (grad_norm + rule.weight_decay * weight_norm + rule.eps)
-    if rule.trust_clip:
-        stats[CLIPPED] = trust >= rule.lr
-        trust = 1.0 if trust >= rule.lr else trust / rule.lr
-    stats[RATIO] = trust
-    return trust
-
-
-@kernel
-def apply(rule: Any, scale: float, seed: int, n: int, ws: Any, gs: Any, ms: Any, vs: Any, cs: Any) -> None:
-    mix = (1.0, rule.momentum) if rule.nesterov else (0.0, 1.0)
-    _update(n, seed, (gs, ws, ms, cs), (scale, rule.weight_decay, rule.keep, rule.take, *mix, -rule.lr))
+def update(
+    g: Lanes,
+    w: Lanes,
+    momentum_buffer: Span | None,
+    weight_decay: Lanes,
+    keep: Lanes,
+    take: Lanes,
+    nesterov: Lanes,
+    trust: Lanes,
+    of_buffer: Lanes,
+    minus_lr: Lanes,
+) -> Lanes:
+    direction = trust * (g + weight_decay * w)
+    if momentum_buffer is not None:
+        buffer = keep * momentum_buffer.load() + take * direction
+        momentum_buffer.store(buffer)
+        direction = nesterov * direction + of_buffer * buffer
+    return minus_lr * direction

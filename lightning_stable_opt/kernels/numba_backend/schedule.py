@@ -1,186 +1,134 @@
 """The order of the work: tensors in cache-sized bundles, bundles in blocks, blocks over threads.
 
-An algorithm supplies `measure` and `apply` for one block and `decide` for one tensor. They get its `rule`
-as a record, the block's length `n`, and pointers to the block's weights `ws`, gradients `gs`, moments `ms`
-and `vs`, and compensation `cs`. `algorithm`, `like_w`, `like_s` and `like_c` are empty arrays whose dtypes
-select the code to compile.
+This is compiled once, and calls the code for a batch's kind through a pointer. A batch is a table of int64
+with a row for each name in `HEADER` and for each of `Kind.tensors`, and a column for each item.
 
 Blocks are cut from each tensor's start and their sums are added in order, so neither the thread count nor
 a tensor's neighbours can change a result.
 """
 
-import math
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
-from numba import njit, prange, typeof
-from numba.extending import overload
+from llvmlite import ir
+from numba import carray, njit, prange, types
+from numba.extending import intrinsic
 
-from lightning_stable_opt.kernels.interface import (
-    ABS,
-    CLIPPED,
-    EXTRA,
-    SKIPPED,
-    SQUARES,
-    SUMS,
-    USED_SQUARES,
-    AdamRule,
-    LarsRule,
-)
-from lightning_stable_opt.kernels.numba_backend import lars, stableadamw
-from lightning_stable_opt.kernels.numba_backend.lanes import Lanes, Span, over_block
-from lightning_stable_opt.kernels.numba_backend.memory import BLOCK, kernel, pointer, scratch
-from lightning_stable_opt.kernels.rounding import STRIDE
+from lightning_stable_opt.kernels.spec import COLUMNS, SKIPPED, SUMS
 
-MEASURE, APPLY = 1, 2
-ITEM = np.dtype([(name, np.int64) for name in ("w", "g", "m", "v", "c", "length", "total", "seed", "rule")])
+MEASURE, APPLY, DECIDE = 1, 2, 4
+HEADER = ("length", "total", "seed", "scalars")  # the last is where the item's begin among the batch's
+BLOCK = 4096  # elements; few enough that float32 sums over a block stay within 1e-6
+MOST_FACTORS = 8
 PARALLEL_FROM = 32 * 1024  # elements; below this, waking a thread costs more than it saves
 _BUNDLE_PER_THREAD = 128 * 1024  # elements; what measure reads of these is still in the cache for apply
 _RUN = 16  # blocks
 
-
-# The rule's record type cannot select the algorithm. Numba names a record by a number that differs between
-# processes, so two algorithms cached by two processes could get one symbol, and one would run for the other.
-ALGORITHMS = {AdamRule: np.empty(0, np.int8), LarsRule: np.empty(0, np.int16)}
+# No reference counting, whose atomic updates the threads would fight over; so these cannot allocate.
+_inner = njit(_nrt=False)
 
 
-def _by_algorithm(name: str) -> Any:
-    """A function for compiled code that calls `name` in the module that its first argument stands for."""
+@intrinsic
+def call(_: object, function: types.Type, arguments: types.BaseTuple) -> tuple[object, object]:
+    """`function(phase, cell, items, scalars, clipping, out, factors, start)`, with addresses as integers.
 
-    def function(algorithm: Any, *args: Any) -> Any:
-        raise TypeError(f"{name} can only be called from compiled code")
-
-    @overload(function, strict=False, jit_options={"_nrt": False})
-    def choose(algorithm: Any, *args: Any) -> Any:
-        chosen = getattr(stableadamw if algorithm == typeof(ALGORITHMS[AdamRule]) else lars, name)
-        return lambda algorithm, *args: chosen(*args)
-
-    return function
-
-
-_measure, _decide, _apply = _by_algorithm("measure"), _by_algorithm("decide"), _by_algorithm("apply")
-
-
-@over_block
-def _clip(gs: Span, used: Span, unscale: Lanes, factor: Lanes, low: Lanes, high: Lanes) -> tuple[Lanes, ...]:
-    """Copy a block of gradient to `used`, clipped, and sum |g| and g² from before.
-
-    A loop of its own keeps the cost out of the others, and gives them the bits of an in-place clip.
+    `cell` is the item's in the table's first row, and `out` its row of stats or a block's row of sums.
     """
-    g = gs.load() * unscale
-    used.store_nearest((g * factor).at_least(low).at_most(high))
-    return abs(g), g * g
+
+    def build(context: object, builder: ir.IRBuilder, signature: object, args: list[ir.Value]) -> None:
+        values = [builder.extract_value(args[1], at) for at in range(len(arguments))]
+        kind = ir.FunctionType(ir.VoidType(), [value.type for value in values])
+        builder.call(builder.inttoptr(args[0], kind.as_pointer()), values)
+
+    return types.void(types.int64, types.UniTuple(types.int64, len(arguments))), build
 
 
-@kernel
-def _run_blocks(which: int, first: int, last: int, work: Any) -> None:
-    items, rules, clipping, owners, starts, sums, scales, skipped, algorithm, like_w, like_s, like_c = work
-    used = scratch(like_w)
-    for block in range(first, last):
-        owner, start = owners[block], starts[block]
-        if skipped[owner]:
-            continue
-        item = items[owner]
-        rule, n = rules[item.rule], min(BLOCK, item.length - start)
-        ws, gs = pointer(item.w, start, like_w), pointer(item.g, start, like_w)
-        ms, vs = pointer(item.m, start, like_s), pointer(item.v, start, like_s)
-        if len(clipping):
-            numbers = clipping[0], clipping[1], -clipping[2], clipping[2]
-            sums[block, ABS], sums[block, SQUARES], _ = _clip(n, 0, (gs, used), numbers)
-            gs = used
-        if which == APPLY:
-            cs = pointer(item.c, start, like_c)
-            _apply(
-                algorithm, rule, scales[owner], np.uint32(item.seed + start * STRIDE), n, ws, gs, ms, vs, cs
-            )
-            continue
-        absolute, sums[block, USED_SQUARES], sums[block, EXTRA] = _measure(algorithm, rule, n, ws, gs, vs)
-        if not len(clipping):
-            sums[block, ABS], sums[block, SQUARES] = absolute, sums[block, USED_SQUARES]
+@intrinsic
+def _pointer(_: object, address: types.Type) -> tuple[object, object]:
+    def build(context: object, builder: ir.IRBuilder, signature: object, args: list[ir.Value]) -> ir.Value:
+        return builder.inttoptr(args[0], ir.IntType(8).as_pointer())
+
+    return types.voidptr(types.int64), build
 
 
-@kernel
-def _run_share(which: int, first: int, last: int, work: Any) -> None:
-    if which == MEASURE:
-        _run_blocks(which, first, last, work)
-        return
-    # Backwards, to begin with what measure has left in the cache; in runs, so that prefetching still works.
-    for end in range(last, first, -_RUN):
-        _run_blocks(which, max(end - _RUN, first), end, work)
+class _Bundle(NamedTuple):
+    function: int
+    table: int
+    scalars: int
+    clipping: int
+    stats: np.ndarray
+    factors: np.ndarray
+    owners: np.ndarray  # of each block
+    starts: np.ndarray
+    sums: np.ndarray
+
+
+@_inner
+def _call(phase: int, bundle: _Bundle, owner: int, out: np.ndarray, start: int) -> None:
+    cell, items = bundle.table + 8 * owner, len(bundle.stats)
+    addresses = np.int64(out.ctypes.data), np.int64(bundle.factors[owner].ctypes.data)
+    call(bundle.function, (phase, cell, items, bundle.scalars, bundle.clipping, *addresses, start))
+
+
+@_inner
+def _run_share(phase: int, first: int, last: int, bundle: _Bundle) -> None:
+    # Apply goes backwards, to begin with what measure left in the cache; in runs, for the prefetcher.
+    run = _RUN if phase == APPLY else max(last - first, 1)
+    for end in range(last, first, -run):
+        for block in range(max(end - run, first), end):
+            if not bundle.stats[bundle.owners[block], SKIPPED]:
+                _call(phase, bundle, bundle.owners[block], bundle.sums[block], bundle.starts[block])
 
 
 @njit(parallel=True)
-def _run_threads(which: int, blocks: int, threads: int, work: Any) -> None:
+def _run_threads(phase: int, threads: int, bundle: _Bundle) -> None:
+    blocks = len(bundle.owners)
     for thread in prange(threads):
         rank = np.int64(thread)
-        _run_share(which, blocks * rank // threads, blocks * (rank + 1) // threads, work)
+        _run_share(phase, blocks * rank // threads, blocks * (rank + 1) // threads, bundle)
 
 
 @njit
-def _run_pass(which: int, blocks: int, threads: int, work: Any) -> None:
+def _run_pass(phase: int, threads: int, bundle: _Bundle) -> None:
     if threads > 1:
-        _run_threads(which, blocks, threads, work)
+        _run_threads(phase, threads, bundle)
     else:
-        _run_share(which, np.int64(0), blocks, work)
+        _run_share(phase, np.int64(0), len(bundle.owners), bundle)
 
 
 def run(
-    passes: int,
-    threads: int,
-    stats: Any,
-    items: Any,
-    rules: Any,
-    clipping: Any,
-    algorithm: Any,
-    like_w: Any,
-    like_s: Any,
-    like_c: Any,
+    function: int, passes: int, threads: int, items: int, table: int, scalars: int, clipping: int, out: int
 ) -> None:
-    """Run `MEASURE`, `APPLY` or both over `items`. `clipping` is empty or holds a `Clipping`."""
-    for item in items:
-        if item.length and not (item.w and item.g):
-            raise ValueError("A parameter or its gradient has no memory: its storage was resized to nothing")
-    scales, skipped = np.empty(len(items)), np.empty(len(items), np.bool_)
+    """Run `MEASURE`, `APPLY` or both. The last four are addresses; `clipping` is 0 where there is none."""
+    lengths = carray(_pointer(table), items, np.int64)
+    stats = carray(_pointer(out), (items, COLUMNS), np.float64)
+    factors = np.empty((items, MOST_FACTORS))
     last = 0
-    while last < len(items):
+    while last < items:
         first, elements, blocks = last, 0, 0
-        while last < len(items) and elements < _BUNDLE_PER_THREAD * threads:
-            elements += items[last].length
-            blocks += (items[last].length + BLOCK - 1) // BLOCK
+        while last < items and elements < _BUNDLE_PER_THREAD * threads:
+            elements += lengths[last]
+            blocks += (lengths[last] + BLOCK - 1) // BLOCK
             last += 1
-        owners, starts = np.empty(blocks, np.int64), np.empty(blocks, np.int64)
+        owners, starts, sums = (
+            np.empty(blocks, np.int64),
+            np.empty(blocks, np.int64),
+            np.empty((blocks, SUMS)),
+        )
         block = 0
         for owner in range(first, last):
-            skipped[owner] = False
-            for start in range(0, items[owner].length, BLOCK):
+            for start in range(0, lengths[owner], BLOCK):
                 owners[block], starts[block] = owner, start
                 block += 1
-        sums = np.empty((blocks, SUMS))
-        work = (
-            items,
-            rules,
-            clipping,
-            owners,
-            starts,
-            sums,
-            scales,
-            skipped,
-            algorithm,
-            like_w,
-            like_s,
-            like_c,
-        )
+        bundle = _Bundle(function, table, scalars, clipping, stats, factors, owners, starts, sums)
         team = threads if elements >= PARALLEL_FROM else 1
 
         if passes & MEASURE:
-            _run_pass(np.int64(MEASURE), blocks, team, work)
+            _run_pass(np.int64(MEASURE), team, bundle)
             for block in range(blocks):
                 for column in range(SUMS):
                     stats[owners[block], column] += sums[block, column]
         if passes & APPLY:
             for owner in range(first, last):
-                rule, row = rules[items[owner].rule], stats[owner]
-                scales[owner] = _decide(algorithm, rule, items[owner].total, row)
-                if rule.skip_nonfinite and not math.isfinite(row[USED_SQUARES] + row[EXTRA]):
-                    skipped[owner], row[SKIPPED], row[CLIPPED] = True, 1, 0
-            _run_pass(np.int64(APPLY), blocks, team, work)
+                _call(np.int64(DECIDE), bundle, owner, stats[owner], np.int64(0))
+            _run_pass(np.int64(APPLY), team, bundle)

@@ -1,47 +1,38 @@
-"""StableAdamW over one block. The arguments are described in `schedule`."""
+"""StableAdamW for one element. `block` says where the arguments come from."""
 
-import math
-from typing import Any
-
-from lightning_stable_opt.kernels.interface import CLIPPED, EXTRA, RATIO
-from lightning_stable_opt.kernels.numba_backend.lanes import Lanes, Span, move_weight, over_block
-from lightning_stable_opt.kernels.numba_backend.memory import kernel
-from lightning_stable_opt.kernels.rounding import MOMENT_SHIFT, SECOND_MOMENT_SHIFT
+from lightning_stable_opt.kernels.algorithms.stableadamw import smallest_root
+from lightning_stable_opt.kernels.numba_backend.floats import Span
+from lightning_stable_opt.kernels.numba_backend.lanes import Decision, Lanes
 
 
-@over_block
-def _sums(gs: Span, vs: Span, beta2: Lanes, rest2: Lanes, floor: Lanes) -> tuple[Lanes, ...]:
-    g = gs.load()
+def own_sum(g: Lanes, exp_avg_sq: Span, beta2: Lanes, one_minus_beta2: Lanes, eps_sq: Lanes) -> Lanes:
     square = g * g
-    v = beta2 * vs.load() + rest2 * square
-    return abs(g), square, square / v.at_least(floor)
+    return square / (beta2 * exp_avg_sq.load() + one_minus_beta2 * square).at_least(eps_sq)
 
 
-@over_block
-def _update(gs: Span, ws: Span, ms: Span, vs: Span, cs: Span | None, *numbers: Lanes) -> None:
-    beta1, rest1, beta2, rest2, minus_lr, minus_decay, eps = numbers
-    g, w = gs.load(), ws.load()
-    m = beta1 * ms.load() + rest1 * g
-    v = beta2 * vs.load() + rest2 * (g * g)
-    move_weight(ws, cs, w, minus_decay * w + minus_lr * m / (v.sqrt() + eps))
-    ms.store_stochastic(m, MOMENT_SHIFT)
-    vs.store_stochastic(v, SECOND_MOMENT_SHIFT)
+def decide(own_sum: Lanes, total: Lanes, lr: Lanes, decay: Lanes, update_clipping: Lanes) -> Decision:
+    rms = (own_sum / total.at_least(1)).sqrt()
+    clipped = (update_clipping > 0) & (rms > 1)
+    scale = (rms.like(1) / rms).where(clipped, 1)
+    return Decision({"minus_lr": -lr * scale, "minus_decay": -decay * scale}, rms, clipped)
 
 
-@kernel
-def measure(rule: Any, n: int, ws: Any, gs: Any, vs: Any) -> tuple[float, float, float]:
-    return _sums(n, 0, (gs, vs), (rule.beta2, rule.one_minus_beta2, rule.eps_sq))
-
-
-@kernel
-def decide(rule: Any, total: int, stats: Any) -> float:
-    rms = math.sqrt(stats[EXTRA] / max(total, 1))
-    clipped = rule.update_clipping != 0 and rms > 1
-    stats[RATIO], stats[CLIPPED] = rms, clipped
-    return 1 / rms if clipped else 1.0
-
-
-@kernel
-def apply(rule: Any, scale: float, seed: int, n: int, ws: Any, gs: Any, ms: Any, vs: Any, cs: Any) -> None:
-    betas = rule.beta1, rule.one_minus_beta1, rule.beta2, rule.one_minus_beta2
-    _update(n, seed, (gs, ws, ms, vs, cs), (*betas, -rule.lr * scale, -rule.decay * scale, rule.eps))
+def update(
+    g: Lanes,
+    w: Lanes,
+    exp_avg: Span,
+    exp_avg_sq: Span,
+    beta1: Lanes,
+    one_minus_beta1: Lanes,
+    beta2: Lanes,
+    one_minus_beta2: Lanes,
+    eps: Lanes,
+    minus_lr: Lanes,
+    minus_decay: Lanes,
+) -> Lanes:
+    m = beta1 * exp_avg.load() + one_minus_beta1 * g
+    v = beta2 * exp_avg_sq.load() + one_minus_beta2 * (g * g)
+    exp_avg.store(m)
+    exp_avg_sq.store(v)
+    root = v.sqrt().at_least(abs(m).at_most(smallest_root(exp_avg_sq.slot.encoding)))
+    return minus_decay * w + minus_lr * m / (root + eps)

@@ -1,38 +1,34 @@
 """The Triton back end, for CUDA and ROCm: three launches for a batch, however many tensors it has.
 
-`table` describes the batch to the kernels. `stableadamw` and `lars` hold the two passes, built from `block`
-and `rounding`, and `sums` holds the launch between them. This file chooses kernels and launches them.
+`table` describes the batch to the kernels. An algorithm's file holds its `measure` and `apply`, built from
+`block`, and `sums` holds the launch between them. This file chooses kernels and launches them.
 """
 
+from collections.abc import Container
 from contextlib import AbstractContextManager
-from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 import triton
-import triton.language as tl
 from torch import Tensor
 
-from lightning_stable_opt.kernels.interface import COLUMNS, SUMS, AdamRule, Backend, Batch, Kind
-from lightning_stable_opt.kernels.triton_backend.lars import lars_apply, lars_measure
-from lightning_stable_opt.kernels.triton_backend.stableadamw import stableadamw_apply, stableadamw_measure
-from lightning_stable_opt.kernels.triton_backend.sums import reduce
-from lightning_stable_opt.kernels.triton_backend.table import Table, upload
-
-WEIGHT_DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
-STATE_DTYPES = {None: None, torch.float32: tl.float32, torch.bfloat16: tl.bfloat16}
+from lightning_stable_opt.kernels.spec import COLUMNS, SUMS, Backend, Batch, Kind
+from lightning_stable_opt.kernels.triton_backend import floats, sums, table
+from lightning_stable_opt.kernels.triton_backend.table import Constants, Table, upload
 
 # TRITON_INTERPRET=1 was set when the kernels were defined. They then run on the host, which cannot follow
 # a GPU's addresses.
-_INTERPRETED = not isinstance(reduce, triton.JITFunction)
+_INTERPRETED = not isinstance(sums.reduce, triton.JITFunction)
+# Eight elements a thread are the fewest that fill 16 bytes. AMD's warps have 64 threads, not 32.
+_WARPS = 8 if torch.version.hip is None else 4
 
 
 class Variant(NamedTuple):
     """A kernel with everything that selects its machine code."""
 
-    kernel: Any
-    constants: tuple[Any, ...]
+    kernel: triton.JITFunction
+    constants: tuple[Constants, ...]
     warps: int
 
     def launch(self, programs: int, *arguments: Tensor | int) -> None:
@@ -40,75 +36,83 @@ class Variant(NamedTuple):
         self.kernel[(programs,)](*arguments, *self.constants, num_warps=self.warps, enable_fp_fusion=False)
 
 
-class Plan(NamedTuple):
-    measure: Variant
-    reduce: Variant
-    apply: Variant
-
-
-@cache
-def plan(kind: Kind, adam: bool, rocm: bool = torch.version.hip is not None) -> Plan:
-    """Choose the three kernels for StableAdamW or LARS."""
-    weight, state = WEIGHT_DTYPES[kind.weight_dtype], STATE_DTYPES[kind.state_dtype]
-    measure = (
-        Variant(stableadamw_measure, (weight, state), 4) if adam else Variant(lars_measure, (weight,), 4)
-    )
-    # Eight elements a thread are the fewest that fill 16 bytes. AMD's warps have 64 threads, not 32.
-    warps = 4 if rocm else 8
-    apply = Variant(stableadamw_apply if adam else lars_apply, (weight, state, kind.compensated), warps)
-    return Plan(measure, Variant(reduce, (), warps), apply)
-
-
 class TritonBackend(Backend):
     name = "triton"
 
-    def takes(self, kind: Kind) -> bool:
+    def __init__(self, kind: Kind) -> None:
+        super().__init__(kind)
+        kernels = self.file_for(kind.algorithm)
+        self._measure = Variant(kernels.measure, (self._constants(kernels.MEASURED),), 4)
+        self._reduce = Variant(sums.reduce, (), _WARPS)
+        if kind.algorithm.updates:
+            self._apply = Variant(
+                kernels.apply, (self._constants([slot.key for slot in kind.tensors]),), _WARPS
+            )
+
+    def _constants(self, keys: Container[str]) -> Constants:
+        """Where a kernel finds each scalar and each of these tensors. It is compiled for nothing else."""
+        kind = self.kind
+        scalars = {name: at for at, name in enumerate(kind.algorithm.fields, table.FIRST_SCALAR)}
+        slots = {}
+        for column, slot in enumerate(kind.tensors, table.FIRST_ADDRESS):
+            if slot.key in keys:
+                file, end = self.file_for(slot.encoding), column + 1
+                numbers = {
+                    "column": column,
+                    "noise_shift": slot.noise_shift,
+                    "dtype": file.DTYPES[slot.encoding.dtype],
+                }
+                slots[slot.key] = Constants(column, slot, decode=file.decode, encode=file.encode, **numbers)
+        shared = {
+            "dtype": floats.DTYPES[kind.weight_dtype],
+            "first_column": table.FIRST_ADDRESS,
+            "end_column": end,
+        }
+        return Constants(scalars, slots, **scalars, **slots, **shared)
+
+    @classmethod
+    def takes(cls, kind: Kind) -> bool:
         return (
             kind.flat
             and kind.device.type == ("cpu" if _INTERPRETED else "cuda")
-            and kind.weight_dtype in WEIGHT_DTYPES
-            and kind.state_dtype in STATE_DTYPES
-            and not (kind.compensated and kind.weight_dtype is torch.float32)  # no optimizer keeps such state
+            and kind.weight_dtype in floats.DTYPES
+            and all(slot.encoding.dtype in (torch.float32, torch.bfloat16) for slot in kind.slots)
+            and len(kind.tensors) <= table.ROW - table.FIRST_ADDRESS
+            and super().takes(kind)
         )
 
     def measure(self, batch: Batch) -> Tensor:
-        with _running_on(batch.kind.device):
-            return _measure(_plan_for(batch), upload(batch))
+        with _running_on(self.kind.device):
+            return self._sum(upload(batch))
 
     def apply(self, batch: Batch, stats: Tensor) -> None:
         found = (tuple(stats.shape), stats.dtype, stats.device, stats.is_contiguous())
-        needed = ((len(batch.items), COLUMNS), torch.float64, batch.items[0].weight.device, True)
+        needed = ((len(batch.lengths), COLUMNS), torch.float64, batch.tensors[0].device, True)
         if found != needed:
             raise ValueError(f"stats must have (shape, dtype, device, contiguity) {needed}, but has {found}.")
-        with _running_on(batch.kind.device):
-            _apply(_plan_for(batch), upload(batch), stats)
+        with _running_on(self.kind.device):
+            self._update(upload(batch), stats)
 
     def step(self, batch: Batch) -> Tensor:
-        with _running_on(batch.kind.device):
-            kernels, table = _plan_for(batch), upload(batch)
-            stats = _measure(kernels, table)
-            _apply(kernels, table, stats)
+        with _running_on(self.kind.device):
+            described = upload(batch)
+            stats = self._sum(described)
+            self._update(described, stats)
         return stats
 
+    def _sum(self, table: Table) -> Tensor:
+        # This may be dropped while kernels are queued: torch reuses it only later in the same stream.
+        partials = table.words.new_empty((table.blocks, SUMS), dtype=torch.float32)
+        stats = table.words.new_empty((table.items, COLUMNS), dtype=torch.float64)
+        self._measure.launch(table.blocks, table.words, table.items, partials)
+        self._reduce.launch(table.items, table.words, partials, stats)
+        return stats
 
-def _running_on(device: torch.device) -> AbstractContextManager[Any]:
+    def _update(self, table: Table, stats: Tensor) -> None:
+        self._apply.launch(table.blocks, table.words, table.items, stats)
+
+
+def _running_on(device: torch.device) -> AbstractContextManager[object]:
     if _INTERPRETED:
         return np.errstate(all="ignore")  # NumPy would warn of each NaN, even in lanes that are discarded
     return torch.cuda.device(device)  # Triton launches on the current device, in its current stream
-
-
-def _plan_for(batch: Batch) -> Plan:
-    return plan(batch.kind, isinstance(batch.items[0].rule, AdamRule))
-
-
-def _measure(kernels: Plan, table: Table) -> Tensor:
-    # Scratch space may be dropped while kernels are queued: torch reuses it only later in the same stream.
-    partials = table.words.new_empty((table.blocks, SUMS), dtype=torch.float32)
-    stats = table.words.new_empty((table.items, COLUMNS), dtype=torch.float64)
-    kernels.measure.launch(table.blocks, table.words, table.items, partials)
-    kernels.reduce.launch(table.items, table.words, partials, stats)
-    return stats
-
-
-def _apply(kernels: Plan, table: Table, stats: Tensor) -> None:
-    kernels.apply.launch(table.blocks, table.words, table.items, stats)

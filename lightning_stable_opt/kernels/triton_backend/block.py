@@ -1,4 +1,4 @@
-"""What both algorithms do with one block of elements: load it as float32, clip it, and write it back.
+"""What every algorithm does with one block of elements: load it as float32, clip it, and write it back.
 
 A block is wide if it is full and its addresses are multiples of 16. It then moves 16 bytes at a time, and
 says so with a `mask` of None. Any other block moves element by element. Kernels hold both versions and choose
@@ -8,14 +8,11 @@ for each block, so neither sizes nor addresses cause a compilation.
 import triton
 import triton.language as tl
 
-from lightning_stable_opt.kernels.triton_backend.rounding import (
-    STRIDE,
-    WEIGHT_SHIFT,
-    stochastically,
-    to_nearest,
-)
-from lightning_stable_opt.kernels.triton_backend.table import BLOCK, read_clipping, read_item
+from lightning_stable_opt.kernels import rounding
+from lightning_stable_opt.kernels.triton_backend.floats import to_nearest, write
+from lightning_stable_opt.kernels.triton_backend.table import BLOCK, address_of, read_clipping, seed_of
 
+STRIDE = tl.constexpr(rounding.STRIDE)
 # A block that is not wide is updated in pieces. Its elements each hold an address in registers, and the
 # hungrier arm of a kernel decides how many programs can run at once.
 _PIECE = tl.constexpr(512)
@@ -35,56 +32,66 @@ def update_block(
     start: tl.tensor,
     count: tl.tensor,
     scale: tl.tensor,
-    WEIGHT: tl.constexpr,
-    STATE: tl.constexpr,
-    COMPENSATED: tl.constexpr,
+    KIND: tl.constexpr,
 ) -> None:
     """Call an algorithm's `update` on a whole block if it is wide, else on each of its pieces."""
-    weight, grad, moment, second_moment, compensation, _, _ = read_item(row)
-    if is_wide(weight | grad | moment | second_moment | compensation, count):
-        update(row, record, start + tl.arange(0, BLOCK), None, scale, WEIGHT, STATE, COMPENSATED)
+    addresses = tl.full((), 0, tl.int64)
+    for column in tl.static_range(getattr(KIND, "first_column"), getattr(KIND, "end_column")):
+        addresses |= tl.load(row + column)
+    if is_wide(addresses, count):
+        update(row, record, start + tl.arange(0, BLOCK), None, scale, KIND)
     else:
         done = count * 0
         while done < count:
             lanes = done + tl.arange(0, _PIECE)
-            update(row, record, start + lanes, lanes < count, scale, WEIGHT, STATE, COMPENSATED)
+            update(row, record, start + lanes, lanes < count, scale, KIND)
             done += _PIECE
 
 
 @triton.jit
-def load(address: tl.tensor, index: tl.tensor, mask: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """Return the elements at `index`, and 0 outside `mask`."""
-    pointer = address.to(tl.pointer_type(tl.int16 if dtype == tl.bfloat16 else dtype))
-    if mask is None:
-        raw = tl.load(tl.multiple_of(pointer, 16) + index)
-    else:
-        raw = tl.load(pointer + index, mask=mask, other=0)
-    if dtype == tl.bfloat16:
-        value = (raw.to(tl.int32) << 16).to(tl.float32, bitcast=True)
-    else:
-        value = raw.to(tl.float32)
-    return value
+def load(
+    row: tl.tensor, KIND: tl.constexpr, key: tl.constexpr, index: tl.tensor, mask: tl.tensor
+) -> tl.tensor:
+    """Return the elements of one of `Kind.tensors` at `index`, and 0 outside `mask`."""
+    SLOT: tl.constexpr = getattr(KIND, key)
+    return getattr(SLOT, "decode")(address_of(row, KIND, key), index, mask, getattr(SLOT, "dtype"))
 
 
 @triton.jit
 def store(
-    address: tl.tensor, index: tl.tensor, mask: tl.tensor, value: tl.tensor, dtype: tl.constexpr
+    row: tl.tensor, KIND: tl.constexpr, key: tl.constexpr, index: tl.tensor, mask: tl.tensor, value: tl.tensor
 ) -> None:
-    """Write `value`, which is already rounded to `dtype`."""
-    if dtype == tl.bfloat16:
-        bits = value.to(tl.int32, bitcast=True)
-        raw = (bits >> 16).to(tl.int16)
-    else:
-        raw = value.to(dtype)
-    pointer = address.to(tl.pointer_type(raw.dtype))
-    if mask is None:
-        tl.store(tl.multiple_of(pointer, 16) + index, raw)
-    else:
-        tl.store(pointer + index, raw, mask=mask)
+    """Round stochastically and write. The compiler narrows the arithmetic to the bits that are kept."""
+    SLOT: tl.constexpr = getattr(KIND, key)
+    noise = ((seed_of(row) + index * STRIDE).to(tl.int32) >> getattr(SLOT, "noise_shift")) & 0xFFFF
+    getattr(SLOT, "encode")(address_of(row, KIND, key), index, mask, value, noise, getattr(SLOT, "dtype"))
 
 
 @triton.jit
-def clip(grad: tl.tensor, record: tl.tensor, dtype: tl.constexpr) -> tuple:
+def load_compensation(row: tl.tensor, KIND: tl.constexpr, index: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Where there is none this gives -0, which changes no bit of what it is added to."""
+    if getattr(KIND, "kahan_comp", None) is not None:
+        lost = load(row, KIND, "kahan_comp", index, mask)
+    else:
+        lost = tl.full((), -0x80000000, tl.int32).to(tl.float32, bitcast=True)
+    return lost
+
+
+@triton.jit
+def move_weight(
+    row: tl.tensor, KIND: tl.constexpr, index: tl.tensor, mask: tl.tensor, w: tl.tensor, owed: tl.tensor
+) -> None:
+    """Write `w + owed` to the weight, and what rounding lost to the compensation, if there is one."""
+    if getattr(KIND, "kahan_comp", None) is not None:
+        new = to_nearest(w + owed, getattr(KIND, "dtype"))
+        store(row, KIND, "kahan_comp", index, mask, (w - new) + owed)
+        write(address_of(row, KIND, "weight"), index, mask, new, getattr(KIND, "dtype"))
+    else:
+        store(row, KIND, "weight", index, mask, w + owed)
+
+
+@triton.jit
+def clip(grad: tl.tensor, record: tl.tensor, KIND: tl.constexpr) -> tuple:
     """Return the unscaled gradient before and after clipping.
 
     A branch, not a variant: one compiled kernel then serves both cases, and so sums both in one order.
@@ -95,33 +102,6 @@ def clip(grad: tl.tensor, record: tl.tensor, dtype: tl.constexpr) -> tuple:
         grad = grad * unscale
         used = grad * factor
         # Not minimum and maximum, which would hide a NaN on a GPU.
-        used = to_nearest(tl.where(used > limit, limit, tl.where(used < -limit, -limit, used)), dtype)
+        used = tl.where(used > limit, limit, tl.where(used < -limit, -limit, used))
+        used = to_nearest(used, getattr(KIND, "dtype"))
     return grad, used
-
-
-@triton.jit
-def noise_words(seed: tl.tensor, index: tl.tensor) -> tl.tensor:
-    """Return each element's 32 random bits. The compiler narrows the arithmetic to the bits that are kept."""
-    return (seed + index * STRIDE).to(tl.int32)
-
-
-@triton.jit
-def write_weight(
-    weight: tl.tensor,
-    compensation: tl.tensor,
-    index: tl.tensor,
-    mask: tl.tensor,
-    w: tl.tensor,
-    owed: tl.tensor,
-    words: tl.tensor,
-    WEIGHT: tl.constexpr,
-    COMPENSATED: tl.constexpr,
-) -> None:
-    """Write `w + owed` to the address `weight`, and what rounding lost to `compensation`, if there is one."""
-    if COMPENSATED:
-        new = to_nearest(w + owed, WEIGHT)
-        lost = stochastically((w - new) + owed, words, WEIGHT_SHIFT, tl.bfloat16)
-        store(compensation, index, mask, lost, tl.bfloat16)
-    else:
-        new = stochastically(w + owed, words, WEIGHT_SHIFT, WEIGHT)
-    store(weight, index, mask, new, WEIGHT)

@@ -1,95 +1,67 @@
-"""LARS's two passes, with the operations of `torch_backend` in the same order."""
+"""LARS's two passes, with the operations of the torch back end in the same order."""
 
 import triton
 import triton.language as tl
 
-from lightning_stable_opt.kernels.triton_backend.block import (
-    clip,
-    is_wide,
-    load,
-    noise_words,
-    store,
-    update_block,
-    write_weight,
-)
-from lightning_stable_opt.kernels.triton_backend.rounding import MOMENT_SHIFT, stochastically
-from lightning_stable_opt.kernels.triton_backend.sums import read_sums, report, write_block_sums
-from lightning_stable_opt.kernels.triton_backend.table import BLOCK, locate, read_item, read_lars_rule
+from lightning_stable_opt.kernels.triton_backend import block, floats, sums
+from lightning_stable_opt.kernels.triton_backend.table import BLOCK, address_of, locate, scalar
+
+MEASURED = ("weight", "grad")
 
 
 @triton.jit(do_not_specialize=["items"])
-def lars_measure(table: tl.tensor, items: tl.tensor, partials: tl.tensor, WEIGHT: tl.constexpr) -> None:
+def measure(table: tl.tensor, items: tl.tensor, partials: tl.tensor, KIND: tl.constexpr) -> None:
     _, row, record, start, count = locate(table, items)
-    weight, grad, _, _, _, _, _ = read_item(row)
-    _, _, _, _, _, _, _, _, adapt, _, _ = read_lars_rule(record)
+    adapt, grad = scalar(record, KIND, "adapt") != 0, address_of(row, KIND, "grad")
     # Where Σw² is not wanted, a second load of the gradient stands in for the weight's and hits the cache.
-    weight = tl.where(adapt, weight, grad)
+    weight = tl.where(adapt, address_of(row, KIND, "weight"), grad)
     lanes = tl.arange(0, BLOCK)
     inside = lanes < count
-    if is_wide(grad | weight, count):
-        g = load(grad, start + lanes, None, WEIGHT)
-        w = load(weight, start + lanes, None, WEIGHT)
+    if block.is_wide(grad | weight, count):
+        g = block.load(row, KIND, "grad", start + lanes, None)
+        w = floats.decode(weight, start + lanes, None, getattr(KIND, "dtype"))
     else:
-        g = load(grad, start + lanes, inside, WEIGHT)
-        w = load(weight, start + lanes, inside, WEIGHT)
-    g, u = clip(g, record, WEIGHT)
-    write_block_sums(partials, g, u, tl.where(adapt, w * w, 0.0), inside)
+        g = block.load(row, KIND, "grad", start + lanes, inside)
+        w = floats.decode(weight, start + lanes, inside, getattr(KIND, "dtype"))
+    g, u = block.clip(g, record, KIND)
+    sums.write_block_sums(partials, g, u, tl.where(adapt, w * w, 0.0), inside)
 
 
 @triton.jit(do_not_specialize=["items", "stats"])
-def lars_apply(
-    table: tl.tensor,
-    items: tl.tensor,
-    stats: tl.tensor,
-    WEIGHT: tl.constexpr,
-    STATE: tl.constexpr,
-    COMPENSATED: tl.constexpr,
-) -> None:
-    """STATE is None where there is no momentum buffer."""
+def apply(table: tl.tensor, items: tl.tensor, stats: tl.tensor, KIND: tl.constexpr) -> None:
     item, row, record, start, count = locate(table, items)
-    lr, decay, _, _, _, trust_coeff, eps, _, adapt, trust_clip, skip_nonfinite = read_lars_rule(record)
-    used_squares, weight_squares, finite = read_sums(stats, item)
+    lr, adapt = scalar(record, KIND, "lr"), scalar(record, KIND, "adapt") != 0
+    used_squares, weight_squares, finite = sums.read_sums(stats, item)
     weight_norm, grad_norm = tl.sqrt_rn(weight_squares), tl.sqrt_rn(used_squares)
-    trust = tl.div_rn(trust_coeff * weight_norm, grad_norm + decay * weight_norm + eps)
+    denominator = grad_norm + scalar(record, KIND, "weight_decay") * weight_norm + scalar(record, KIND, "eps")
+    trust = tl.div_rn(scalar(record, KIND, "trust_coeff") * weight_norm, denominator)
     trust = tl.where((weight_norm > 0) & (grad_norm > 0), trust, 1.0)
-    capped = adapt & trust_clip & (trust >= lr)
-    trust = tl.where(capped, 1.0, tl.where(adapt & trust_clip, tl.div_rn(trust, lr), trust))
-    go = finite | (skip_nonfinite == 0)
+    clips = adapt & (scalar(record, KIND, "trust_clip") != 0)
+    capped = clips & (trust >= lr)
+    trust = tl.where(capped, 1.0, tl.where(clips, tl.div_rn(trust, lr), trust))
+    go = finite | (scalar(record, KIND, "skip_nonfinite") == 0)
     if start == 0:
-        report(stats, item, tl.where(adapt, trust, float("nan")), capped, go)
+        sums.report(stats, item, tl.where(adapt, trust, float("nan")), capped, go)
     if go:
-        update_block(_update, row, record, start, count, trust, WEIGHT, STATE, COMPENSATED)
+        block.update_block(_update, row, record, start, count, trust, KIND)
 
 
 @triton.jit
 def _update(
-    row: tl.tensor,
-    record: tl.tensor,
-    index: tl.tensor,
-    mask: tl.tensor,
-    trust: tl.tensor,
-    WEIGHT: tl.constexpr,
-    STATE: tl.constexpr,
-    COMPENSATED: tl.constexpr,
+    row: tl.tensor, record: tl.tensor, index: tl.tensor, mask: tl.tensor, trust: tl.tensor, KIND: tl.constexpr
 ) -> None:
-    weight, grad, moment, _, compensation, seed, _ = read_item(row)
-    lr, decay, momentum, keep, take, _, _, nesterov, _, _, _ = read_lars_rule(record)
     # All loads come first, so that they are in flight together: the compiler moves none past a store.
-    g = load(grad, index, mask, WEIGHT)
-    w = load(weight, index, mask, WEIGHT)
-    if STATE is not None:
-        buffer = load(moment, index, mask, STATE)
-    if COMPENSATED:
-        lost = load(compensation, index, mask, tl.bfloat16)
+    g = block.load(row, KIND, "grad", index, mask)
+    w = block.load(row, KIND, "weight", index, mask)
+    if getattr(KIND, "momentum_buffer", None) is not None:
+        buffer = block.load(row, KIND, "momentum_buffer", index, mask)
+    lost = block.load_compensation(row, KIND, index, mask)
 
-    _, u = clip(g, record, WEIGHT)
-    words = noise_words(seed, index)
-    direction = trust * (u + decay * w)
-    if STATE is not None:
-        buffer = keep * buffer + take * direction
-        direction = tl.where(nesterov, direction + momentum * buffer, buffer)
-        store(moment, index, mask, stochastically(buffer, words, MOMENT_SHIFT, STATE), STATE)
-    owed = -lr * direction
-    if COMPENSATED:
-        owed += lost
-    write_weight(weight, compensation, index, mask, w, owed, words, WEIGHT, COMPENSATED)
+    _, u = block.clip(g, record, KIND)
+    direction = trust * (u + scalar(record, KIND, "weight_decay") * w)
+    if getattr(KIND, "momentum_buffer", None) is not None:
+        buffer = scalar(record, KIND, "keep") * buffer + scalar(record, KIND, "take") * direction
+        ahead = direction + scalar(record, KIND, "momentum") * buffer
+        direction = tl.where(scalar(record, KIND, "nesterov") != 0, ahead, buffer)
+        block.store(row, KIND, "momentum_buffer", index, mask, buffer)
+    block.move_weight(row, KIND, index, mask, w, -scalar(record, KIND, "lr") * direction + lost)

@@ -1,100 +1,67 @@
-"""StableAdamW's two passes, with the operations of `torch_backend` in the same order."""
+"""StableAdamW's two passes, with the operations of the torch back end in the same order."""
 
 import triton
 import triton.language as tl
 
-from lightning_stable_opt.kernels.triton_backend.block import (
-    clip,
-    is_wide,
-    load,
-    noise_words,
-    store,
-    update_block,
-    write_weight,
-)
-from lightning_stable_opt.kernels.triton_backend.rounding import (
-    MOMENT_SHIFT,
-    SECOND_MOMENT_SHIFT,
-    stochastically,
-)
-from lightning_stable_opt.kernels.triton_backend.sums import read_sums, report, write_block_sums
-from lightning_stable_opt.kernels.triton_backend.table import BLOCK, locate, read_adam_rule, read_item
+from lightning_stable_opt.kernels.triton_backend import block, sums
+from lightning_stable_opt.kernels.triton_backend.table import BLOCK, address_of, locate, scalar, total_of
+
+MEASURED = ("grad", "exp_avg_sq")
 
 
 @triton.jit(do_not_specialize=["items"])
-def stableadamw_measure(
-    table: tl.tensor, items: tl.tensor, partials: tl.tensor, WEIGHT: tl.constexpr, STATE: tl.constexpr
-) -> None:
+def measure(table: tl.tensor, items: tl.tensor, partials: tl.tensor, KIND: tl.constexpr) -> None:
     _, row, record, start, count = locate(table, items)
-    _, grad, _, second_moment, _, _, _ = read_item(row)
-    _, _, _, beta2, _, rest2, _, eps_sq, _, _ = read_adam_rule(record)
     lanes = tl.arange(0, BLOCK)
     inside = lanes < count
-    if is_wide(grad | second_moment, count):
-        g = load(grad, start + lanes, None, WEIGHT)
-        v = load(second_moment, start + lanes, None, STATE)
+    if block.is_wide(address_of(row, KIND, "grad") | address_of(row, KIND, "exp_avg_sq"), count):
+        g = block.load(row, KIND, "grad", start + lanes, None)
+        v = block.load(row, KIND, "exp_avg_sq", start + lanes, None)
     else:
-        g = load(grad, start + lanes, inside, WEIGHT)
-        v = load(second_moment, start + lanes, inside, STATE)
-    g, u = clip(g, record, WEIGHT)
-    square = u * u
-    v = beta2 * v + rest2 * square
+        g = block.load(row, KIND, "grad", start + lanes, inside)
+        v = block.load(row, KIND, "exp_avg_sq", start + lanes, inside)
+    g, u = block.clip(g, record, KIND)
+    square, eps_sq = u * u, scalar(record, KIND, "eps_sq")
+    v = scalar(record, KIND, "beta2") * v + scalar(record, KIND, "one_minus_beta2") * square
     # `/` is approximate on CUDA. The first step's terms must be exactly 1, or it would count as clipped.
-    write_block_sums(partials, g, u, tl.div_rn(square, tl.where(v < eps_sq, eps_sq, v)), inside)
+    sums.write_block_sums(partials, g, u, tl.div_rn(square, tl.where(v < eps_sq, eps_sq, v)), inside)
 
 
 @triton.jit(do_not_specialize=["items", "stats"])
-def stableadamw_apply(
-    table: tl.tensor,
-    items: tl.tensor,
-    stats: tl.tensor,
-    WEIGHT: tl.constexpr,
-    STATE: tl.constexpr,
-    COMPENSATED: tl.constexpr,
-) -> None:
+def apply(table: tl.tensor, items: tl.tensor, stats: tl.tensor, KIND: tl.constexpr) -> None:
     item, row, record, start, count = locate(table, items)
-    _, _, _, _, _, _, total = read_item(row)
-    _, _, _, _, _, _, _, _, update_clipping, skip_nonfinite = read_adam_rule(record)
-    _, extra, finite = read_sums(stats, item)
-    rms = tl.sqrt_rn(tl.div_rn(extra, tl.maximum(total, 1).to(tl.float32)))
-    clipped = (rms > 1) & update_clipping
-    scale = tl.where(clipped, tl.div_rn(1.0, rms), 1.0)
-    go = finite | (skip_nonfinite == 0)
+    _, own_sum, finite = sums.read_sums(stats, item)
+    rms = tl.sqrt_rn(tl.div_rn(own_sum, tl.maximum(total_of(row), 1).to(tl.float32)))
+    clipped = (rms > 1) & (scalar(record, KIND, "update_clipping") != 0)
+    go = finite | (scalar(record, KIND, "skip_nonfinite") == 0)
     if start == 0:
-        report(stats, item, rms, clipped, go)
+        sums.report(stats, item, rms, clipped, go)
     if go:
-        update_block(_update, row, record, start, count, scale, WEIGHT, STATE, COMPENSATED)
+        block.update_block(
+            _update, row, record, start, count, tl.where(clipped, tl.div_rn(1.0, rms), 1.0), KIND
+        )
 
 
 @triton.jit
 def _update(
-    row: tl.tensor,
-    record: tl.tensor,
-    index: tl.tensor,
-    mask: tl.tensor,
-    scale: tl.tensor,
-    WEIGHT: tl.constexpr,
-    STATE: tl.constexpr,
-    COMPENSATED: tl.constexpr,
+    row: tl.tensor, record: tl.tensor, index: tl.tensor, mask: tl.tensor, scale: tl.tensor, KIND: tl.constexpr
 ) -> None:
-    weight, grad, moment, second_moment, compensation, seed, _ = read_item(row)
-    lr, decay, beta1, beta2, rest1, rest2, eps, _, _, _ = read_adam_rule(record)
     # All loads come first, so that they are in flight together: the compiler moves none past a store.
-    g = load(grad, index, mask, WEIGHT)
-    m = load(moment, index, mask, STATE)
-    v = load(second_moment, index, mask, STATE)
-    w = load(weight, index, mask, WEIGHT)
-    if COMPENSATED:
-        lost = load(compensation, index, mask, tl.bfloat16)
+    g = block.load(row, KIND, "grad", index, mask)
+    m = block.load(row, KIND, "exp_avg", index, mask)
+    v = block.load(row, KIND, "exp_avg_sq", index, mask)
+    w = block.load(row, KIND, "weight", index, mask)
+    lost = block.load_compensation(row, KIND, index, mask)
 
-    _, u = clip(g, record, WEIGHT)
-    m = beta1 * m + rest1 * u
-    v = beta2 * v + rest2 * (u * u)
-    owed = -1.0 * (decay * scale * w + tl.div_rn(lr * scale * m, tl.sqrt_rn(v) + eps))
-    if COMPENSATED:
-        owed += lost
+    _, u = block.clip(g, record, KIND)
+    m = scalar(record, KIND, "beta1") * m + scalar(record, KIND, "one_minus_beta1") * u
+    v = scalar(record, KIND, "beta2") * v + scalar(record, KIND, "one_minus_beta2") * (u * u)
+    # 2⁻⁶³ is `smallest_root` for float32 and bfloat16 alike.
+    root, floor = tl.sqrt_rn(v), tl.minimum(tl.abs(m), 2.0**-63)
+    denominator = tl.where(root < floor, floor, root) + scalar(record, KIND, "eps")
+    lr, decay = scalar(record, KIND, "lr") * scale, scalar(record, KIND, "decay") * scale
+    change = -1.0 * (decay * w + tl.div_rn(lr * m, denominator))
 
-    words = noise_words(seed, index)
-    store(moment, index, mask, stochastically(m, words, MOMENT_SHIFT, STATE), STATE)
-    store(second_moment, index, mask, stochastically(v, words, SECOND_MOMENT_SHIFT, STATE), STATE)
-    write_weight(weight, compensation, index, mask, w, owed, words, WEIGHT, COMPENSATED)
+    block.store(row, KIND, "exp_avg", index, mask, m)
+    block.store(row, KIND, "exp_avg_sq", index, mask, v)
+    block.move_weight(row, KIND, index, mask, w, change + lost)

@@ -1,21 +1,21 @@
 """From elements to `stats`: four float32 sums for each block, then float64 sums of those for each item.
 
-Literal offsets are the columns in `interface`; `table` says why they are not named.
+Literal offsets are the columns in `spec`; `table` says why they are not named.
 """
 
 import triton
 import triton.language as tl
 
-from lightning_stable_opt.kernels import interface
+from lightning_stable_opt.kernels import spec
 from lightning_stable_opt.kernels.triton_backend.table import blocks_of
 
-COLUMNS = tl.constexpr(interface.COLUMNS)
+COLUMNS = tl.constexpr(spec.COLUMNS)
 ROWS = tl.constexpr(1024)  # blocks that `reduce` adds at a time
 
 
 @triton.jit
 def write_block_sums(
-    partials: tl.tensor, grad: tl.tensor, used: tl.tensor, extra: tl.tensor, inside: tl.tensor
+    partials: tl.tensor, grad: tl.tensor, used: tl.tensor, own: tl.tensor, inside: tl.tensor
 ) -> None:
     """Sum one block.
 
@@ -27,7 +27,7 @@ def write_block_sums(
     tl.store(out + 1, tl.sum(grad * grad, 0))
     # The padding is 0, but 0/0 and 0·∞ are not.
     tl.store(out + 2, tl.sum(tl.where(inside, used * used, 0.0), 0))
-    tl.store(out + 3, tl.sum(tl.where(inside, extra, 0.0), 0))
+    tl.store(out + 3, tl.sum(tl.where(inside, own, 0.0), 0))
 
 
 @triton.jit(do_not_specialize=["stats"])
@@ -49,13 +49,13 @@ def reduce(table: tl.tensor, partials: tl.tensor, stats: tl.tensor) -> None:
 
 @triton.jit
 def read_sums(stats: tl.tensor, item: tl.tensor) -> tuple:
-    """Return USED_SQUARES and EXTRA, and whether both are finite.
+    """Return USED_SQUARES and OWN_SUM, and whether both are finite.
 
     As float32: every thread works out the item's scale, and most GPUs are slow at float64.
     """
     used_squares = tl.load(stats + item * COLUMNS + 2).to(tl.float32)
-    extra = tl.load(stats + item * COLUMNS + 3).to(tl.float32)
-    return used_squares, extra, (used_squares < float("inf")) & (extra < float("inf"))
+    own = tl.load(stats + item * COLUMNS + 3).to(tl.float32)
+    return used_squares, own, (used_squares < float("inf")) & (own < float("inf"))
 
 
 @triton.jit

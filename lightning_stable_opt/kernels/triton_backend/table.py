@@ -1,32 +1,50 @@
 """The table that describes a whole batch to one launch: how the host writes it and how a kernel reads it.
 
-It starts with a row of ten int64 for each item:
+It starts with a row of 16 int64 for each item:
 
-    0 first block    2 elements over all shards    4 where its rule is    5-9 addresses of weight, gradient,
-    1 elements       3 seed                                                   both moments and compensation
+    0 first block    2 elements over all shards    4 where its record is
+    1 elements       3 seed                        5... the addresses of `Kind.tensors`
 
-Then comes a record of float32 for each distinct rule: whether there is clipping, the fields of `Clipping`,
-and the fields of the rule. Every item is cut into blocks from its own start, and one program takes one block.
+Then comes a record of float32 for each distinct set of scalars: whether there is clipping, the fields of
+`Clipping`, and the scalars. Each item is cut into blocks from its own start, and a program takes one block.
 
-Offsets are literals beside the name they load. Triton compares every global that a kernel uses on every
-launch, and does not notice a change in one that is reached through its module.
+Fixed offsets are literals beside the name they load, and the others come as `Constants`. Triton would
+compare every global that a kernel uses on every launch.
 """
 
-import struct
 from array import array
+from itertools import accumulate
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from lightning_stable_opt.kernels.interface import Batch, Clipping
+from lightning_stable_opt.kernels.spec import Batch, Clipping, cache_name
 
 BLOCK = tl.constexpr(2048)
+ROW, FIRST_ADDRESS, FIRST_SCALAR = 16, 5, 4
 
-_ROW = struct.Struct("10q")
 _NO_CLIPPING = (False, *Clipping())
+
+
+class Constants:
+    """Named values as one compile-time argument. Kernels read them with `getattr`, as any Triton can."""
+
+    def __init__(self, *identity: object, **values: object) -> None:
+        vars(self).update(values)
+        self._name = f"c{cache_name(*identity)}"
+
+    def __repr__(self) -> str:
+        return self._name  # which Triton puts in its cache's key and in the names of functions
+
+    def __hash__(self) -> int:
+        return hash(self._name)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Constants) and self._name == other._name
 
 
 class Table(NamedTuple):
@@ -37,53 +55,32 @@ class Table(NamedTuple):
 
 def upload(batch: Batch) -> Table:
     """Describe `batch` on its device, without waiting for the device."""
-    items, block = batch.items, BLOCK.value
-    clipping = _NO_CLIPPING if batch.clipping is None else (True, *batch.clipping)
-    rows, records = [], array("f")
-    records_start = len(items) * _ROW.size // records.itemsize
-    places: dict[int, int] = {}
-    blocks = 0
-    for weight, grad, moment, second_moment, compensation, rule, seed, total in items:
-        place = places.get(id(rule))
-        if place is None:
-            place = places[id(rule)] = records_start + len(records)
-            records.extend(clipping + rule)
-        elements = weight.numel()
-        rows.append(
-            _ROW.pack(
-                blocks,
-                elements,
-                total,
-                seed,
-                place,
-                weight.data_ptr(),
-                grad.data_ptr(),
-                0 if moment is None else moment.data_ptr(),
-                0 if second_moment is None else second_moment.data_ptr(),
-                0 if compensation is None else compensation.data_ptr(),
-            )
-        )
-        blocks += (elements + block - 1) // block or 1  # an empty item needs a program to write its stats
-    rows.append(records.tobytes())
-    data = b"".join(rows)
+    count, block, device = len(batch.lengths), BLOCK.value, batch.kind.device
+    records, starts = batch.packed_scalars("f", (True, *batch.clipping) if batch.clipping else _NO_CLIPPING)
+    # An empty item needs a program too, to write its stats.
+    *firsts, blocks = accumulate([(length + block - 1) // block or 1 for length in batch.lengths], initial=0)
+    places = [2 * ROW * count + start for start in starts]
+    columns = array("q", [*firsts, *batch.lengths, *batch.totals, *batch.seeds, *places, *batch.addresses])
 
     # A new pinned buffer each time: torch's host allocator hands it out again only once the copy has run.
-    device = batch.kind.device
-    host = torch.empty((len(data) + 7) // 8, dtype=torch.int64, device="cpu", pin_memory=device.type != "cpu")
-    host.numpy().data.cast("B")[: len(data)] = data
-    return Table(host.to(device, non_blocking=True), len(items), blocks)
+    size = ROW * count + (len(records) + 1) // 2
+    host = torch.empty(size, dtype=torch.int64, device="cpu", pin_memory=device.type != "cpu")
+    words = host.numpy()
+    np.ndarray((len(columns) // count, count), np.int64, words, strides=(8, 8 * ROW)).flat[:] = columns
+    np.ndarray(len(records), np.float32, words, offset=8 * ROW * count)[:] = records
+    return Table(host.to(device, non_blocking=True), count, blocks)
 
 
 @triton.jit
 def blocks_of(table: tl.tensor, item: tl.tensor) -> tuple:
     """Return the number of an item's first block, and how many of its blocks have elements."""
-    row = table + item * 10
+    row = table + item * 16
     return tl.load(row), (tl.load(row + 1) + (BLOCK - 1)) // BLOCK
 
 
 @triton.jit
 def locate(table: tl.tensor, items: tl.tensor) -> tuple:
-    """Return this program's item, the item's row and rule record, and the block's first element and length.
+    """Return this program's item, the item's row and record, and the block's first element and length.
 
     A bisection, since a list of each block's owner would grow with the model and be uploaded on every step.
     """
@@ -92,10 +89,10 @@ def locate(table: tl.tensor, items: tl.tensor) -> tuple:
     end = items.to(tl.int64)
     while end - item > 1:
         middle = (item + end) >> 1
-        reached = tl.load(table + middle * 10) <= block
+        reached = tl.load(table + middle * 16) <= block
         item = tl.where(reached, middle, item)
         end = tl.where(reached, end, middle)
-    row = table + item * 10
+    row = table + item * 16
     record = table.to(tl.pointer_type(tl.float32)) + tl.load(row + 4)
     start = (block - tl.load(row)) * BLOCK
     count = tl.minimum(tl.load(row + 1) - start, BLOCK).to(tl.int32)
@@ -103,12 +100,18 @@ def locate(table: tl.tensor, items: tl.tensor) -> tuple:
 
 
 @triton.jit
-def read_item(row: tl.tensor) -> tuple:
-    """Return the fields of `Item` but the rule, with an address for each tensor: 0 where there is none."""
-    weight, grad = tl.load(row + 5), tl.load(row + 6)
-    moment, second_moment, compensation = tl.load(row + 7), tl.load(row + 8), tl.load(row + 9)
-    seed, total = tl.load(row + 3), tl.load(row + 2)
-    return weight, grad, moment, second_moment, compensation, seed, total
+def total_of(row: tl.tensor) -> tl.tensor:
+    return tl.load(row + 2)
+
+
+@triton.jit
+def seed_of(row: tl.tensor) -> tl.tensor:
+    return tl.load(row + 3)
+
+
+@triton.jit
+def address_of(row: tl.tensor, KIND: tl.constexpr, key: tl.constexpr) -> tl.tensor:
+    return tl.load(row + getattr(getattr(KIND, key), "column"))
 
 
 @triton.jit
@@ -118,22 +121,5 @@ def read_clipping(record: tl.tensor) -> tuple:
 
 
 @triton.jit
-def read_adam_rule(record: tl.tensor) -> tuple:
-    """Return the fields of `AdamRule`."""
-    lr, decay = tl.load(record + 4), tl.load(record + 5)
-    beta1, beta2 = tl.load(record + 6), tl.load(record + 7)
-    rest1, rest2 = tl.load(record + 8), tl.load(record + 9)
-    eps, eps_sq = tl.load(record + 10), tl.load(record + 11)
-    update_clipping, skip_nonfinite = tl.load(record + 12) != 0, tl.load(record + 13) != 0
-    return lr, decay, beta1, beta2, rest1, rest2, eps, eps_sq, update_clipping, skip_nonfinite
-
-
-@triton.jit
-def read_lars_rule(record: tl.tensor) -> tuple:
-    """Return the fields of `LarsRule`."""
-    lr, decay, momentum = tl.load(record + 4), tl.load(record + 5), tl.load(record + 6)
-    keep, take = tl.load(record + 7), tl.load(record + 8)
-    trust_coeff, eps = tl.load(record + 9), tl.load(record + 10)
-    nesterov, adapt = tl.load(record + 11) != 0, tl.load(record + 12) != 0
-    trust_clip, skip_nonfinite = tl.load(record + 13) != 0, tl.load(record + 14) != 0
-    return lr, decay, momentum, keep, take, trust_coeff, eps, nesterov, adapt, trust_clip, skip_nonfinite
+def scalar(record: tl.tensor, KIND: tl.constexpr, name: tl.constexpr) -> tl.tensor:
+    return tl.load(record + getattr(KIND, name))

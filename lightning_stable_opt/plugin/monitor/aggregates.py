@@ -1,15 +1,14 @@
 """What happened since the last logged row. It all stays on the device."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
-from torchmetrics import MaxMetric, MinMetric, SumMetric
+from torchmetrics import MaxMetric, Metric, MinMetric, SumMetric
 
-from lightning_stable_opt.kernels.interface import CLIPPED, RATIO, SKIPPED
-from lightning_stable_opt.optim.path import Report
-from lightning_stable_opt.plugin.monitor.watch import Reading
+from lightning_stable_opt.kernels.spec import CLIPPED, RATIO, SKIPPED
+from lightning_stable_opt.optim.report import Report
+from lightning_stable_opt.plugin.monitor.readings import Reading
 
 
 def ratios(stats: Tensor, otherwise: float) -> Tensor:
@@ -20,7 +19,7 @@ def ratios(stats: Tensor, otherwise: float) -> Tensor:
 
 class Aggregates:
     def __init__(self) -> None:
-        self._metrics: dict[str, Any] = {}
+        self._metrics: dict[str, Metric] = {}
         self._fed: set[str] = set()
         self._tensors = 0
 

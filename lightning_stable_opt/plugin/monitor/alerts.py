@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from lightning_stable_opt._messages import warn
-from lightning_stable_opt.kernels.interface import SKIPPED, SQUARES
+from lightning_stable_opt.kernels.spec import SKIPPED, SQUARES
 from lightning_stable_opt.plugin.monitor.aggregates import ratios
-from lightning_stable_opt.plugin.monitor.watch import Reading
+from lightning_stable_opt.plugin.monitor.readings import Reading
 
 _QUIET_STEPS = 200  # after a warning, before the next of its kind
 _MOST_WAITING = 2000  # where rows are logged seldom or never, this many findings are read anyway

@@ -1,8 +1,8 @@
 """The callback that logs what the optimizers' steps report."""
 
 import re
-from typing import Any
 
+from lightning.pytorch import LightningModule, Trainer
 from torch.optim import Optimizer
 
 from lightning_stable_opt.optim import checks
@@ -49,7 +49,7 @@ class GradNormMonitor(Callback):
         self._prefix = prefix.rstrip("/")
         self._recorder: Recorder | None = None
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage != "fit":
             return
         strategies.refuse_unsupported(trainer)
@@ -57,29 +57,33 @@ class GradNormMonitor(Callback):
         if prefixes.count(self._prefix) > 1:
             raise ValueError(f"Two GradNormMonitor callbacks have the prefix {self._prefix!r}. Keep one.")
 
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._close()
         if not trainer.barebones:  # which rules out all logging
             self._recorder = Recorder(trainer, self._per_layer, self._spike_threshold, self._prefix)
 
-    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int
+    ) -> None:
         if self._recorder is not None:
             self._recorder.watch.begin_batch()
 
-    def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Optimizer) -> None:
+    def on_before_optimizer_step(
+        self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
+    ) -> None:
         if self._recorder is not None:
             self._recorder.watch.before_step(optimizer)
 
     def on_train_batch_end(
-        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
+        self, trainer: Trainer, pl_module: LightningModule, outputs: object, batch: object, batch_idx: int
     ) -> None:
         if self._recorder is not None:
             self._recorder.end_batch(had_loss=bool(outputs) or not pl_module.automatic_optimization)
 
-    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._close()
 
-    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._close()
 
     def _close(self) -> None:

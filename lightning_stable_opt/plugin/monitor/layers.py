@@ -7,9 +7,9 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from lightning_stable_opt.kernels.interface import ABS, RATIO, SKIPPED, SQUARES
+from lightning_stable_opt.kernels.spec import ABS, RATIO, SKIPPED, SQUARES
 from lightning_stable_opt.optim.parameters import plain_name
-from lightning_stable_opt.plugin.monitor.watch import Reading
+from lightning_stable_opt.plugin.monitor.readings import Reading
 
 _LONGEST = 150  # MLflow allows a whole key 250 characters
 

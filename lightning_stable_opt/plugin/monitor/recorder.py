@@ -1,25 +1,25 @@
 """The monitor's work during one fit. The callback holds none of it between fits, and so pickles."""
 
 import math
-from typing import Any
 
 import torch
+from lightning.pytorch import Trainer
 from torch import Tensor
 
-from lightning_stable_opt.optim.path import Report
+from lightning_stable_opt.optim.report import Report
 from lightning_stable_opt.plugin import compat
 from lightning_stable_opt.plugin.monitor import tensorboard
 from lightning_stable_opt.plugin.monitor.aggregates import Aggregates
 from lightning_stable_opt.plugin.monitor.alerts import Alerts
 from lightning_stable_opt.plugin.monitor.layers import Layers
-from lightning_stable_opt.plugin.monitor.watch import Reading, Watch, ratio_name
+from lightning_stable_opt.plugin.monitor.readings import Reading, Watch, ratio_name
 
 _MOST_UNDIGESTED = 64  # readings; each holds 56 bytes a tensor on the device
 
 
 class Recorder:
     def __init__(
-        self, trainer: Any, per_layer: bool | int, spike_threshold: float | None, prefix: str
+        self, trainer: Trainer, per_layer: bool | int, spike_threshold: float | None, prefix: str
     ) -> None:
         self._trainer = trainer
         self._per_layer = per_layer

@@ -1,7 +1,8 @@
 """A ready-made layout for TensorBoard's Custom Scalars tab."""
 
 import re
-from typing import Any
+
+from lightning.pytorch.loggers import Logger
 
 from lightning_stable_opt.plugin.compat import both
 
@@ -20,7 +21,7 @@ _RATIO_CHARTS = {
 }
 
 
-def add_layout(loggers: list[Any], prefix: str, ratios: set[str], per_layer: bool) -> None:
+def add_layout(loggers: list[Logger], prefix: str, ratios: set[str], per_layer: bool) -> None:
     """`ratios` holds the kinds that this run's optimizers report, so that no chart is empty."""
     charts = {category: dict(patterns) for category, patterns in _CHARTS.items()}
     charts["Updates"].update(_RATIO_CHARTS[ratio] for ratio in sorted(ratios))
@@ -33,4 +34,4 @@ def add_layout(loggers: list[Any], prefix: str, ratios: set[str], per_layer: boo
     }
     for logger in loggers:
         if isinstance(logger, _LOGGERS):
-            logger.experiment.add_custom_scalars(layout)  # does nothing but on rank 0
+            logger.experiment.add_custom_scalars(layout)  # type: ignore[attr-defined]

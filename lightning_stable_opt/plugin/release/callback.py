@@ -2,17 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
+from lightning.pytorch import LightningModule, Trainer
 from torch.optim import Optimizer
 
 from lightning_stable_opt.optim import checks
-from lightning_stable_opt.optim.base import FusedOptimizer
-from lightning_stable_opt.plugin import overrides, sharded_resume, strategies
+from lightning_stable_opt.plugin import sharded_resume, strategies, user_hooks
 from lightning_stable_opt.plugin.compat import Callback
 from lightning_stable_opt.plugin.monitor.callback import GradNormMonitor
 from lightning_stable_opt.plugin.release.deferral import Options
-from lightning_stable_opt.plugin.release.session import Session
+from lightning_stable_opt.plugin.release.session import Session, marking
 from lightning_stable_opt.plugin.release.status import ReleaseStatus
 
 
@@ -43,8 +42,8 @@ class GradientRelease(Callback):
     ) -> None:
         hooks = (harmless_hooks,) if isinstance(harmless_hooks, str) else tuple(harmless_hooks)
         for hook in hooks:
-            if str(hook).split(".")[-1] not in overrides.HOOK_NAMES:
-                raise ValueError(f"harmless_hooks takes {', '.join(overrides.HOOK_NAMES)}; got {hook!r}")
+            if str(hook).split(".")[-1] not in user_hooks.HOOK_NAMES:
+                raise ValueError(f"harmless_hooks takes {', '.join(user_hooks.HOOK_NAMES)}; got {hook!r}")
         self._options = Options(
             checks.flag("strict", strict),
             checks.flag("two_pass", two_pass),
@@ -68,16 +67,10 @@ class GradientRelease(Callback):
 
         Without the callback, or with an optimizer that cannot release, this does nothing.
         """
-        if not isinstance(optimizer, FusedOptimizer):
+        with marking(optimizer):
             yield
-            return
-        optimizer._ledger.marked = True
-        try:
-            yield
-        finally:
-            optimizer._ledger.marked = False
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage != "fit":
             return
         strategies.refuse_unsupported(trainer)
@@ -91,29 +84,33 @@ class GradientRelease(Callback):
             self._monitor = GradNormMonitor()
             trainer.callbacks = [self._monitor, *trainer.callbacks]
 
-    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._session is not None:
             self._session.start()
 
-    def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Optimizer) -> None:
+    def on_before_optimizer_step(
+        self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
+    ) -> None:
         if self._session is not None:
             self._session.before_step(optimizer)
 
-    def on_train_batch_end(self, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any) -> None:
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, *args: object, **kwargs: object
+    ) -> None:
         if self._session is not None:
             self._session.interrupts.end(deliver=True)
 
-    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._session is not None:
             self._session.end_training()
 
-    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._close(trainer)
 
-    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._close(trainer)
 
-    def _close(self, trainer: Any) -> None:
+    def _close(self, trainer: Trainer) -> None:
         if self._session is not None:
             self._last_status = self.status
             self._session.close()

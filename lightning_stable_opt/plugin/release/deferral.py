@@ -1,21 +1,21 @@
-"""The reasons to leave a step's gradients to the ordinary `step()`. The first rule that applies is given."""
+"""The reasons to leave a step's gradients to the ordinary `step()`. The first cause that applies is given."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
+from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_stable_opt._messages import qualified_name
 from lightning_stable_opt.backward.graph import Survey
 from lightning_stable_opt.optim import shards
-from lightning_stable_opt.optim.base import FusedOptimizer
 from lightning_stable_opt.optim.parameters import parameters_in
-from lightning_stable_opt.optim.stableadamw import StableAdamW
-from lightning_stable_opt.plugin import overrides, scaling, strategies
+from lightning_stable_opt.optim.update import stepper_of
+from lightning_stable_opt.plugin import scaling, strategies, user_hooks
 
 
 class Options(NamedTuple):
@@ -29,9 +29,9 @@ class Options(NamedTuple):
 
 @dataclass
 class Situation:
-    """What the rules look at. It is made anew for every step, since callbacks change a Trainer as it runs."""
+    """What the causes look at. It is made anew for each step, since callbacks change a running Trainer."""
 
-    trainer: Any
+    trainer: Trainer
     optimizer: Optimizer
     options: Options
     graph: Survey | None = None  # None before training starts
@@ -46,7 +46,7 @@ class Situation:
         if (self.trainer.gradient_clip_val or 0) <= 0:
             return None
         by_value = self.trainer.gradient_clip_algorithm == "value"
-        return "value" if by_value else "norm", float(self.trainer.gradient_clip_val)
+        return "value" if by_value else "norm", float(self.trainer.gradient_clip_val or 0)
 
     @property
     def clips_by_norm(self) -> bool:
@@ -69,6 +69,11 @@ class Situation:
     def accumulates_in_moments(self) -> bool:
         return self.accumulates and self.options.optimizer_accumulation
 
+    @property
+    def can_step_moments_only(self) -> bool:
+        stepper = stepper_of(self.optimizer)
+        return stepper is not None and stepper.can_step_moments_only
+
     @cached_property
     def params(self) -> list[Tensor]:
         return parameters_in(self.optimizer)
@@ -79,7 +84,7 @@ class Situation:
 
     def unvouched_hooks(self) -> str:
         harmless = self.options.harmless_hooks
-        hooks = overrides.gradient_hooks(self.trainer, self.optimizer)
+        hooks = user_hooks.gradient_hooks(self.trainer, self.optimizer)
         return ", ".join(
             hook for hook in hooks if hook not in harmless and hook.split(".")[-1] not in harmless
         )
@@ -100,7 +105,7 @@ class Situation:
         return "sharded parameters" if any(map(shards.is_distributed, self.params)) else ""
 
 
-class Rule(NamedTuple):
+class Cause(NamedTuple):
     applies: Callable[[Situation], object]  # true, or a text for the {} in `message`
     message: str  # the cause, then the remedy
 
@@ -109,75 +114,75 @@ def _name(thing: object) -> str:
     return qualified_name(type(thing))
 
 
-RULES = (
-    Rule(
-        lambda s: not isinstance(s.optimizer, FusedOptimizer) and _name(s.optimizer),
+CAUSES = (
+    Cause(
+        lambda s: stepper_of(s.optimizer) is None and _name(s.optimizer),
         "the optimizer ({}) cannot step inside backward. Use StableAdamW or LARS from lightning_stable_opt; "
         "StableAdamW(update_clipping=False) is AdamW, and LARS(adapt=False) is SGD.",
     ),
-    Rule(
+    Cause(
         lambda s: not strategies.is_supported(s.trainer.strategy) and _name(s.trainer.strategy),
         'the strategy ({}) is unknown to it. Use one device, strategy="ddp" or ModelParallelStrategy.',
     ),
-    Rule(
+    Cause(
         lambda s: (
-            overrides.is_custom_precision(s.trainer.precision_plugin) and _name(s.trainer.precision_plugin)
+            user_hooks.is_custom_precision(s.trainer.precision_plugin) and _name(s.trainer.precision_plugin)
         ),
         "the precision plugin ({}) has its own backward, clipping or step. Use Trainer(precision=...).",
     ),
-    Rule(
+    Cause(
         lambda s: strategies.needs_ddp_wrapper(s.trainer.strategy),
         "DDP has a communication hook (ddp_comm_hook), ignored parameters or mixed precision of its own. "
         "Use DDP without them.",
     ),
-    Rule(
+    Cause(
         lambda s: s.manual and strategies.has_ddp_wrapper(s.trainer.strategy),
         "manual optimization under DDP needs DDP's own gradient buckets. Use automatic optimization.",
     ),
-    Rule(
+    Cause(
         Situation.unvouched_hooks,
         "code in {} may read or change gradients, and would find none. If it does neither, name it in "
         "GradientRelease(harmless_hooks=[...]). GradNormMonitor logs the norms without such code.",
     ),
-    Rule(
+    Cause(
         Situation.has_aliases,
         "two parameters share their memory, so stepping one would change the other's gradient. Tie them as "
         "one parameter (b.weight = a.weight), not through .data.",
     ),
-    Rule(
-        lambda s: s.accumulates_in_moments and not isinstance(s.optimizer, StableAdamW),
-        "optimizer_accumulation=True needs StableAdamW, and LARS has no such rule. Set "
+    Cause(
+        lambda s: s.accumulates_in_moments and not s.can_step_moments_only,
+        "optimizer_accumulation=True needs StableAdamW, and LARS has no such cause. Set "
         "accumulate_grad_batches=1.",
     ),
-    Rule(
+    Cause(
         lambda s: s.accumulates_in_moments and (s.clip is not None or s.scaled),
         "optimizer_accumulation=True never holds the whole gradient, which clipping and a gradient scaler "
         "need. Remove gradient_clip_val, and use bf16-mixed in place of 16-mixed.",
     ),
-    # Ahead of the two rules that advise two_pass, which would not help here.
-    Rule(
+    # Ahead of the two causes that advise two_pass, which would not help here.
+    Cause(
         Situation.obstacle_to_two_passes,
         "clipping by norm and the gradient scaler of 16-mixed precision must see every gradient before any "
         "step, and two_pass=True cannot repeat a backward with {}. Do without that, or use "
         'gradient_clip_algorithm="value" and precision="bf16-mixed".',
     ),
-    Rule(
+    Cause(
         lambda s: s.scaled and not s.options.two_pass,
         "the gradient scaler of 16-mixed precision must see every gradient before any step. Use "
         'precision="bf16-mixed", or GradientRelease(two_pass=True), which costs a second backward.',
     ),
-    Rule(
+    Cause(
         lambda s: s.clips_by_norm and not s.options.two_pass,
         "clipping by norm (gradient_clip_val) must see every gradient before any step. Pass "
         'gradient_clip_algorithm="value", rely on StableAdamW\'s update clipping, or use '
         "GradientRelease(two_pass=True), which costs a second backward.",
     ),
-    Rule(
+    Cause(
         lambda s: s.graph is not None and s.graph.reentrant,
         "reentrant activation checkpointing may deliver a shared weight's gradient in parts. Pass "
         "use_reentrant=False to checkpoint().",
     ),
-    Rule(
+    Cause(
         lambda s: s.graph is not None and strategies.has_ddp_wrapper(s.trainer.strategy),
         "DDP's wrapper is still in place, as when another cause held at the start. Call fit again.",
     ),
@@ -189,11 +194,11 @@ UNMARKED = (
 )
 
 
-def vote(situation: Situation) -> int:
-    """0 to release, else a number for the first rule that applies. Among ranks the highest vote wins."""
-    return next((len(RULES) - index for index, rule in enumerate(RULES) if rule.applies(situation)), 0)
+def first_cause(situation: Situation) -> int:
+    """0 to release, else a number for the first cause that applies. Among ranks the highest wins."""
+    return next((len(CAUSES) - index for index, cause in enumerate(CAUSES) if cause.applies(situation)), 0)
 
 
-def explain(winning_vote: int, situation: Situation) -> str:
-    rule = RULES[len(RULES) - winning_vote]
-    return rule.message.format(rule.applies(situation) or "that of another rank")
+def explain(number: int, situation: Situation) -> str:
+    cause = CAUSES[len(CAUSES) - number]
+    return cause.message.format(cause.applies(situation) or "that of another rank")

@@ -2,26 +2,26 @@
 
 import signal
 import threading
+from collections.abc import Callable
 from types import FrameType
-from typing import Any
 
 
 class InterruptHold:
     """Between `begin` and `end`, a first SIGINT is noted and a second one acts at once."""
 
     def __init__(self) -> None:
-        self._previous: Any = None
+        self._previous: Callable[[int, FrameType | None], object] | None = None
         self._noted = False
 
     def begin(self) -> None:
         if self._previous is not None or threading.current_thread() is not threading.main_thread():
             return
-        if callable(signal.getsignal(signal.SIGINT)):
-            self._noted = False
-            self._previous = signal.signal(signal.SIGINT, self._note)
+        if callable(previous := signal.getsignal(signal.SIGINT)):
+            self._previous, self._noted = previous, False
+            signal.signal(signal.SIGINT, self._note)
 
     def _note(self, number: int, frame: FrameType | None) -> None:
-        if self._noted:
+        if self._noted and self._previous is not None:
             self._previous(number, frame)
         self._noted = True
 

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -17,7 +17,7 @@ _MOST = 0.75  # where this share of the gradients arrives at once, the saving co
 class Estimate(NamedTuple):
     total: int
     at_once: int  # gradient bytes that are alive together under release
-    loss: str | None  # why nothing is saved, and the remedy
+    obstacle: str | None  # why nothing is saved, and the remedy
 
 
 def estimate(situation: Situation, replicated: bool) -> Estimate:
@@ -62,7 +62,7 @@ def _fsdp_units(model: torch.nn.Module) -> Iterator[int]:
             yield sum(map(gradient_bytes, own))
 
 
-def _is_hybrid(param: Any) -> bool:
+def _is_hybrid(param: torch.Tensor) -> bool:
     return (
         shards.is_distributed(param)
         and param.device_mesh.ndim > 1

@@ -1,18 +1,18 @@
 """Gradient release for the length of one fit: it stands around Lightning's backward and decides each time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 import torch
+from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from lightning_stable_opt.backward import collectors, ddp, engine, graph, handle, two_pass
-from lightning_stable_opt.kernels.interface import Clipping
-from lightning_stable_opt.optim.base import FusedOptimizer
-from lightning_stable_opt.optim.stepper import Stepper
+from lightning_stable_opt.kernels.spec import Clipping
+from lightning_stable_opt.optim.update import Stepper, is_releasing, stepper_of
 from lightning_stable_opt.plugin import compat, scaling, strategies
 from lightning_stable_opt.plugin.patches import Patches
 from lightning_stable_opt.plugin.release import deferral
@@ -21,10 +21,20 @@ from lightning_stable_opt.plugin.release.interrupts import InterruptHold
 from lightning_stable_opt.plugin.release.status import Reporter
 
 _Collectors = Callable[[collectors.Sink], collectors.Collector]
+_marks: list[Stepper | None] = []  # of the `releasing` blocks that are open
+
+
+@contextmanager
+def marking(optimizer: Optimizer) -> Iterator[None]:
+    _marks.append(stepper_of(optimizer))
+    try:
+        yield
+    finally:
+        _marks.pop()
 
 
 class Session:
-    def __init__(self, trainer: Any, options: Options, owner: object) -> None:
+    def __init__(self, trainer: Trainer, options: Options, owner: object) -> None:
         self.reporter = Reporter()
         self.interrupts = InterruptHold()
         self._trainer = trainer
@@ -54,11 +64,11 @@ class Session:
         released = []
         for optimizer in trainer.optimizers:
             situation = Situation(trainer, optimizer, self._options)
-            if isinstance(optimizer, FusedOptimizer):
-                self._prepare(situation, optimizer)
-                self.reporter.uses(optimizer._backend_name())
-            if vote := self._highest(deferral.vote(situation)):
-                self.reporter.deferred(situation, deferral.explain(vote, situation))
+            if (stepper := stepper_of(optimizer)) is not None:
+                self._prepare(situation, stepper)
+                self.reporter.uses(stepper.backend_name())
+            if cause := self._highest(deferral.first_cause(situation)):
+                self.reporter.deferred(situation, deferral.explain(cause, situation))
             else:
                 released.append(situation)
         if released and strategies.has_ddp_wrapper(trainer.strategy):
@@ -72,7 +82,7 @@ class Session:
         situation = Situation(self._trainer, optimizer, self._options)
         if id(optimizer) in self._marked:
             self._marked.remove(id(optimizer))
-        elif situation.manual and not deferral.vote(situation):
+        elif situation.manual and not deferral.first_cause(situation):
             self.reporter.deferred(situation, deferral.UNMARKED)
             self.reporter.saw_gradients_on(situation.params)
 
@@ -84,42 +94,43 @@ class Session:
         self._patches.remove()
         self.interrupts.end(deliver=False)
         for optimizer in self._trainer.optimizers:
-            if isinstance(optimizer, FusedOptimizer):
-                optimizer._ledger.abandon()
+            if (stepper := stepper_of(optimizer)) is not None:
+                stepper.latest.abort()
 
     def _teardown(self, original: Callable[[], None]) -> None:
         self.close()  # reached also when the Tuner fails while it has the callbacks stripped
         original()
 
-    def _backward(self, original: Callable[..., None], loss: Tensor, *args: Any, **kwargs: Any) -> None:
+    def _backward(self, original: Callable[..., None], loss: Tensor, *args: object, **kwargs: object) -> None:
         run = partial(original, loss, *args, **kwargs)
         optimizer = self._optimizer_to_release()
         if optimizer is None:
             return run()
         situation = Situation(self._trainer, optimizer, self._options)
-        if _is_releasing(optimizer):  # no step() closed the last update, as when the scaler skipped it
-            optimizer._ledger.complete()  # type: ignore[attr-defined]
+        stepper = stepper_of(optimizer)
+        if stepper is not None and is_releasing(optimizer):
+            stepper.latest.finish()  # no step() closed the last update, as when the scaler skipped it
         last = not compat.is_accumulating(self._trainer)
         if not (last or situation.accumulates_in_moments):
             return run()
         situation.graph = graph.survey(loss)
-        params, vote = situation.params, deferral.vote(situation)
+        params, cause = situation.params, deferral.first_cause(situation)
         new_collector: _Collectors = collectors.Bundler
         if self._ddp is not None:
             device = self._trainer.strategy.root_device
-            vote, plan = ddp.agree(vote, params, situation.graph.arrivals, self._ddp.group, device)
-            new_collector = partial(ddp.Reducer, plan, self._ddp.group)
+            cause, order = ddp.agree(cause, params, situation.graph.arrivals, self._ddp.group, device)
+            new_collector = partial(ddp.Reducer, order, self._ddp.group)
         elif not strategies.has_ddp_wrapper(self._trainer.strategy):
-            vote = self._highest(vote)
-        if vote:
-            self.reporter.deferred(situation, deferral.explain(vote, situation))
+            cause = self._highest(cause)
+        if cause:
+            self.reporter.deferred(situation, deferral.explain(cause, situation))
             run()
             self.reporter.saw_gradients_on(params)
         else:
-            assert isinstance(optimizer, FusedOptimizer)
-            self._release(situation, optimizer, loss, run, new_collector, last)
+            assert stepper is not None
+            self._release(situation, stepper, loss, run, new_collector, last)
         if self._ddp is not None and last:
-            if vote:
+            if cause:
                 engine.drain(params, new_collector(ddp.put_back))
             self._ddp.average_others(params)
         return None
@@ -128,10 +139,10 @@ class Session:
         optimizers = self._trainer.optimizers
         if self._trainer.lightning_module.automatic_optimization:
             return optimizers[0]
-        marked = [each for each in optimizers if isinstance(each, FusedOptimizer) and each._ledger.marked]
+        marked = [each for each in optimizers if (stepper := stepper_of(each)) and stepper in _marks]
         if len(marked) > 1:
             raise RuntimeError("A backward can release for one optimizer only: do not nest releasing().")
-        if marked and marked[0]._ledger.half_done:
+        if marked and (stepper := stepper_of(marked[0])) and stepper.latest.half_done:
             raise RuntimeError(
                 "A marked backward has already stepped this optimizer, and optimizer.step() has not been "
                 "called since. Mark only the last backward before each step."
@@ -142,14 +153,14 @@ class Session:
     def _release(
         self,
         situation: Situation,
-        optimizer: FusedOptimizer,
+        stepper: Stepper,
         loss: Tensor,
         run: Callable[[], None],
         new_collector: _Collectors,
         last: bool,
     ) -> None:
         assert situation.graph is not None
-        self._prepare(situation, optimizer)
+        self._prepare(situation, stepper)
         self.reporter.released(situation, self._ddp)
         params, clip = [param for param in situation.params if not is_lazy(param)], situation.clip
         clipping = Clipping(limit=clip[1]) if clip and clip[0] == "value" else None
@@ -158,15 +169,14 @@ class Session:
             clipping, norm = self._measure(situation, loss, new_collector, clipping or Clipping())
         if self._owner in self._trainer.callbacks:  # else no batch end would hand the interrupt on
             self.interrupts.begin()
-        optimizer._ledger.begin_release()
+        update = stepper.begin_update(clipping, moments_only=not last)
         if self._overflowed:
             return
-        sink = Stepper(optimizer, clipping, moments_only=not last)
-        self.reporter.saw(engine.collect(run, params, new_collector(sink), situation.graph.borrowed))
+        self.reporter.saw(engine.collect(run, params, new_collector(update.step), situation.graph.borrowed))
         if norm is not None:
-            two_pass.check_repeated(norm, optimizer._ledger.report().norms()[1])
+            two_pass.check_repeated(norm, update.report().norms()[1])
         if not last:
-            optimizer._ledger.complete()
+            update.finish()
 
     def _measure(
         self, situation: Situation, loss: Tensor, new_collector: _Collectors, clipping: Clipping
@@ -195,7 +205,7 @@ class Session:
         overflowed, self._overflowed = self._overflowed, None
         if overflowed is None:
             return original(optimizer)
-        with scaling.witness(optimizer, overflowed, self._trainer.strategy.root_device):
+        with scaling.stand_in_gradient(optimizer, overflowed, self._trainer.strategy.root_device):
             return original(optimizer)
 
     def _clip(
@@ -203,9 +213,9 @@ class Session:
         original: Callable[..., None],
         optimizer: Optimizer,
         clip_val: float = 0.0,
-        gradient_clip_algorithm: Any = "norm",
+        gradient_clip_algorithm: str = "norm",
     ) -> None:
-        if not _is_releasing(optimizer):
+        if not is_releasing(optimizer):
             return original(optimizer, clip_val, gradient_clip_algorithm)
         asked = ("value" if gradient_clip_algorithm == "value" else "norm", clip_val)
         if clip_val > 0 and asked != Situation(self._trainer, optimizer, self._options).clip:
@@ -215,19 +225,15 @@ class Session:
             )
         return None
 
-    def _prepare(self, situation: Situation, optimizer: FusedOptimizer) -> None:
+    def _prepare(self, situation: Situation, stepper: Stepper) -> None:
         trainable = set(map(id, situation.trainable))
         if not trainable <= self._prepared:
-            collectors.prepare(self._trainer.lightning_module, optimizer)
+            collectors.prepare(self._trainer.lightning_module, situation.optimizer, stepper)
             self._prepared |= trainable
 
-    def _highest(self, vote: int) -> int:
+    def _highest(self, cause: int) -> int:
         """Ranks that disagreed would run different collectives, so they decide together."""
         strategy = self._trainer.strategy
         if strategy.world_size == 1 or not strategies.is_supported(strategy):
-            return vote
-        return ddp.largest([vote], None, strategy.root_device)[0]
-
-
-def _is_releasing(optimizer: Optimizer) -> bool:
-    return isinstance(optimizer, FusedOptimizer) and optimizer._ledger.releasing
+            return cause
+        return ddp.largest([cause], None, strategy.root_device)[0]

@@ -54,12 +54,14 @@ class Reporter:
         facts = situation.accumulates, burst, list(map(id, situation.trainable)), started
         if facts != self._estimated_for:  # an estimate walks the whole model
             self._estimated_for, self._estimate = facts, savings.estimate(situation, ddp is not None)
-        total, at_once, loss = self._estimate
+        total, at_once, obstacle = self._estimate
         saved = total - at_once + (total if ddp is not None and ddp.had_second_copy else 0)
-        self.status = replace(self.status, active=True, reason=loss, gradient_bytes=total, saved_bytes=saved)
+        self.status = replace(
+            self.status, active=True, reason=obstacle, gradient_bytes=total, saved_bytes=saved
+        )
         self.saw(burst)  # hooks meet these gradients one by one, but they were made together
-        if loss is not None:
-            self._warn_once(f"Gradient release is exact here, but saves no memory on gradients: {loss}")
+        if obstacle is not None:
+            self._warn_once(f"Gradient release is exact here, but saves no memory on gradients: {obstacle}")
 
     def saw(self, live_bytes: int) -> None:
         if live_bytes > self.status.peak_gradient_bytes:

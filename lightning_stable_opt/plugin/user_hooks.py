@@ -1,12 +1,13 @@
 """Finding users' code that runs between backward and the step, where it may read or change gradients."""
 
 from collections.abc import Iterable
-from typing import Any
 
+from lightning.pytorch import Trainer
 from torch.optim import Optimizer
 
-from lightning_stable_opt.optim.base import FusedOptimizer
+from lightning_stable_opt.optim.update import stepper_of
 from lightning_stable_opt.plugin.compat import both
+from lightning_stable_opt.torch_private import step_hooks
 
 _CALLBACK_HOOKS = ("on_after_backward", "on_before_optimizer_step")
 _MODULE_HOOKS = (
@@ -37,11 +38,11 @@ _PRECISIONS = both("plugins.precision", "Precision", "MixedPrecision")
 _OURS = __name__.partition(".")[0] + "."
 
 
-def _is_ours(function: Any) -> bool:
+def _is_ours(function: object) -> bool:
     return str(getattr(function, "__module__", "")).startswith(_OURS)
 
 
-def _overridden(instance: Any, names: Iterable[str], bases: Iterable[type]) -> list[str]:
+def _overridden(instance: object, names: Iterable[str], bases: Iterable[type]) -> list[str]:
     found = []
     for name in names:
         method = getattr(instance, name)
@@ -52,24 +53,24 @@ def _overridden(instance: Any, names: Iterable[str], bases: Iterable[type]) -> l
     return found
 
 
-def gradient_hooks(trainer: Any, optimizer: Optimizer) -> list[str]:
+def gradient_hooks(trainer: Trainer, optimizer: Optimizer) -> list[str]:
     """Such code's names, each as `Class.hook`."""
     found = _overridden(trainer.lightning_module, _MODULE_HOOKS, _MODULES)
     for callback in trainer.callbacks:
         found += _overridden(callback, _CALLBACK_HOOKS, _CALLBACKS)
     owner = type(optimizer)
-    if isinstance(optimizer, FusedOptimizer):
+    if stepper_of(optimizer) is not None:
         # By module, since torch and its schedulers wrap `step` on both the class and the instance.
         found += [
             f"{owner.__name__}.{name}" for name in _OPTIMIZER_HOOKS if not _is_ours(getattr(owner, name))
         ]
-    for name in _REGISTERED_HOOKS:
-        if not all(map(_is_ours, getattr(optimizer, f"_optimizer_{name}s", {}).values())):
+    for name, hooks in step_hooks(optimizer).items():
+        if not all(map(_is_ours, hooks)):
             found.append(f"{owner.__name__}.{name}")
     return found
 
 
-def is_custom_precision(plugin: Any) -> bool:
+def is_custom_precision(plugin: object) -> bool:
     """Whether the plugin's class does backward, clipping or the step in a way of its own."""
     return any(
         all(getattr(type(plugin), name) is not getattr(base, name) for base in _PRECISIONS)

@@ -1,22 +1,23 @@
 """Getting each optimizer step's numbers: from the step itself if possible, else by an extra read."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
+from lightning.pytorch import Trainer
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from lightning_stable_opt.kernels.interface import ABS, SQUARES
+from lightning_stable_opt.kernels.spec import ABS, SQUARES
 from lightning_stable_opt.optim.base import FusedOptimizer
-from lightning_stable_opt.optim.lars import LARS
 from lightning_stable_opt.optim.norms import measure_gradients
 from lightning_stable_opt.optim.parameters import parameters_in
-from lightning_stable_opt.optim.path import Report
-from lightning_stable_opt.optim.stableadamw import StableAdamW
-from lightning_stable_opt.plugin import compat, overrides, scaling
+from lightning_stable_opt.optim.report import Report
+from lightning_stable_opt.optim.update import is_releasing, stepper_of
+from lightning_stable_opt.plugin import compat, scaling, user_hooks
 from lightning_stable_opt.plugin.compat import both
 from lightning_stable_opt.plugin.patches import Patches
+from lightning_stable_opt.torch_private import unscales_in_its_step
 
 _PROXIES = both("core.optimizer", "LightningOptimizer")
 
@@ -33,7 +34,7 @@ class Reading(NamedTuple):
 
 
 class Watch:
-    def __init__(self, trainer: Any, on_reading: Callable[[Reading], None]) -> None:
+    def __init__(self, trainer: Trainer, on_reading: Callable[[Reading], None]) -> None:
         self._trainer = trainer
         self._on_reading = on_reading
         self._hooks: dict[Optimizer, RemovableHandle] = {}
@@ -47,12 +48,12 @@ class Watch:
         for optimizer in self._trainer.optimizers:
             if optimizer not in self._hooks:
                 self._hooks[optimizer] = optimizer.register_step_post_hook(self._stepped)
-                if isinstance(optimizer, FusedOptimizer):
-                    optimizer._ledger.watched = True
+                if (stepper := stepper_of(optimizer)) is not None:
+                    stepper.skips.quiet = True
 
     def before_step(self, optimizer: Optimizer) -> None:
         self._due.add(optimizer)
-        if not isinstance(optimizer, FusedOptimizer) or overrides.gradient_hooks(self._trainer, optimizer):
+        if not isinstance(optimizer, FusedOptimizer) or user_hooks.gradient_hooks(self._trainer, optimizer):
             self._measure_early(optimizer)
 
     def end_batch(self) -> list[int]:
@@ -66,38 +67,43 @@ class Watch:
         self._patches.remove()
         for optimizer, hook in self._hooks.items():
             hook.remove()
-            if isinstance(optimizer, FusedOptimizer):
-                optimizer._ledger.watched = False
+            if (stepper := stepper_of(optimizer)) is not None:
+                stepper.skips.quiet = False
 
     def _clip(
-        self, original: Callable[..., None], optimizer: Any, clip_val: float = 0.0, *args: Any, **kwargs: Any
+        self,
+        original: Callable[..., None],
+        optimizer: Optimizer,
+        clip_val: float = 0.0,
+        *args: object,
+        **kwargs: object,
     ) -> None:
         if clip_val > 0:
             self._measure_early(optimizer.optimizer if isinstance(optimizer, _PROXIES) else optimizer)
         original(optimizer, clip_val, *args, **kwargs)
 
     def _measure_early(self, optimizer: Optimizer) -> None:
-        released = isinstance(optimizer, FusedOptimizer) and optimizer._ledger.releasing
-        if optimizer not in self._early and not released:
+        if optimizer not in self._early and not is_releasing(optimizer):
             self._early[optimizer] = self._measure(optimizer)
 
     def _measure(self, optimizer: Optimizer) -> Report:
         backend = optimizer.backend if isinstance(optimizer, FusedOptimizer) else "auto"
         report = measure_gradients(parameters_in(optimizer), backend)
         scaler = scaling.scaler_of(self._trainer)
-        if scaler is not None and getattr(optimizer, "_step_supports_amp_scaling", False) and report.params:
+        if scaler is not None and unscales_in_its_step(optimizer) and report.params:
             # Lightning leaves unscaling to such an optimizer's own step.
             scale = scaler.scale(torch.ones((), device=report.stats.device))
             report.stats[:, ABS] /= scale
             report.stats[:, SQUARES] /= scale.to(report.stats.dtype).square()
         return report
 
-    def _stepped(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    def _stepped(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
         # A subclass's step fires the hook once for itself and once for its parent's.
         if optimizer not in self._due and self._trainer.lightning_module.automatic_optimization:
             return
         self._due.discard(optimizer)
-        update = optimizer._ledger.report() if isinstance(optimizer, FusedOptimizer) else None
+        stepper = stepper_of(optimizer)
+        update = stepper.latest.report() if stepper else None
         gradients = self._early.pop(optimizer, None) or update or self._measure(optimizer)
         if not gradients.params:
             gradients, update = Report([], gradients.stats.to(self._trainer.strategy.root_device)), None
@@ -116,7 +122,5 @@ class Watch:
 
 
 def ratio_name(optimizer: Optimizer) -> str | None:
-    if isinstance(optimizer, StableAdamW):
-        return "rms"
-    adapts = isinstance(optimizer, LARS) and any(map(optimizer._adapts, optimizer.param_groups))
-    return "trust_ratio" if adapts else None
+    stepper = stepper_of(optimizer)
+    return stepper.ratio_name() if stepper else None

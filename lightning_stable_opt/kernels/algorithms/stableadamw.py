@@ -1,0 +1,77 @@
+"""StableAdamW. Its own sum is Σu²/max(v, eps²), and its ratio the RMS that follows from that."""
+
+from typing import NamedTuple
+
+import torch
+
+from lightning_stable_opt.kernels.spec import Algorithm, Encoding, Options, Slot
+
+_TINY = torch.finfo(torch.float32).tiny
+
+
+class AdamScalars(NamedTuple):
+    lr: float
+    decay: float  # the share of w that a step removes, before update clipping
+    beta1: float  # both betas have the bias correction folded in
+    beta2: float
+    one_minus_beta1: float  # subtracted in float64: float32 would lose most digits
+    one_minus_beta2: float
+    eps: float
+    eps_sq: float
+    update_clipping: bool
+    skip_nonfinite: bool
+
+
+_EXAMPLE = AdamScalars(0.25, 0.125, 0.8, 0.9, 0.2, 0.1, 0.01, 1e-4, update_clipping=True, skip_nonfinite=True)
+
+
+class _StableAdamW(Algorithm):
+    name = "stableadamw"
+    fields = AdamScalars._fields
+    examples = _EXAMPLE, _EXAMPLE._replace(update_clipping=False, lr=0.1)
+    can_step_moments_only = True
+
+    def slots(self, options: Options, encoding: Encoding) -> tuple[Slot, ...]:
+        return Slot("exp_avg", encoding), Slot("exp_avg_sq", encoding, noise_shift=16, signed=False)
+
+    def scalars(self, options: Options, step: int, fresh: bool) -> AdamScalars:
+        beta1, beta2 = options["betas"]
+        rest1, rest2 = (1 - beta1) / (1 - beta1**step), (1 - beta2) / (1 - beta2**step)
+        # The floor keeps a zero gradient from becoming 0/0 when eps is zero or its square underflows.
+        eps = max(options["eps"], _TINY)
+        return AdamScalars(
+            lr=options["lr"],
+            decay=decay_of(options),
+            beta1=1 - rest1,
+            beta2=1 - rest2,
+            one_minus_beta1=rest1,
+            one_minus_beta2=rest2,
+            eps=eps,
+            eps_sq=max(eps * eps, _TINY),
+            update_clipping=options["update_clipping"],
+            skip_nonfinite=options["skip_nonfinite"],
+        )
+
+    def ratio_name(self, options: Options) -> str:
+        return "rms"
+
+
+STABLEADAMW = _StableAdamW()
+
+
+def decay_of(options: Options) -> float:
+    decay = options["lr"] * options["weight_decay"]
+    if decay == 0 or not options["decouple_lr"]:
+        return decay
+    if not options["max_lr"]:
+        raise ValueError(f"decouple_lr needs max_lr above 0, got {options['max_lr']}. Pass the peak rate.")
+    return decay / options["max_lr"]
+
+
+def smallest_root(encoding: Encoding) -> float:
+    """A gradient below this has a square that underflows in the second moment.
+
+    There sqrt(v) may be 0 while m is not, and with a tiny eps the step would be huge. So the kernels divide
+    by max(sqrt(v), min(|m|, this)), which is sqrt(v) wherever v has not underflowed.
+    """
+    return torch.finfo(encoding.dtype).tiny ** 0.5

@@ -1,0 +1,219 @@
+"""The machine code for one kind: a function that measures a block, decides for a tensor, or updates a block.
+
+It is put together from the three formulas in the algorithm's file, which get what their arguments name:
+
+    own_sum  an element's term       `g`, the clipped gradient; scalars; any of `Kind.tensors`
+    decide   a tensor's `Decision`   `used_squares`, `own_sum`, `total`; scalars; slots kept per tensor
+    update   the change of a weight  `g`, `w`; scalars; slots kept per element; the decision's factors
+
+A slot that the kind lacks is None. `decide` works in float64, and the others in the weights' precision.
+"""
+
+import inspect
+import math
+from collections.abc import Callable, Collection, Mapping
+from types import ModuleType
+from typing import TypeVar
+
+import torch
+from llvmlite import ir
+from numba.core import cgutils
+
+from lightning_stable_opt.kernels import spec
+from lightning_stable_opt.kernels.numba_backend import schedule
+from lightning_stable_opt.kernels.numba_backend.floats import ELEMENTS, Span, Turn
+from lightning_stable_opt.kernels.numba_backend.lanes import (
+    F32,
+    F64,
+    I32,
+    I64,
+    Decision,
+    Lanes,
+    convert,
+    filled,
+    halves,
+    splat,
+)
+from lightning_stable_opt.kernels.rounding import STRIDE
+from lightning_stable_opt.kernels.spec import COMPENSATION, Algorithm, Clipping, Encoding, Kind, Slot
+
+_WIDTH = 16  # a cache line of float32; LLVM splits it to suit the processor
+_T = TypeVar("_T")
+_Body = Callable[[dict[str, Span], dict[str, Lanes]], tuple[Lanes, ...]]
+
+
+class Emitter:
+    """Writes the function's body. `arguments` are those of `schedule.call`, after the function itself."""
+
+    def __init__(
+        self,
+        kind: Kind,
+        file_for: Callable[[Algorithm | Encoding], ModuleType],
+        builder: ir.IRBuilder,
+        arguments: list[ir.Value],
+    ) -> None:
+        self._kind, self._file_for, self._builder = kind, file_for, builder
+        self._formulas = file_for(kind.algorithm)
+        self._phase, cell, items, numbers, self._clipping, self._out, self._factors, self._start = arguments
+        self._slots = {slot.key: slot for slot in kind.tensors}
+        self._row = {
+            name: builder.load(builder.gep(self._pointer(cell, I64), [builder.mul(items, I64(column))]))
+            for column, name in enumerate((*schedule.HEADER, *self._slots))
+        }
+        record = builder.add(numbers, builder.mul(self._row["scalars"], I64(8)))
+        self._scalars = self._read(record, kind.algorithm.fields)
+
+    def emit(self) -> None:
+        builder, factors = self._builder, {}
+
+        def in_phase(phase: int) -> ir.Value:
+            return builder.icmp_signed("==", self._phase, I64(phase))
+
+        with builder.if_else(in_phase(schedule.DECIDE)) as (deciding, looping):
+            with deciding:
+                factors = self._decide() if self._kind.algorithm.updates else {}
+            with looping:
+                self._clip()
+                with builder.if_else(in_phase(schedule.MEASURE)) as (measuring, updating):
+                    with measuring:
+                        self._measure()
+                    with updating:
+                        if self._kind.algorithm.updates:
+                            self._update(factors)
+
+    def _clip(self) -> None:
+        """With clipping, sum |g| and g², and put a clipped copy of the block in the gradient's place.
+
+        A loop of its own keeps the cost out of the others, and gives them the bits of an in-place clip.
+        """
+        builder, grad = self._builder, self._slots["grad"]
+        room = cgutils.alloca_once(builder, ELEMENTS[grad.encoding.dtype], size=schedule.BLOCK)
+        before = builder.mul(
+            self._start, I64(grad.encoding.dtype.itemsize)
+        )  # loops count from the tensor's start
+        self._slots["used"], self._row["used"] = grad, builder.sub(builder.ptrtoint(room, I64), before)
+
+        def body(spans: dict[str, Span], numbers: dict[str, Lanes]) -> tuple[Lanes, ...]:
+            g, limit = spans["grad"].load() * numbers["unscale"], numbers["limit"]
+            spans["used"].store_nearest((g * numbers["factor"]).at_least(-limit).at_most(limit))
+            return abs(g), g * g
+
+        self._clips = builder.icmp_signed("!=", self._clipping, I64(0))
+        with builder.if_then(self._clips):
+            sums = self._over_block(body, ("grad", "used"), self._read(self._clipping, Clipping._fields))
+            self._write(self._out, dict(zip((spec.ABS, spec.SQUARES), sums, strict=True)))
+        self._row["grad"] = builder.select(self._clips, self._row["used"], self._row["grad"])
+
+    def _measure(self) -> None:
+        def body(spans: dict[str, Span], numbers: dict[str, Lanes]) -> tuple[Lanes, ...]:
+            g = spans["grad"].load()
+            return abs(g), g * g, _call(self._formulas.own_sum, {"g": g, **spans, **numbers})
+
+        keys = {"grad", *inspect.signature(self._formulas.own_sum).parameters} & self._slots.keys()
+        absolute, squares, own = self._over_block(body, keys, self._scalars)
+        self._write(self._out, {spec.USED_SQUARES: squares, spec.OWN_SUM: own})
+        with self._builder.if_then(self._builder.not_(self._clips)):
+            self._write(self._out, {spec.ABS: absolute, spec.SQUARES: squares})
+
+    def _decide(self) -> dict[str, Lanes]:
+        builder = self._builder
+        turn = Turn(builder, I64(0), ir.VectorType(F64, 1))
+        spans = {slot.key: self._span(slot.key, turn) for slot in self._kind.slots if slot.per == "tensor"}
+        values = self._read(self._out, ("abs", "squares", "used_squares", "own_sum")) | self._scalars
+        values["total"] = builder.sitofp(self._row["total"], F64)
+        known = {
+            name: Lanes(builder, splat(builder, value, 1), fuses=False) for name, value in values.items()
+        }
+        known |= {key: span.load() for key, span in spans.items()}
+        decision: Decision = _call(self._formulas.decide, known)
+
+        one = known["total"].like(1)
+        finite = abs(known["used_squares"] + known["own_sum"]) < math.inf
+        skipped = one.like(0).where(finite, known["skip_nonfinite"])
+        clipped = (one - skipped).where(decision.clipped, 0)
+        results = {spec.RATIO: decision.ratio, spec.CLIPPED: clipped, spec.SKIPPED: skipped}
+        assert len(decision.factors) <= schedule.MOST_FACTORS
+        for address, numbers in (
+            (self._out, results),
+            (self._factors, dict(enumerate(decision.factors.values()))),
+        ):
+            self._write(address, {at: builder.extract_element(x.vector, I32(0)) for at, x in numbers.items()})
+        for key, value in decision.state.items():
+            spans[key].store_nearest(known[key].where(skipped > 0, value))
+        return decision.factors
+
+    def _update(self, factors: Collection[str]) -> None:
+        def body(spans: dict[str, Span], numbers: dict[str, Lanes]) -> tuple[Lanes, ...]:
+            weight, compensation = spans["weight"], spans.get(COMPENSATION.key)
+            g, w = spans["grad"].load(), weight.load()
+            change = _call(self._formulas.update, {"g": g, "w": w, **spans, **numbers})
+            if compensation is None:
+                weight.store(w + change)
+            else:
+                owed = compensation.load() + change
+                compensation.store((w - weight.store_nearest(w + owed)) + owed)
+            return ()
+
+        keys = [slot.key for slot in self._kind.tensors if slot.per == "element"]
+        self._over_block(body, keys, self._scalars | self._read(self._factors, factors))
+
+    def _over_block(self, body: _Body, keys: Collection[str], numbers: dict[str, ir.Value]) -> list[ir.Value]:
+        """Emit a vector loop and one for the elements left over. Returns the sums of what `body` returns."""
+        builder, start, length = self._builder, self._start, self._row["length"]
+        end = builder.add(start, I64(schedule.BLOCK))
+        end = builder.select(builder.icmp_signed("<", length, end), length, end)
+        whole = builder.and_(end, I64(-_WIDTH))
+        most = self._loop(body, keys, numbers, _WIDTH, start, whole)
+        rest = self._loop(body, keys, numbers, 1, whole, end)
+        return [builder.fadd(*pair) for pair in zip(most, rest, strict=True)]
+
+    def _loop(
+        self, body: _Body, keys: Collection[str], numbers: dict[str, ir.Value], width: int, *bounds: ir.Value
+    ) -> list[ir.Value]:
+        builder = self._builder
+        real = ir.VectorType(F64 if self._kind.weight_dtype is torch.float64 else F32, width)
+        lanes = {
+            name: Lanes(builder, convert(builder, splat(builder, number, width), real.element))
+            for name, number in numbers.items()
+        }
+        totals = [cgutils.alloca_once_value(builder, real([0.0] * width)) for _ in range(3)]
+        paired = width > 1 and all(self._slots[key].encoding.dtype is torch.bfloat16 for key in keys)
+        elements = [*range(0, width, 2), *range(1, width, 2)] if paired else range(width)
+        first_word = builder.trunc(builder.add(self._row["seed"], builder.mul(bounds[0], I64(STRIDE))), I32)
+        offsets = ir.VectorType(I32, width)([element * STRIDE % 2**32 for element in elements])
+        next_words = cgutils.alloca_once_value(
+            builder, builder.add(splat(builder, first_word, width), offsets)
+        )
+        with cgutils.for_range_slice(builder, *bounds, I64(width)) as (index, _):
+            words = builder.load(next_words)
+            builder.store(builder.add(words, filled(words, width * STRIDE % 2**32)), next_words)
+            terms = body(
+                {key: self._span(key, Turn(builder, index, real, words, paired)) for key in sorted(keys)},
+                lanes,
+            )
+            for total, term in zip(totals, terms, strict=False):
+                builder.store(builder.fadd(builder.load(total), term.vector), total)
+        return [self._add_across(builder.load(total)) for total in totals[: len(terms)]]
+
+    def _add_across(self, vector: ir.Value) -> ir.Value:
+        while vector.type.count > 1:
+            vector = self._builder.fadd(*halves(self._builder, vector))
+        return self._builder.extract_element(convert(self._builder, vector, F64), I32(0))
+
+    def _span(self, key: str, turn: Turn) -> Span:
+        slot: Slot = self._slots[key]
+        return self._file_for(slot.encoding).Span(slot, self._row[key], turn)
+
+    def _pointer(self, address: ir.Value, element: ir.Type = F64, index: int = 0) -> ir.Value:
+        return self._builder.gep(self._builder.inttoptr(address, element.as_pointer()), [I64(index)])
+
+    def _read(self, address: ir.Value, names: Collection[str]) -> dict[str, ir.Value]:
+        return {name: self._builder.load(self._pointer(address, index=at)) for at, name in enumerate(names)}
+
+    def _write(self, address: ir.Value, values: dict[int, ir.Value]) -> None:
+        for at, value in values.items():
+            self._builder.store(value, self._pointer(address, index=at))
+
+
+def _call(formula: Callable[..., _T], known: Mapping[str, Lanes | Span]) -> _T:
+    return formula(**{name: known.get(name) for name in inspect.signature(formula).parameters})

@@ -1,0 +1,232 @@
+"""What a back end is given and what it returns.
+
+A step is two passes over a `Batch`. `measure` reads, and gives sums that add across shards. `apply` turns
+each tensor's sums into a scale, then writes state and weights. Both speak through `stats`, a tensor with a
+row for each item and the columns below.
+
+Each back end holds a file for every algorithm and every encoding that it supports, under that one's `name`.
+"""
+
+import hashlib
+import math
+from abc import ABC, abstractmethod
+from array import array
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from types import ModuleType
+from typing import Any, ClassVar, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_stable_opt.kernels.rounding import WEIGHT_SHIFT
+
+# Written by measure. g is the unscaled gradient, and u is g after clipping: what the update uses.
+ABS = 0  # Σ|g|
+SQUARES = 1  # Σg²
+USED_SQUARES = 2  # Σu²
+OWN_SUM = 3  # whatever else the algorithm's scale needs
+SUMS = 4
+# Written by apply.
+RATIO = 4  # what `Algorithm.ratio_name` names, or NaN
+CLIPPED = 5  # 1 where the algorithm limited its own update
+SKIPPED = 6  # 1 where the sums were not finite and nothing was written
+COLUMNS = 7
+
+Options = Mapping[str, Any]  # a parameter group, whose values torch leaves untyped
+Scalars = tuple[float, ...]  # an algorithm's own NamedTuple, which must have the field `skip_nonfinite`
+
+
+@dataclass(frozen=True)
+class Floats:
+    """The encoding that stores each value in `dtype`, rounded stochastically if that has 16 bits."""
+
+    dtype: torch.dtype
+    name: ClassVar[str] = "floats"
+
+
+Encoding = Floats
+
+
+class Slot(NamedTuple):
+    """One entry of a tensor's state."""
+
+    key: str
+    encoding: Encoding
+    per: Literal["element", "tensor"] = "element"
+    noise_shift: int = 0  # which 16 bits of an element's random word round it
+    signed: bool = True
+    required: bool = True  # whether saved state that lacks it is incomplete
+
+
+# Kahan's: the true weight is weight + compensation. bfloat16 for float16 weights too, in which what is left
+# of a small weight's update would underflow.
+COMPENSATION = Slot("kahan_comp", Floats(torch.bfloat16), noise_shift=WEIGHT_SHIFT, required=False)
+
+
+class Algorithm(ABC):
+    """The declaration of an update rule. Nothing outside its own files asks which one it is."""
+
+    name: str
+    fields: tuple[str, ...]  # of its scalars
+    examples: tuple[Scalars, ...]  # for the probe: large steps, which between them take every branch
+    updates = True  # False where there is only the measure pass
+    can_step_moments_only = False  # whether a step at a rate of 0 is a way to accumulate a micro-batch
+
+    @abstractmethod
+    def slots(self, options: Options, encoding: Encoding) -> tuple[Slot, ...]:
+        """The state that a tensor needs. `encoding` is the one that the group asks for its moments."""
+
+    @abstractmethod
+    def scalars(self, options: Options, step: int, fresh: bool) -> Scalars:
+        """The numbers for a tensor's `step`-th step. `fresh` says that its slots have just been created."""
+
+    def ratio_name(self, options: Options) -> str | None:
+        """What the RATIO column holds for this group, as the logs call it."""
+        return None
+
+
+class Kind(NamedTuple):
+    """What the items of one batch have in common, and so what selects a kernel."""
+
+    algorithm: Algorithm
+    device: torch.device
+    weight_dtype: torch.dtype
+    slots: tuple[Slot, ...]
+    flat: bool = True  # whether raw pointers are safe: see `layout.is_flat`
+
+    @property
+    def rounds(self) -> bool:
+        """Whether anything is rounded stochastically, and so needs a seed."""
+        dtypes = self.weight_dtype, *(slot.encoding.dtype for slot in self.slots)
+        return any(dtype.itemsize <= 2 for dtype in dtypes)
+
+    @property
+    def tensors(self) -> tuple[Slot, ...]:
+        """The weight, the gradient and the state, in the order in which a `Batch` holds them."""
+        floats = Floats(self.weight_dtype)
+        return Slot("weight", floats, noise_shift=WEIGHT_SHIFT), Slot("grad", floats), *self.slots
+
+
+class Clipping(NamedTuple):
+    """What happens to a gradient as it is loaded: g = grad·unscale, u = clamp(g·factor, ±limit).
+
+    u is rounded to the gradient's dtype, so that it has the bits that torch's in-place clipping gives.
+    """
+
+    unscale: float = 1.0
+    factor: float = 1.0
+    limit: float = math.inf
+
+
+class Item(NamedTuple):
+    """One tensor's share of a step. All tensors are local: no DTensor gets this far."""
+
+    tensors: dict[str, Tensor]  # by the keys of `Kind.tensors`
+    scalars: Scalars
+    seed: int  # 32 bits, for stochastic rounding
+    total: int  # elements over all shards
+
+
+class Batch(NamedTuple):
+    """One or more items of one kind, as a list for each field. An item may have no elements."""
+
+    kind: Kind
+    tensors: list[Tensor]  # every item's weight, then every item's gradient, and so on
+    addresses: list[int]  # of `tensors`, if the kind is flat
+    lengths: list[int]
+    totals: list[int]
+    seeds: list[int]
+    scalars: list[Scalars]
+    clipping: Clipping | None
+
+    @classmethod
+    def of(cls, kind: Kind, items: Sequence[Item], clipping: Clipping | None = None) -> "Batch":
+        tensors = [item.tensors[slot.key] for slot in kind.tensors for item in items]
+        return cls(
+            kind,
+            tensors,
+            addresses=[tensor.data_ptr() for tensor in tensors],
+            lengths=[item.tensors["weight"].numel() for item in items],
+            totals=[item.total for item in items],
+            seeds=[item.seed for item in items],
+            scalars=[item.scalars for item in items],
+            clipping=clipping,
+        )
+
+    @property
+    def items(self) -> list[Item]:
+        keys, count = [slot.key for slot in self.kind.tensors], len(self.lengths)
+        return [
+            Item(dict(zip(keys, self.tensors[place::count], strict=True)), *numbers)
+            for place, numbers in enumerate(zip(self.scalars, self.seeds, self.totals, strict=True))
+        ]
+
+    def packed_scalars(self, typecode: Literal["f", "d"], before: Scalars = ()) -> tuple[array, list[int]]:
+        """The scalars end to end, each set with `before` ahead of it, and where each item's set begins."""
+        numbers, starts, latest, start = array(typecode), [], None, 0
+        for scalars in self.scalars:
+            if scalars is not latest:  # items that share a set mostly follow one another
+                latest, start = scalars, len(numbers)
+                numbers.fromlist([*before, *scalars])
+            starts.append(start)
+        return numbers, starts
+
+
+class Backend(ABC):
+    """The kernels for one kind.
+
+    No method writes to a gradient or waits for a device, and no result depends on the rest of a batch.
+    """
+
+    name: ClassVar[str]
+
+    def __init__(self, kind: Kind) -> None:
+        self.kind = kind
+
+    @classmethod
+    def takes(cls, kind: Kind) -> bool:
+        """Whether this back end has kernels for such tensors."""
+        names = kind.algorithm.name, *(slot.encoding.name for slot in kind.slots)
+        return all(find_spec(f"{__package__}.{cls.name}_backend.{name}") for name in names)
+
+    @classmethod
+    def file_for(cls, part: Algorithm | Encoding) -> ModuleType:
+        return import_module(f"{__package__}.{cls.name}_backend.{part.name}")
+
+    @abstractmethod
+    def measure(self, batch: Batch) -> Tensor:
+        """Return new `stats` on the batch's device, with the sums filled in and zeros elsewhere."""
+
+    @abstractmethod
+    def apply(self, batch: Batch, stats: Tensor) -> None:
+        """Update state and weights by the sums in the contiguous `stats`, and fill its other columns."""
+
+    def step(self, batch: Batch) -> Tensor:
+        """Both passes, where no shards need summing in between. A back end may interleave them."""
+        stats = self.measure(batch)
+        self.apply(batch, stats)
+        return stats
+
+
+def stats_dtype(device: torch.device) -> torch.dtype:
+    """float64, where the device is sure to have it."""
+    return torch.float64 if device.type in ("cpu", "cuda", "meta") else torch.float32
+
+
+def cache_name(*facts: object) -> str:
+    """A name for compiled code that changes with `facts` and with any source file of the kernels.
+
+    The compilers' caches miss some changes in other files, and would run old kernels after an upgrade.
+    """
+    return hashlib.sha256(_sources() + repr(facts).encode()).hexdigest()[:16]
+
+
+@cache
+def _sources() -> bytes:
+    paths = sorted(Path(__file__).parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).digest()

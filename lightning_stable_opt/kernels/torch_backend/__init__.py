@@ -1,0 +1,62 @@
+"""The plain torch back end: it takes any tensor on any device, and is the statement of the mathematics.
+
+An algorithm's file holds `own_sum(scalars, values)` and `update(scalars, values, sums)`.
+"""
+
+import torch
+from torch import Tensor
+
+from lightning_stable_opt.kernels.spec import (
+    COLUMNS,
+    COMPENSATION,
+    OWN_SUM,
+    SUMS,
+    USED_SQUARES,
+    Backend,
+    Batch,
+    stats_dtype,
+)
+from lightning_stable_opt.kernels.torch_backend.values import Result, Values
+
+
+class TorchBackend(Backend):
+    name = "torch"
+
+    @torch.no_grad()
+    def measure(self, batch: Batch) -> Tensor:
+        device, formulas = self.kind.device, self.file_for(self.kind.algorithm)
+        stats = torch.zeros(len(batch.lengths), COLUMNS, dtype=stats_dtype(device), device=device)
+        for item, row in zip(batch.items, stats, strict=True):
+            values = Values(self, item, batch.clipping)
+            grad, used = values.unclipped, values.grad
+            squares = grad.square().sum()
+            used_squares = squares if used is grad else used.square().sum()
+            row[:SUMS] = torch.stack(
+                [grad.abs().sum(), squares, used_squares, formulas.own_sum(item.scalars, values)]
+            )
+        return stats
+
+    @torch.no_grad()
+    def apply(self, batch: Batch, stats: Tensor) -> None:
+        algorithm = self.kind.algorithm
+        for item, row in zip(batch.items, stats, strict=True):
+            values = Values(self, item, batch.clipping)
+            result: Result = self.file_for(algorithm).update(item.scalars, values, row)
+            skips = bool(item.scalars[algorithm.fields.index("skip_nonfinite")])
+            skip = ~(row[USED_SQUARES] + row[OWN_SUM]).isfinite() & skips
+            for key, value in result.state.items():
+                values.store(key, value, skip)
+            _move_weight(values, result.change, skip)
+            row[SUMS:] = torch.stack([result.ratio, result.clipped & ~skip, skip])
+
+
+def _move_weight(values: Values, change: Tensor, skip: Tensor) -> None:
+    weight = values["weight"]
+    if COMPENSATION.key not in values.slots:
+        values.store("weight", weight + change, skip)
+        return
+    owed = values[COMPENSATION.key] + change
+    target = values.item.tensors["weight"]
+    nearest = (weight + owed).to(target.dtype)
+    values.store(COMPENSATION.key, (weight - nearest.to(weight.dtype)) + owed, skip)
+    target.copy_(torch.where(skip, target, nearest))

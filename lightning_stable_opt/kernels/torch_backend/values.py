@@ -1,0 +1,40 @@
+"""What an algorithm's formulas read, and what they return."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_stable_opt.kernels.spec import Backend, Clipping, Item
+
+
+class Values:
+    """An item's tensors, decoded to the dtype of the arithmetic. `grad` is unscaled and clipped."""
+
+    def __init__(self, backend: Backend, item: Item, clipping: Clipping | None) -> None:
+        self._backend = backend
+        self.item = item
+        self.slots = {slot.key: slot for slot in backend.kind.tensors}
+        self.dtype = torch.promote_types(backend.kind.weight_dtype, torch.float32)
+        self.unclipped = self.grad = self["grad"]
+        if clipping is not None:
+            self.unclipped = self.grad * clipping.unscale
+            used = (self.unclipped * clipping.factor).clamp(-clipping.limit, clipping.limit)
+            self.grad = used.to(item.tensors["grad"].dtype).to(self.dtype)
+
+    def __getitem__(self, key: str) -> Tensor:
+        slot = self.slots[key]
+        return self._backend.file_for(slot.encoding).load(self.item, slot, self.dtype)
+
+    def store(self, key: str, value: Tensor, skip: Tensor) -> None:
+        slot = self.slots[key]
+        self._backend.file_for(slot.encoding).store(self.item, slot, value, skip)
+
+
+class Result(NamedTuple):
+    """What an algorithm would write, before rounding."""
+
+    change: Tensor  # of the weight, decay included
+    state: dict[str, Tensor]
+    ratio: Tensor
+    clipped: Tensor

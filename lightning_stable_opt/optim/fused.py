@@ -1,0 +1,145 @@
+"""The stepper of our own optimizers: from their groups and state to the `Work` of a step."""
+
+import weakref
+from itertools import compress, count, repeat
+from operator import attrgetter, is_not
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_stable_opt.kernels import selection
+from lightning_stable_opt.kernels.spec import Algorithm, Clipping, Kind, Slot
+from lightning_stable_opt.optim import checks, state
+from lightning_stable_opt.optim.checks import Checks
+from lightning_stable_opt.optim.parameters import Names
+from lightning_stable_opt.optim.plan import Planner, Settings, Work
+from lightning_stable_opt.optim.report import Report
+from lightning_stable_opt.optim.update import Phase, Stepper, Update
+from lightning_stable_opt.torch_private import never_compiled
+
+_grad = attrgetter("grad")
+
+
+class FusedStepper(Stepper):
+    def __init__(self, optimizer: Optimizer, algorithm: Algorithm, options: Checks) -> None:
+        super().__init__()
+        self._optimizer = weakref.proxy(optimizer)  # a cycle would keep a deleted optimizer's memory
+        self._algorithm = algorithm
+        self.can_step_moments_only = algorithm.can_step_moments_only
+        self._checks = checks.while_running(options)
+        self._planner = Planner(_prepare)
+        self._places: dict[int, tuple[int, int]] = {}
+        self._settings: dict[int, Settings] = {}  # by group, read once for each update
+
+    def begin_update(self, clipping: Clipping | None = None, moments_only: bool = False) -> Update:
+        self._settings.clear()
+        return super().begin_update(clipping, moments_only)
+
+    def apply(self, params: list[Tensor], grads: list[Tensor], update: Update) -> list[Report]:
+        states, work = self._optimizer.state, Work(params, params, grads, [], [], [])
+        for param in params:
+            number, place = self.locate(param)
+            if number not in self._settings:
+                self._settings[number] = self._read(number, update.moments_only)
+            work.states.append(states[param])
+            work.settings.append(self._settings[number])
+            work.numbers.append(number << 32 | place)
+        return self._planner.step(work, update.clipping, self.names)
+
+    @never_compiled
+    def step(self, only: Tensor | None = None) -> None:
+        """Step `only`, or else every parameter that has a gradient, which completes the update."""
+        params: list[Tensor] = []
+        work = Work(params, params, [], [], [], [])
+        groups = self._optimizer.param_groups
+        if only is None:
+            for number, group in enumerate(groups):
+                self._add(work, number, 0, group["params"])
+        else:
+            self._add(work, *self.locate(only), [only])
+            if not params:
+                return
+        update = self.latest if self.latest.can_take(params) else Update(self, Phase.AWAITING_STEP)
+        update.refuse_repeats(params)
+        update.record(self._planner.step(work, None, self.names), [] if only is None else params)
+        if update is not self.latest:
+            self.latest.finish()
+            self.latest = update
+        if only is None:
+            update.finish()
+        elif only.is_cpu:
+            update.count_skips()
+
+    def _add(self, work: Work, number: int, place: int, params: list[Tensor]) -> None:
+        """Add those with a gradient, of a group's parameters from `place` on."""
+        grads = list(map(_grad, params))
+        present = list(map(is_not, grads, repeat(None)))
+        if params := list(compress(params, present)):
+            work.params.extend(params)
+            work.grads.extend(compress(grads, present))
+            work.states.extend(map(self._optimizer.state.__getitem__, params))
+            work.settings.extend(repeat(self._read(number), len(params)))
+            work.numbers.extend(compress(count(number << 32 | place), present))
+
+    def _read(self, number: int, moments_only: bool = False) -> Settings:
+        try:
+            options = checks.checked(self._optimizer.param_groups[number], self._checks)
+        except ValueError as error:
+            raise ValueError(
+                f"{error}, in group {number}. Check the scheduler, or what else changed it."
+            ) from None
+        return Settings(
+            self._algorithm, options | {"lr": 0.0} if moments_only else options, self._optimizer.backend
+        )
+
+    def locate(self, param: Tensor) -> tuple[int, int]:
+        """The numbers of `param`'s group and of its place in it. Groups get replaced, so this is checked."""
+        groups = self._optimizer.param_groups
+        try:
+            number, place = found = self._places[id(param)]
+            if groups[number]["params"][place] is param:
+                return found
+        except LookupError:
+            pass
+        self._places = {
+            id(each): (number, place)
+            for number, group in enumerate(groups)
+            for place, each in enumerate(group["params"])
+        }
+        if id(param) not in self._places:
+            raise ValueError(f"This optimizer does not hold {self.names.describe(param)}")
+        return self._places[id(param)]
+
+    @torch.no_grad()
+    def create_state(self) -> None:
+        for number, group in enumerate(self._optimizer.param_groups):
+            settings = self._read(number)
+            for param in group["params"]:
+                if param.requires_grad:
+                    _prepare(param, self._optimizer.state[param], settings, self.names)
+
+    def backend_name(self) -> str:
+        kinds = {
+            Kind(
+                self._algorithm,
+                param.device,
+                param.dtype,
+                state.slots_for(self._algorithm, group, param.dtype),
+            )
+            for group in self._optimizer.param_groups
+            for param in group["params"]
+            if param.requires_grad
+        }
+        return " and ".join(sorted({selection.choose(self._optimizer.backend, kind).name for kind in kinds}))
+
+    def ratio_name(self) -> str | None:
+        return next(filter(None, map(self._algorithm.ratio_name, self._optimizer.param_groups)), None)
+
+
+def _prepare(
+    param: Tensor, own: state.State, settings: Settings, names: Names
+) -> tuple[tuple[Slot, ...], bool]:
+    checks.parameter(param, names.describe, stepped=True)
+    slots = state.slots_for(settings.algorithm, settings.options, param.dtype)
+    return slots, state.conform(own, param, slots, names.describe(param))

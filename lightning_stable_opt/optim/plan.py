@@ -1,0 +1,238 @@
+"""The one builder of every step: sort tensors into batches, measure, add up the shards, apply.
+
+Sorting and checking cost more than a small tensor's arithmetic. So they are done once for each list of
+parameters, be it a whole model, a bucket or one tensor from a hook. Later steps only confirm that nothing has
+changed. They work on whole columns with `map`, since a Python loop would be most of their time.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import compress, count, cycle, repeat
+from operator import attrgetter, getitem, ne
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_stable_opt.kernels import layout, selection
+from lightning_stable_opt.kernels.rounding import noise_seed
+from lightning_stable_opt.kernels.spec import (
+    Algorithm,
+    Backend,
+    Batch,
+    Clipping,
+    Kind,
+    Options,
+    Scalars,
+    Slot,
+)
+from lightning_stable_opt.optim import checks, shards
+from lightning_stable_opt.optim.parameters import Names
+from lightning_stable_opt.optim.report import Report
+from lightning_stable_opt.optim.state import State, slots_for
+from lightning_stable_opt.torch_private import guard_for, has_own_memory, local_shard
+
+_MOST_PLANNED = 50_000  # tensors; a model with experts steps another subset each time
+_outline = attrgetter("outline")
+
+
+class Settings(dict[int, Scalars]):
+    """A group's checked options. As a mapping, it gives the scalars for a tensor that has taken n steps."""
+
+    def __init__(self, algorithm: Algorithm, options: Options, backend: str) -> None:
+        self.algorithm, self.options, self.backend = algorithm, options, backend
+        # All that a plan depends on. With 16-bit weights, every option that bears on the state shows.
+        self.outline = (
+            algorithm,
+            backend,
+            slots_for(algorithm, options, torch.float16),
+            options["state_dtype"],
+        )
+
+    def __missing__(self, taken: int) -> Scalars:
+        return self.setdefault(taken, self.for_step(taken, fresh=False))
+
+    def for_step(self, taken: int, fresh: bool) -> Scalars:
+        return self.algorithm.scalars(
+            self.options, checks.step_count("A tensor's step count", taken) + 1, fresh
+        )
+
+
+class Work(NamedTuple):
+    """The tensors of one step, with an entry for each in every list."""
+
+    params: list[Tensor]
+    weights: list[Tensor]  # the parameters again, except where only gradients are measured
+    grads: list[Tensor]
+    states: list[State]
+    settings: list[Settings]
+    numbers: list[int]  # with the step count, these seed the rounding
+
+    def at(self, positions: list[int]) -> "Work":
+        return Work._make([column[at] for at in positions] for column in self)
+
+
+# Makes a parameter's state ready to step. Returns its slots, and whether it had to create any.
+Prepare = Callable[[Tensor, State, Settings, Names], tuple[tuple[Slot, ...], bool]]
+
+
+@dataclass(slots=True)
+class _Part:
+    """What lasts of one batch. It holds no tensor."""
+
+    positions: list[int] | None  # in the work; None for all
+    kind: Kind
+    backend: Backend
+    rounds: bool
+    unchanged: Callable[..., bool]
+    lengths: list[int]
+    addresses: list[int]  # at the last step
+
+
+class _Plan(NamedTuple):
+    outlines: list[tuple]
+    sharded: bool
+    parts: list[_Part]
+
+
+_Job = tuple[list[Tensor], Backend, Batch]
+
+
+class Planner:
+    """Checks all the tensors of a step before it writes any."""
+
+    def __init__(self, prepare: Prepare) -> None:
+        self._prepare = prepare
+        self._plans: dict[tuple[int, ...], _Plan] = {}
+        self._planned = 0
+
+    def step(self, work: Work, clipping: Clipping | None, names: Names) -> list[Report]:
+        jobs, sharded = self._jobs(work, clipping, names)
+        if sharded:
+            reports = _measure(work, jobs)
+            for (params, backend, batch), report in zip(jobs, reports, strict=True):
+                backend.apply(batch, report.stats)
+                torch.autograd.graph.increment_version(batch.tensors[: len(params)])
+        else:
+            reports = [Report(params, backend.step(batch)) for params, backend, batch in jobs]
+        # Autograd cannot see a raw write. Told of it, it raises where it would use a weight that has changed.
+        torch.autograd.graph.increment_version(work.params)
+        for state in work.states:
+            state["step"] += 1
+        return reports
+
+    def measure(self, work: Work, clipping: Clipping | None, names: Names) -> list[Report]:
+        """Run the read-only pass alone."""
+        return _measure(work, self._jobs(work, clipping, names)[0])
+
+    def _jobs(self, work: Work, clipping: Clipping | None, names: Names) -> tuple[list[_Job], bool]:
+        key = tuple(map(id, work.params))
+        plan = self._plans.get(key)
+        if plan is not None and not plan.sharded and (jobs := _fill(plan, work, clipping, names, ())):
+            return jobs, False
+        with torch.no_grad():
+            sharded = shards.any_distributed(work.weights)
+            if sharded:
+                work = work._replace(grads=list(map(shards.placed_like, work.grads, work.weights)))
+                if plan is not None and plan.sharded and (jobs := _fill(plan, work, clipping, names, ())):
+                    return jobs, True
+            plan, fresh = self._build(work, sharded, names)
+        self._planned += len(key)
+        if self._planned > _MOST_PLANNED and len(self._plans) > 1:
+            self._plans, self._planned = {}, len(key)
+        self._plans[key] = plan
+        return _fill(plan, work, clipping, names, fresh, trusted=True), sharded
+
+    def _build(self, work: Work, sharded: bool, names: Names) -> tuple[_Plan, set[int]]:
+        """Returns a plan, and the ids of the states whose slots are new."""
+        members: dict[tuple[Kind, str], list[int]] = {}
+        fresh = set()
+        for at, (param, weight, grad, state, settings, _) in enumerate(zip(*work, strict=True)):
+            if grad.layout is not torch.strided:
+                raise checks.sparse_gradient(names.describe(param))
+            slots, created = self._prepare(param, state, settings, names)
+            if created:
+                fresh.add(id(state))
+            tensors = [local_shard(each) for each in (weight, grad, *(state[slot.key] for slot in slots))]
+            kind = Kind(settings.algorithm, tensors[0].device, weight.dtype, slots)
+            kind = kind if layout.is_flat(tensors, kind.tensors) else kind._replace(flat=False)
+            members.setdefault((kind, settings.backend), []).append(at)
+        parts = []
+        for (kind, requested), positions in members.items():
+            tensors = _tensors(work.at(positions), kind, sharded)
+            lengths = [weight.numel() for weight in tensors[: len(positions)]]
+            backend = selection.choose(requested, kind, max(lengths))
+            subset = positions if len(members) > 1 else None
+            parts.append(_Part(subset, kind, backend, kind.rounds, guard_for(tensors), lengths, []))
+        return _Plan(list(map(_outline, work.settings)), sharded, parts), fresh
+
+
+def _tensors(work: Work, kind: Kind, sharded: bool) -> list[Tensor]:
+    """A batch's tensors. What is missing, or is spread otherwise than its weight, is None."""
+    tensors: list = work.weights + work.grads
+    for slot in kind.slots:
+        tensors += map(dict.get, work.states, repeat(slot.key))
+    if sharded:
+        tensors = list(map(shards.local_if_alike, tensors, cycle(work.weights)))
+    return tensors
+
+
+def _fill(
+    plan: _Plan,
+    whole: Work,
+    clipping: Clipping | None,
+    names: Names,
+    fresh: set[int] | tuple[()],
+    trusted: bool = False,
+) -> list[_Job]:
+    """This step's batches, or none if the plan no longer holds."""
+    if list(map(_outline, whole.settings)) != plan.outlines:
+        return []
+    jobs = []
+    for part in plan.parts:
+        work = whole if part.positions is None else whole.at(part.positions)
+        tensors = _tensors(work, part.kind, plan.sharded)
+        counts: list = list(map(dict.get, work.states, repeat("step")))
+        if not trusted and (None in counts or not part.unchanged(*tensors)):
+            return []
+        addresses = list(map(Tensor.data_ptr, tensors)) if part.kind.flat else []
+        if addresses != part.addresses or not addresses:
+            _check_memory(part, tensors, addresses, work.params, names)
+        scalars = list(map(getitem, work.settings, counts))
+        for at in compress(count(), [id(state) in fresh for state in work.states]) if fresh else ():
+            scalars[at] = work.settings[at].for_step(counts[at], fresh=True)
+        totals = [weight.numel() for weight in work.weights] if plan.sharded else part.lengths
+        seeds = list(map(_seed, counts, work.numbers)) if part.rounds else [0] * len(counts)
+        batch = Batch(part.kind, tensors, addresses, part.lengths, totals, seeds, scalars, clipping)
+        jobs.append((work.params, part.backend, batch))
+    return jobs
+
+
+def _seed(taken: int, number: int) -> int:
+    return noise_seed(int(taken) + 1, number)
+
+
+def _check_memory(
+    part: _Part, tensors: list[Tensor], addresses: list[int], params: list[Tensor], names: Names
+) -> None:
+    """Resizing a storage moves it, so a tensor that is where it was need not be looked at."""
+    suspects = (
+        map(ne, addresses, part.addresses or repeat(None)) if addresses else map(has_own_memory, tensors)
+    )
+    for at in compress(count(), suspects):
+        if not layout.fits_its_storage(tensors[at]):
+            column, place = divmod(at, len(params))
+            raise ValueError(
+                f"The {part.kind.tensors[column].key!r} of {names.describe(params[place])} has no memory "
+                "for its elements: its storage was freed or shrunk. If it is offloaded, bring it back first."
+            )
+    part.addresses = addresses
+
+
+def _measure(work: Work, jobs: list[_Job]) -> list[Report]:
+    reports = [Report(params, backend.measure(batch)) for params, backend, batch in jobs]
+    if shards.any_distributed(work.params):
+        # Ranks agree on the order of the parameters, but perhaps not on how they fall into batches.
+        rows = {id(p): row for params, stats in reports for p, row in zip(params, stats, strict=True)}
+        shards.add_up(work.params, [rows[id(param)] for param in work.params])
+    return reports

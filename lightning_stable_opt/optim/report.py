@@ -1,0 +1,69 @@
+"""What the passes found, and the count of tensors that they skipped."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_stable_opt._messages import warn
+from lightning_stable_opt.kernels.spec import ABS, COLUMNS, SKIPPED, SQUARES
+from lightning_stable_opt.optim.parameters import Names
+
+
+class Report(NamedTuple):
+    """A row of `stats` for each parameter, of the whole tensor if it is sharded."""
+
+    params: list[Tensor]
+    stats: Tensor
+
+    @staticmethod
+    def join(reports: "list[Report]") -> "Report":
+        if len(reports) == 1:
+            return reports[0]
+        if not reports:
+            return Report([], torch.zeros(0, COLUMNS, device="cpu"))
+        stats = [report.stats for report in reports]
+        if len({each.device for each in stats}) > 1:
+            stats = [each.to(stats[0].device) for each in stats]
+        return Report([param for report in reports for param in report.params], torch.cat(stats))
+
+    def norms(self) -> tuple[Tensor, Tensor]:
+        """The L1 and L2 norms of all the gradients together."""
+        totals = self.stats.sum(0)
+        dtype = torch.float64 if self.params and self.params[0].dtype is torch.float64 else torch.float32
+        return totals[ABS].to(dtype), totals[SQUARES].sqrt().to(dtype)
+
+
+class Skips:
+    """How often a non-finite gradient has left a tensor alone. Only `read` waits for a device."""
+
+    def __init__(self, names: Names) -> None:
+        self.quiet = False  # set by a monitor that warns of non-finite gradients itself
+        self._names = names
+        self._counts: dict[torch.device, Tensor] = {}
+        self._known = 0
+        self._warned = False
+
+    def add(self, report: Report) -> None:
+        params, stats = report
+        if not stats.is_cpu:
+            self._counts[stats.device] = stats[:, SKIPPED].sum() + self._counts.get(stats.device, 0)
+        elif (flags := stats.numpy()[:, SKIPPED]).any():
+            self._known += int(flags.sum())
+            self._warn(self._names.describe(params[flags.argmax()]))
+
+    def read(self) -> int:
+        while self._counts:
+            self._known += int(self._counts.popitem()[1])
+        if self._known:
+            self._warn("at least one parameter")
+        return self._known
+
+    def _warn(self, subject: str) -> None:
+        if not (self._warned or self.quiet):
+            self._warned = True
+            warn(
+                f"The gradient of {subject} was NaN, infinite or too large to square, so that tensor and its "
+                "moments were left as they were. Check the loss and the data. This is said once; "
+                "optimizer.skipped_tensors keeps count."
+            )

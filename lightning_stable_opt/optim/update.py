@@ -1,0 +1,138 @@
+"""An update that arrives a few tensors at a time, and what an optimizer must offer to take one.
+
+This is all that the rest of the package sees of an optimizer, beyond torch's own interface.
+"""
+
+import weakref
+from abc import ABC, abstractmethod
+from enum import Enum, auto
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_stable_opt.kernels.spec import Clipping
+from lightning_stable_opt.optim.parameters import Names
+from lightning_stable_opt.optim.report import Report, Skips
+from lightning_stable_opt.torch_private import never_compiled
+
+
+class Phase(Enum):
+    OPEN = auto()  # a backward is stepping tensors or has done so, and `optimizer.step()` must follow
+    AWAITING_STEP = auto()  # some tensors are stepped, and `optimizer.step()` may follow with the rest
+    DONE = auto()
+    INTERRUPTED = auto()  # an error ended it while it was open, with some weights stepped
+
+
+class Update:
+    """One update of one optimizer. `moments_only` leaves the weights where they are."""
+
+    def __init__(
+        self, stepper: "Stepper", phase: Phase, clipping: Clipping | None = None, moments_only: bool = False
+    ) -> None:
+        self.phase = phase
+        self.clipping = clipping
+        self.moments_only = moments_only
+        self._stepper: Stepper = weakref.proxy(stepper)  # a cycle would keep a deleted model's memory
+        self._stepped: set[int] = set()
+        self._reports: list[Report] = []
+        self._uncounted: list[Report] = []  # not yet searched for skips
+
+    @property
+    def half_done(self) -> bool:
+        """Whether some weights hold a step that the training loop has not completed."""
+        return self.phase is Phase.INTERRUPTED or (self.phase is Phase.OPEN and bool(self._stepped))
+
+    def can_take(self, params: list[Tensor]) -> bool:
+        """Whether stepping `params` would be part of this update, and not the start of the next."""
+        is_waiting = self.phase is Phase.AWAITING_STEP and self._stepped.isdisjoint(map(id, params))
+        return is_waiting or self.phase is Phase.OPEN
+
+    @never_compiled
+    def step(self, params: list[Tensor], grads: list[Tensor]) -> None:
+        self.refuse_repeats(params)
+        self.record(self._stepper.apply(params, grads, self), params)
+
+    def refuse_repeats(self, params: list[Tensor]) -> None:
+        if self._stepped and not self._stepped.isdisjoint(map(id, params)):
+            again = next(param for param in params if id(param) in self._stepped)
+            raise RuntimeError(
+                f"Gradient release has already stepped {self._stepper.names.describe(again)}, and now it has "
+                "a second gradient for the same step. If it is shared between checkpointed blocks, pass "
+                "use_reentrant=False to checkpoint(). Otherwise release only in a step's last backward."
+            )
+
+    def record(self, reports: list[Report], stepped: list[Tensor]) -> None:
+        self._reports += reports
+        self._uncounted += reports
+        self._stepped.update(map(id, stepped))
+
+    def report(self) -> Report:
+        self._reports = [Report.join(self._reports)] if self._reports else []
+        return Report.join(self._reports)
+
+    def count_skips(self) -> None:
+        uncounted, self._uncounted = self._uncounted, []
+        if uncounted:
+            self._stepper.skips.add(Report.join(uncounted))
+
+    def pause(self) -> None:
+        """The backward has done its part, in a loop that need not call `optimizer.step()`."""
+        self._enter(Phase.AWAITING_STEP)
+
+    def finish(self) -> None:
+        self._enter(Phase.DONE)
+
+    def abort(self) -> None:
+        """End the update, but remember if it is half done: a checkpoint may be saved next."""
+        self._enter(Phase.INTERRUPTED if self.half_done else Phase.DONE)
+
+    def _enter(self, phase: Phase) -> None:
+        self.phase = phase
+        self.count_skips()
+
+
+class Stepper(ABC):
+    """Steps the parameters of one optimizer as their gradients appear."""
+
+    can_step_moments_only = False
+
+    def __init__(self) -> None:
+        self.names = Names()
+        self.skips = Skips(self.names)
+        self.latest = Update(self, Phase.DONE)
+        self.awaits_hooks = False  # the optimizer was told to expect release, and none has been set up
+
+    def begin_update(self, clipping: Clipping | None = None, moments_only: bool = False) -> Update:
+        self.latest.finish()
+        self.latest = Update(self, Phase.OPEN, clipping, moments_only)
+        return self.latest
+
+    @abstractmethod
+    def apply(self, params: list[Tensor], grads: list[Tensor], update: Update) -> list[Report]:
+        """Step `params`, with the update's clipping. This must not write to `grads`."""
+
+    @abstractmethod
+    def backend_name(self) -> str:
+        """What does the arithmetic, for the user to read."""
+
+    def ratio_name(self) -> str | None:
+        """What the reports' RATIO column holds, as the logs call it."""
+        return None
+
+
+def stepper_of(optimizer: Optimizer) -> Stepper | None:
+    """Also through the proxies of Lightning and Fabric, which forward reads of attributes."""
+    stepper = getattr(optimizer, "_stepper", None)
+    return stepper if isinstance(stepper, Stepper) else None
+
+
+def is_releasing(optimizer: Optimizer) -> bool:
+    """Whether a backward has taken this step's gradients."""
+    stepper = stepper_of(optimizer)
+    return stepper is not None and stepper.latest.phase is Phase.OPEN
+
+
+def name_parameters(optimizer: Optimizer, model: torch.nn.Module) -> None:
+    if (stepper := stepper_of(optimizer)) is not None:
+        stepper.names.add(model.named_parameters())
