@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from lightning_stable_opt.config import ConfigError, load_config
-from lightning_stable_opt.config.summary import summarise
+from lightning_stable_opt.config.check import summarise
 from lightning_stable_opt.optim.stableadamw import SPIKE_RMS
 from lightning_stable_opt.plot import PlotError, plot
 

@@ -3,21 +3,39 @@
 import importlib
 import inspect
 import re
-from collections.abc import Callable, Collection
-from types import ModuleType
-from typing import Any
+import typing
+from collections.abc import Callable, Collection, Iterable, Sequence
+from types import ModuleType, NoneType, SimpleNamespace, UnionType
+from typing import Any, Literal, SupportsFloat, get_args, get_origin
+
+import torch
 
 from lightning_stable_opt.config.errors import did_you_mean, first_line, folded, shown
-from lightning_stable_opt.config.section import Section, is_number
+from lightning_stable_opt.config.schema import OptimizerConfig, Value
+from lightning_stable_opt.config.source.section import Section, is_number
+from lightning_stable_opt.optim.lars import LARS
+from lightning_stable_opt.optim.stableadamw import StableAdamW
 
-# For each word of a type annotation, what it admits. An annotation with any other word admits anything.
-_KINDS = {
-    **dict.fromkeys(("float", "SupportsFloat", "Tensor"), "a number"),
-    "int": "a whole number",
-    "bool": "true or false",
-    **dict.fromkeys(("str", "Literal", "dtype"), "text"),
-    **dict.fromkeys(("tuple", "Tuple", "list", "List", "Sequence", "Iterable"), "a list"),
-    **dict.fromkeys(("None", "NoneType", "Optional"), "null"),
+_TORCH_ADAMW = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 1e-2}
+NAMED_OPTIMIZERS: dict[str, tuple[type, dict[str, object]]] = {
+    "stableadamw": (StableAdamW, {}),
+    "decoupled_stableadamw": (StableAdamW, {"decouple_lr": True}),
+    "adamw": (StableAdamW, {**_TORCH_ADAMW, "update_clipping": False}),
+    "decoupled_adamw": (StableAdamW, {"decouple_lr": True, "update_clipping": False}),
+    "lars": (LARS, {"momentum": 0.9}),
+    "larc": (LARS, {"momentum": 0.9, "trust_clip": True}),
+    "nlars": (LARS, {"momentum": 0.9, "nesterov": True}),
+    "nlarc": (LARS, {"momentum": 0.9, "nesterov": True, "trust_clip": True}),
+    "sgd": (LARS, {"lr": 1e-3, "adapt": False}),
+}
+# What each type admits. An annotation with any other type admits anything.
+_KINDS: dict[object, str] = {
+    **dict.fromkeys((float, SupportsFloat, torch.Tensor), "a number"),
+    int: "a whole number",
+    bool: "true or false",
+    **dict.fromkeys((str, torch.dtype), "text"),
+    **dict.fromkeys((tuple, list, Sequence, Iterable), "a list"),
+    NoneType: "null",
 }
 
 
@@ -67,12 +85,23 @@ def parameters_of(target: type) -> tuple[dict[str, inspect.Parameter], bool]:
     return keywords, any(p.kind is p.VAR_KEYWORD for p in everything)
 
 
-def read_arguments(section: Section, target: type, other_keys: Collection[str] = ()) -> dict[str, Any]:
+def default_of(config: OptimizerConfig, key: str) -> Any:
+    """The value that a parameter in no special group gets; None if the class does not show it."""
+    parameter = parameters_of(config.target)[0].get(key)
+    return config.arguments.get(key, parameter.default if parameter else None)
+
+
+def stand_in_parameter() -> torch.nn.Parameter:
+    """Something to build an optimizer on where there is no model. Muon insists on two dimensions."""
+    return torch.nn.Parameter(torch.zeros(1, 1, device="cpu"))
+
+
+def read_arguments(section: Section, target: type, other_keys: Collection[str] = ()) -> dict[str, object]:
     """The section's values as arguments of `target`, apart from `other_keys`, which the caller reads."""
     keywords, open_ended = parameters_of(target)
     if not open_ended:
         section.allow_only([*keywords, *other_keys])
-    return {key: _typed(section, key, keywords.get(key)) for key in section.without(*other_keys).values}
+    return {key: _typed(section, key, target) for key in section.without(*other_keys).values}
 
 
 def require_arguments(section: Section, target: type, arguments: Collection[str]) -> None:
@@ -81,12 +110,12 @@ def require_arguments(section: Section, target: type, arguments: Collection[str]
             raise section.error(name, f"this key is required by {target.__name__}.")
 
 
-def try_out(section: Section, arguments: dict[str, Any], construct: Callable[[dict[str, Any]], Any]) -> None:
+def try_out(section: Section, arguments: dict[str, object], construct: Callable[..., object]) -> None:
     """Let the class judge the ranges of its own arguments, and blame the key that it objects to."""
 
-    def objection(arguments: dict[str, Any]) -> Exception | None:
+    def objection(arguments: dict[str, object]) -> Exception | None:
         try:
-            construct(arguments)
+            construct(**arguments)
         except Exception as error:
             return error
         return None
@@ -101,10 +130,14 @@ def try_out(section: Section, arguments: dict[str, Any], construct: Callable[[di
     raise section.error(named[0] if named else next(helping, None), f"{first_line(error)}.")
 
 
-def _typed(section: Section, key: str, parameter: inspect.Parameter | None) -> Any:
+def _typed(section: Section, key: str, target: type) -> object:
     value = section.get(key)
-    outer, inner = _admitted(parameter)
+    parameter = parameters_of(target)[0].get(key)
+    declared = _declared_type(target, parameter)
+    outer = _kinds(declared)
     if isinstance(value, list) and (not outer or "a list" in outer):
+        lists = [each for each in _alternatives(declared) if _kinds(each) == {"a list"}]
+        inner = _kinds(*(item for each in lists for item in get_args(each)))
         items = [_typed_scalar(section, key, item, inner) for item in value]
         default = parameter.default if parameter else None
         if key == "betas" and isinstance(default, tuple) and len(items) != len(default):
@@ -114,7 +147,7 @@ def _typed(section: Section, key: str, parameter: inspect.Parameter | None) -> A
     return _typed_scalar(section, key, value, outer)
 
 
-def _typed_scalar(section: Section, key: str, value: Any, kinds: set[str]) -> Any:
+def _typed_scalar(section: Section, key: str, value: Value, kinds: set[str]) -> Value:
     if type(value) in (int, float):
         if not is_number(value):
             raise section.expected(key, "a finite number")
@@ -122,30 +155,34 @@ def _typed_scalar(section: Section, key: str, value: Any, kinds: set[str]) -> An
             return float(value)
         if "a whole number" in kinds and value == int(value):
             return int(value)
-    kind = {bool: "true or false", str: "text", type(None): "null"}.get(type(value))
-    if kinds and kind not in kinds:
+    if kinds and (is_number(value) or _KINDS.get(type(value)) not in kinds):
         raise section.expected(key, " or ".join(sorted(kinds)))
     return value
 
 
-def _admitted(parameter: inspect.Parameter | None) -> tuple[set[str], set[str]]:
-    """The kinds of value that a parameter takes, and of items where it takes a list. Empty means any."""
+def _declared_type(target: type, parameter: inspect.Parameter | None) -> object:
     if parameter is None:
-        return set(), set()
+        return object
     if parameter.annotation is parameter.empty:
         # An integer default says little: `weight_decay=0` takes 0.01.
-        guessable = type(parameter.default) in (float, bool)
-        return ({_KINDS[type(parameter.default).__name__]} if guessable else set()), set()
-    text = parameter.annotation
-    text = text if isinstance(text, str) else inspect.formatannotation(text)
-    text = re.sub(r"\w+\.|Union|(?<=Literal)\[.*?\]", "", text)
-    sequence = r"(?:[Tt]uple|[Ll]ist|Sequence|Iterable)\[(.*?)\]"
+        return type(parameter.default) if type(parameter.default) in (float, bool) else object
+    # One at a time, since a name that is imported only for type checkers would spoil them all.
+    alone = SimpleNamespace(__annotations__={"it": parameter.annotation})
+    names = getattr(inspect.unwrap(target.__init__), "__globals__", {})  # type: ignore[misc]
+    try:
+        declared = typing.get_type_hints(alone, {"Tensor": torch.Tensor, **vars(typing), **names})["it"]
+        return declared | None if parameter.default is None else declared
+    except Exception:  # An annotation may be any expression.
+        return object
 
-    def kinds(text: str) -> set[str]:
-        words = re.findall(r"\w+", text)
-        return {_KINDS[word] for word in words} if all(word in _KINDS for word in words) else set()
 
-    outer = kinds(re.sub(sequence, "list", text))
-    if outer and parameter.default is None:
-        outer.add("null")
-    return outer, kinds(" ".join(re.findall(sequence, text)))
+def _alternatives(declared: object) -> list[object]:
+    if get_origin(declared) in (typing.Union, UnionType):
+        return [each for member in get_args(declared) for each in _alternatives(member)]
+    return list(map(type, get_args(declared))) if get_origin(declared) is Literal else [declared]
+
+
+def _kinds(*declared: object) -> set[str]:
+    """The kinds of value that these types admit. Empty means any."""
+    types = [get_origin(each) or each for one in declared if one is not ... for each in _alternatives(one)]
+    return {_KINDS[each] for each in types} if all(each in _KINDS for each in types) else set()

@@ -44,6 +44,10 @@ class Origin:
     def error(self, path: KeyPath, problem: str) -> ConfigError:
         return ConfigError(f"{self.locate(path)}: {problem}")
 
+    def line_error(self, index: int, problem: str | None) -> ConfigError:
+        """For a fault in the text itself, at a line counted from 0."""
+        return ConfigError(f"{self.name}, line {index + 1}: {problem}")
+
 
 def folded(name: str) -> str:
     """The form in which names are compared: letter case, `_` and `-` make no difference."""

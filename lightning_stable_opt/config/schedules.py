@@ -5,12 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from lightning_stable_opt._messages import warn
-from lightning_stable_opt.config.durations import Duration, Run, endless_run
-from lightning_stable_opt.config.schema import ClassSchedule, NamedSchedule
+from lightning_stable_opt.config.schema import ClassSchedule, Duration, NamedSchedule, RunLength, endless_run
 
 
 class Shape(NamedTuple):
@@ -40,7 +40,7 @@ class Curve:
     accumulation: int = 1
 
     @classmethod
-    def fit(cls, schedule: NamedSchedule, run: Run) -> "Curve":
+    def fit(cls, schedule: NamedSchedule, run: RunLength) -> "Curve":
         total = run.total_steps
         for length in (schedule.max_duration, schedule.t_max):
             total = total if length is None else length.steps(run, total)
@@ -85,7 +85,7 @@ class CurveScheduler(LRScheduler):
         self._first_added = len(optimizer.param_groups)
         super().__init__(optimizer)
 
-    def get_lr(self) -> list[Any]:
+    def get_lr(self) -> list[float | Tensor]:
         self._adopt_added_groups(self.last_epoch - 1)
         return self._rates()
 
@@ -100,14 +100,14 @@ class CurveScheduler(LRScheduler):
         for group, rate in zip(groups, self._last_lr, strict=True):
             group["lr"] = rate
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, object]:
         # The peaks are in the optimizer's groups, and the curve is made anew from the configuration.
         return {"last_epoch": self.last_epoch, "total": self.curve.total}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.move_to(state_dict.get("last_epoch", 0))
 
-    def _rates(self) -> list[Any]:
+    def _rates(self) -> list[float | Tensor]:
         self.base_lrs = [group["initial_lr"] for group in self.optimizer.param_groups]
         return [self.curve.rate(float(peak), self.last_epoch) for peak in self.base_lrs]
 

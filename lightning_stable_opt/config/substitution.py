@@ -1,14 +1,13 @@
 """Standing in for torch's AdamW and SGD, which cannot be released, with our modes that equal them."""
 
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import nn
 from torch.optim.lr_scheduler import CyclicLR, OneCycleLR
 
+from lightning_stable_opt.config.classes import NAMED_OPTIMIZERS, stand_in_parameter
 from lightning_stable_opt.config.errors import first_line
-from lightning_stable_opt.config.optimizer_section import NAMED_OPTIMIZERS, stand_in_parameter
 from lightning_stable_opt.config.schema import ClassSchedule, Config, OptimizerConfig
 
 _EQUAL_MODES: dict[type, tuple[str, tuple[str, ...]]] = {
@@ -27,14 +26,14 @@ def substitute(config: Config, module: nn.Module | None = None) -> tuple[Optimiz
     name, carried = _EQUAL_MODES[theirs.target]
     target, defaults = NAMED_OPTIMIZERS[name]
 
-    def carry(arguments: dict[str, Any]) -> dict[str, Any]:
+    def carry(arguments: dict[str, object]) -> dict[str, object]:
         return {key: value for key, value in arguments.items() if key in carried}
 
     ours = replace(
         theirs,
         target=target,
         arguments={**defaults, **carry(theirs.arguments)},
-        groups=tuple(replace(rule, arguments=carry(rule.arguments)) for rule in theirs.groups),
+        groups=tuple(replace(entry, arguments=carry(entry.arguments)) for entry in theirs.groups),
     )
     label = f"torch.optim.{theirs.target.__name__}"
     if obstacle := _obstacle(config, ours, carried, module):
@@ -48,7 +47,7 @@ def substitute(config: Config, module: nn.Module | None = None) -> tuple[Optimiz
 def _obstacle(
     config: Config, ours: OptimizerConfig, carried: tuple[str, ...], module: nn.Module | None
 ) -> str | None:
-    for arguments in (config.optimizer.arguments, *(rule.arguments for rule in config.optimizer.groups)):
+    for arguments in (config.optimizer.arguments, *(entry.arguments for entry in config.optimizer.groups)):
         for key, value in arguments.items():
             # Each of torch's other arguments is a switch that is off by default.
             if value and key not in carried + _IMPLEMENTATION_KEYS:
@@ -63,7 +62,7 @@ def _obstacle(
     ):
         return "the model has sparse or complex gradients"
     try:
-        for arguments in ({}, *(rule.arguments for rule in ours.groups)):
+        for arguments in ({}, *(entry.arguments for entry in ours.groups)):
             ours.target([stand_in_parameter()], **{**ours.arguments, **arguments})
     except ValueError as error:
         return first_line(error)
@@ -74,5 +73,5 @@ def _cycles_momentum(schedule: object) -> bool:
     if not isinstance(schedule, ClassSchedule):
         return False
     if issubclass(schedule.target, OneCycleLR | CyclicLR):
-        return schedule.arguments.get("cycle_momentum", True)
+        return bool(schedule.arguments.get("cycle_momentum", True))
     return any(map(_cycles_momentum, schedule.children))

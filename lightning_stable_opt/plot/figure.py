@@ -1,19 +1,19 @@
 """The picture of a run: panels over one step axis."""
 
 import re
-from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 
-from lightning_stable_opt.plot.logs import Run, Series
+from lightning_stable_opt.plot.logs import LoggedRun, Series
 
 _MOST_LOSSES = 6
 _MOST_LAYER_LABELS = 40
 
 
-def draw(run: Run, spike_threshold: float) -> Figure:
+def draw(run: LoggedRun, spike_threshold: float) -> Figure:
     start = f"{run.prefix}/"
     ours = {key.removeprefix(start): series for key, series in run.series.items() if key.startswith(start)}
     losses = [key for key in sorted(run.series) if "loss" in key.lower() and not key.startswith(start)]
@@ -49,7 +49,7 @@ def _pick(series: dict[str, Series], *keys: str) -> dict[str, Series]:
     return {key: series[key] for key in keys if key in series}
 
 
-def _draw_lines(axis: Any, title: str, lines: dict[str, Series]) -> None:
+def _draw_lines(axis: Axes, title: str, lines: dict[str, Series]) -> None:
     for label, series in lines.items():
         steps, values = zip(*sorted(series.items()), strict=True)
         axis.plot(
@@ -62,13 +62,13 @@ def _draw_lines(axis: Any, title: str, lines: dict[str, Series]) -> None:
     axis.grid(alpha=0.25)
 
 
-def _mark_spikes(axis: Any, rms: Series, threshold: float) -> None:
+def _mark_spikes(axis: Axes, rms: Series, threshold: float) -> None:
     axis.axhline(threshold, color="grey", linestyle="--", linewidth=0.8, label=f"threshold {threshold:g}")
     if spikes := {step: value for step, value in rms.items() if value > threshold}:
         axis.scatter(list(spikes), list(spikes.values()), color="crimson", s=22, zorder=3, label="spike")
 
 
-def _mark_non_finite(axis: Any, ours: dict[str, Series]) -> None:
+def _mark_non_finite(axis: Axes, ours: dict[str, Series]) -> None:
     """A line cannot show infinity, and a gap is easy to miss."""
     norms = _pick(ours, "l2_norm", "l2_norm_max").values()
     if steps := sorted(
@@ -77,7 +77,7 @@ def _mark_non_finite(axis: Any, ours: dict[str, Series]) -> None:
         axis.vlines(steps, 0, 1, transform=axis.get_xaxis_transform(), color="crimson", label="not finite")
 
 
-def _draw_layers(figure: Figure, axis: Any, layers: dict[str, Series]) -> None:
+def _draw_layers(figure: Figure, axis: Axes, layers: dict[str, Series]) -> None:
     names = sorted(layers, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(9), name))
     steps = sorted({step for series in layers.values() for step in series})
     grid = np.ma.masked_invalid([[layers[name].get(step, np.nan) for step in steps] for name in names])

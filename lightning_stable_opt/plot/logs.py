@@ -13,13 +13,13 @@ class PlotError(Exception):
     """The message says what is wrong and what to do."""
 
 
-class Run(NamedTuple):
+class LoggedRun(NamedTuple):
     folder: Path
     prefix: str  # the monitor's, with any of the logger's own
     series: dict[str, Series]
 
 
-def latest_run(logdir: Path) -> Run:
+def latest_run(logdir: Path) -> LoggedRun:
     if not logdir.exists():
         raise PlotError(f"{logdir} does not exist")
     files = [logdir] if logdir.is_file() else [*logdir.rglob("metrics.csv"), *logdir.rglob("*tfevents*")]
@@ -34,7 +34,9 @@ def latest_run(logdir: Path) -> Run:
         series = _read_events(source) if source.is_dir() else _read_csv(source)
         # Of the keys that end so, a layer's and a single optimizer's are longer than the monitor's own.
         if key := min((key for key in series if key.endswith("/l2_norm")), key=len, default=None):
-            return Run(source if source.is_dir() else source.parent, key.removesuffix("/l2_norm"), series)
+            return LoggedRun(
+                source if source.is_dir() else source.parent, key.removesuffix("/l2_norm"), series
+            )
     raise PlotError(
         f"the logs in {logdir} hold no gradient norms. Train with GradientRelease or GradNormMonitor, for at "
         "least the Trainer's log_every_n_steps."

@@ -9,9 +9,12 @@ import functools
 import inspect
 import os
 from collections.abc import Callable
-from typing import Any
+from pathlib import Path
+from typing import Any, cast
 
 import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.strategies import Strategy
 from torch.optim import Optimizer
 
 from lightning_stable_opt.optim.checkpoint import check_sizes
@@ -22,7 +25,7 @@ from lightning_stable_opt.plugin.patches import Patches
 _MODEL_PARALLEL = both("strategies", "ModelParallelStrategy")
 
 
-def mend_resume(trainer: Any) -> None:
+def mend_resume(trainer: Trainer) -> None:
     """For the rest of this fit. Lightning does not say beforehand whether there is a checkpoint."""
     strategy = trainer.strategy
     if not isinstance(strategy, _MODEL_PARALLEL):
@@ -38,10 +41,14 @@ def mend_resume(trainer: Any) -> None:
 
 
 def _load(
-    strategy: Any, original: Callable[..., Any], checkpoint_path: Any, *args: Any, **kwargs: Any
-) -> Any:
-    optimizers = strategy.optimizers
-    if all(_follows_model(optimizer, strategy.model) for optimizer in optimizers):
+    strategy: Strategy,
+    original: Callable[..., dict[str, Any]],
+    checkpoint_path: str | Path,
+    *args: object,
+    **kwargs: bool | None,
+) -> object:
+    optimizers, model = strategy.optimizers, cast(torch.nn.Module, strategy.model)
+    if all(_follows_model(optimizer, model) for optimizer in optimizers):
         return original(checkpoint_path, *args, **kwargs)
     path = strategy.broadcast(checkpoint_path)
     # As Lightning will open it: before it had this argument, it took any pickle.
@@ -53,8 +60,9 @@ def _load(
         checkpoint = original(path, *args, **kwargs)
     finally:
         strategy.optimizers = optimizers
+    strict = cast(LightningModule, strategy.lightning_module).strict_loading
     for number, optimizer in enumerate(optimizers):
-        _load_by_position(strategy, optimizer, checkpoint["optimizer_states"][number])
+        _load_by_position(model, optimizer, checkpoint["optimizer_states"][number], strict)
     return checkpoint
 
 
@@ -62,7 +70,7 @@ def _follows_model(optimizer: Optimizer, model: torch.nn.Module) -> bool:
     return all(ours is its for ours, its in zip(parameters_in(optimizer), model.parameters(), strict=False))
 
 
-def _is_ordinary(path: Any, weights_only: bool | None) -> bool:
+def _is_ordinary(path: str | Path, weights_only: bool | None) -> bool:
     """Whether this is one file, with the optimizers' own numbers."""
     if not os.path.isfile(path):
         return False
@@ -74,12 +82,14 @@ def _is_ordinary(path: Any, weights_only: bool | None) -> bool:
     return bool(numberings) and all(keys == list(range(len(keys))) for keys in numberings)
 
 
-def _load_by_position(strategy: Any, optimizer: Optimizer, saved: dict[str, Any]) -> None:
+def _load_by_position(
+    model: torch.nn.Module, optimizer: Optimizer, saved: dict[str, Any], strict: bool
+) -> None:
     # Slow to import, and absent from builds of torch without distributed support.
     from torch.distributed.checkpoint import state_dict
 
     check_sizes(saved["param_groups"], optimizer.param_groups)
-    groups = state_dict.get_optimizer_state_dict(strategy.model, optimizer)["param_groups"]
+    groups = state_dict.get_optimizer_state_dict(model, optimizer)["param_groups"]
     names: list[list[str]] = [group["params"] for group in groups]  # type: ignore[index, misc]
     in_order = [name for group in names for name in group]
     named = {
@@ -88,7 +98,5 @@ def _load_by_position(strategy: Any, optimizer: Optimizer, saved: dict[str, Any]
             group | {"params": own} for group, own in zip(saved["param_groups"], names, strict=True)
         ],
     }
-    options = state_dict.StateDictOptions(
-        full_state_dict=True, broadcast_from_rank0=True, strict=strategy.lightning_module.strict_loading
-    )
-    state_dict.set_optimizer_state_dict(strategy.model, optimizer, named, options=options)  # type: ignore[arg-type]
+    options = state_dict.StateDictOptions(full_state_dict=True, broadcast_from_rank0=True, strict=strict)
+    state_dict.set_optimizer_state_dict(model, optimizer, named, options=options)  # type: ignore[arg-type]

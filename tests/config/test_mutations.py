@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from lightning_stable_opt import ConfigError
-from lightning_stable_opt.config.summary import summarise
+from lightning_stable_opt.config.check import summarise
 
 SEEDS = [
     """

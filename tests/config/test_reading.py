@@ -10,9 +10,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import yaml
 from omegaconf import OmegaConf
 
 from lightning_stable_opt import ConfigError, load_config
+from lightning_stable_opt.config.errors import Origin
+from lightning_stable_opt.config.source.yaml_text import read_text
 
 PLAIN = """\
 # Größe
@@ -46,6 +49,8 @@ scheduler:
         "base: &base {name: lars, lr: 0.001}\n" + PLAIN.replace("  lr: 0.001", "  <<: *base"),
         PLAIN + "a: ${nowhere}\nb: ???\nc: echo ${#x\nd: !ref <x>\ne: 2024-13-45\n~: {1: 2}\nf: 10\u00a0km\n",
         PLAIN + "grad_norm: 1.0\noptimize: true\noptimizer_d: {lr: 1}\nwd_scheduler: {a: 1}\nschedule: [1]\n",
+        PLAIN + "a: &x 1\nb: &x [*x]\nc: {{ template }}\nd: {<<: {e: 1}, <<: {e: 2}}\n",
+        PLAIN + "a: |\n  text\n# less indented\n  more\nb: >\n    # more indented\n  text\n",
         codecs.BOM_UTF8 + PLAIN.encode(),
         *(PLAIN.encode(encoding) for encoding in ("utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")),
     ],
@@ -67,6 +72,7 @@ def test_other_spellings_mean_the_same(load, content):
         (PLAIN.replace("  lr", "\u00a0\u00a0lr"), "line 4: there is a no-break space"),
         (PLAIN.replace("lr: 0", "lr:\u00a00"), "line 4: there is a no-break space"),
         (PLAIN.replace("0.001", "0.001\u00a0# peak"), "line 4: optimizer.lr: there is a no-break space"),
+        (PLAIN.replace("  max", "\u00a0\u00a0max").encode("cp1252"), "line 6: .* bytes that are not UTF-8"),
         (f"```yaml\n{PLAIN}```\n", "line 1: this is a Markdown code fence"),
         (PLAIN + "  t_warmup: 5\n", "line 10: duplicate key 't_warmup'; it is also on line 9"),
         (PLAIN + "---\n" + PLAIN, "line 10: a second YAML document"),
@@ -126,6 +132,29 @@ def test_a_top_level_key_that_is_in_its_place_is_not(load, text):
     assert load(text).optimizer.arguments["lr"] == 2
 
 
+@pytest.mark.parametrize("header", ["|", "|-", "|+", ">", "|2", "| # comment"])
+@pytest.mark.parametrize(
+    "body",
+    [
+        "  a\n  # b\n  c\n",
+        "  # only\n",
+        "  #!first\n    deeper\n  last\n",
+        "  a \t\n     \n\n  \u00a0b\u00a0\n  ```\n",
+    ],
+)
+@pytest.mark.parametrize("after", ["", "# comment\nother: 1\n"])
+def test_a_block_scalar_is_read_as_written(header, body, after):
+    text = f"note: {header}\n{body}{after}"
+    assert read_text(text, Origin("")) == yaml.safe_load(text)
+
+
+def test_a_block_scalar_keeps_its_text_in_a_file_with_padded_lines(load):
+    content = (
+        PLAIN.replace("\n", " \t\n\u00a0\n\t# comment\n") + "grad_norms:\n  prefix: |\n    a\n    # b\n\t\n"
+    )
+    assert load(content.encode()).grad_norms.arguments == {"prefix": "a\n# b"}
+
+
 def test_missing_file_suggests_its_neighbour(tmp_path):
     (tmp_path / "lars.yaml").touch()
     with pytest.raises(ConfigError, match=r"lars\.yml: no such file. Did you mean 'lars.yaml'"):
@@ -153,16 +182,18 @@ def _levels(line, count):
         ("a9: [" + "1," * 400_000 + "]", "20,000 keys"),
         ("a0: &a0 x\n" + _levels("{this}: &{this} [" + "*{last}," * 9 + "]\n", 9), "20,000 keys"),
         ("a0: &a0 x\n" + _levels("{this}: &{this} [*{last}]\n", 100), "32 levels"),
-        ("a0: x\n" + _levels("{this}: " + "${{{last}}}" * 9 + "\n", 9), "500 interpolations"),
-        ("a0: x\n" + _levels("{this}: " + "${{oc.select:{last}}}" * 9 + "\n", 9), "500 interpolations"),
-        ("a0: x\n" + _levels("{this}: [" + "'${{{last}}}'," * 9 + "]\n", 9), "500 interpolations"),
-        ("a0: " + "x" * 90_000 + "\na9: ${a0}${a0}\n", "100,000 characters"),
+        ("a0: x\n" + _levels("{this}: " + "${{{last}}}" * 9 + "\n", 9), "200,000 characters"),
+        ("a0: x\n" + _levels("{this}: " + "${{oc.select:{last}}}" * 9 + "\n", 9), "200,000 characters"),
+        ("a0: x\n" + _levels("{this}: [" + "'${{{last}}}'," * 9 + "]\n", 9), "200,000 characters"),
+        ("a0: " + "x" * 90_000 + "\na9: ${a0}${a0}\n", "200,000 characters"),
         ("a9: " + "${" * 50_000, "past the limit"),
         (
             "a9: ${a50}\nb: 1\n" + "".join(f"a{n}: ${{a{n + 1}}}\n" for n in range(50, 99)),
             "16 interpolations",
         ),
         ("a9: ['${a9}']\n", "limit"),
+        ("a9: ${a:" + "1," * 50_000 + "}", "1,000 characters"),
+        ("a0: &a0 {" + _levels("{this}: 1,", 5_000) + "}\na9: {<<: [" + "*a0," * 5_000 + "]}", "20,000 keys"),
     ],
     ids=lambda _: "",
 )

@@ -9,11 +9,10 @@ import yaml
 from torch.optim import lr_scheduler
 
 from lightning_stable_opt import LARS, ConfigError, StableAdamW, load_config
-from lightning_stable_opt.config import callback_sections
-from lightning_stable_opt.config.classes import classes_in, parameters_of
-from lightning_stable_opt.config.optimizer_section import NAMED_OPTIMIZERS
+from lightning_stable_opt.config.classes import NAMED_OPTIMIZERS, classes_in, parameters_of
 from lightning_stable_opt.config.schedules import SHAPES
-from lightning_stable_opt.config.top_level import TOP_LEVEL_KEYS
+from lightning_stable_opt.config.schema import TOP_LEVEL_KEYS
+from lightning_stable_opt.config.sections import callbacks as callback_sections
 
 ROOT = Path(__file__).parents[2]
 CALLS = []

@@ -19,7 +19,7 @@ from lightning_stable_opt import (
     StableAdamW,
     load_config,
 )
-from lightning_stable_opt.config import callback_sections
+from lightning_stable_opt.config.sections import callbacks as callback_sections
 from tests.config.training import Handwritten, Model, Regression, assert_same_weights, fit
 
 RELEASED = {"optimizer": {"name": "adamw", "lr": 0.01}, "gradient_release": True}

@@ -1,6 +1,6 @@
 """The callbacks that a configuration asks for. A user's own instance of either wins."""
 
-from typing import Any
+from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_stable_opt.config import ConfigError
 from lightning_stable_opt.config.schema import Config
@@ -10,24 +10,30 @@ from lightning_stable_opt.plugin.release.callback import GradientRelease
 _MARK = "_added_by_optimizer_config"
 
 
-def wanted(config: Config, trainer: Any, from_module: list[Any]) -> list[Any]:
+def callbacks_of(trainer: Trainer) -> list[Callback]:
+    return trainer.callbacks  # type: ignore[attr-defined]  # Public, but Lightning does not declare it.
+
+
+def wanted(config: Config, trainer: Trainer | None, from_module: list[Callback]) -> list[Callback]:
     """The callbacks to add to those of the Trainer and the module's own `configure_callbacks`."""
     present = list(from_module)
     if trainer is not None:
         # A Trainer keeps what an earlier fit added, perhaps for another configuration.
-        trainer.callbacks = [callback for callback in trainer.callbacks if not hasattr(callback, _MARK)]
-        present += trainer.callbacks
+        kept = [callback for callback in callbacks_of(trainer) if not hasattr(callback, _MARK)]
+        trainer.callbacks = kept  # type: ignore[attr-defined]
+        present += kept
     users_release = next((callback for callback in present if isinstance(callback, GradientRelease)), None)
     monitors = bool(config.grad_norms)
     if users_release is not None and not config.grad_norms.stated:
         monitors = monitors and users_release._log_norms
 
-    callbacks: list[Any] = []
+    asked: list[tuple[type, dict[str, object]]] = []
+    if config.gradient_release and users_release is None:
+        asked.append((GradientRelease, {**config.gradient_release.arguments, "log_norms": monitors}))
+    if monitors and not any(isinstance(callback, GradNormMonitor) for callback in present):
+        asked.append((GradNormMonitor, config.grad_norms.arguments))
     try:
-        if config.gradient_release and users_release is None:
-            callbacks.append(GradientRelease(**{**config.gradient_release.arguments, "log_norms": monitors}))
-        if monitors and not any(isinstance(callback, GradNormMonitor) for callback in present):
-            callbacks.append(GradNormMonitor(**config.grad_norms.arguments))
+        callbacks = [kind(**arguments) for kind, arguments in asked]
     except ValueError as error:
         raise ConfigError(f"{config.source}: {error}") from None
     for callback in callbacks:
@@ -35,16 +41,17 @@ def wanted(config: Config, trainer: Any, from_module: list[Any]) -> list[Any]:
     return callbacks
 
 
-def add_late(config: Config, trainer: Any, module: Any) -> None:
+def add_late(config: Config, trainer: Trainer, module: LightningModule) -> None:
     """For a configuration that arrives after Lightning has set its callbacks up."""
     callbacks = wanted(config, trainer, [])
     # Checkpoint callbacks stay last, as Lightning orders them.
     last = trainer.checkpoint_callbacks
-    trainer.callbacks = [other for other in trainer.callbacks if other not in last] + callbacks + last
+    first = [other for other in callbacks_of(trainer) if other not in last]
+    trainer.callbacks = [*first, *callbacks, *last]  # type: ignore[attr-defined]
     for callback in callbacks:
-        callback.log, callback.log_dict = module.log, module.log_dict
+        vars(callback).update(log=module.log, log_dict=module.log_dict)
         callback.setup(trainer, module, "fit")
 
 
-def releases(trainer: Any) -> bool:
-    return any(isinstance(callback, GradientRelease) for callback in trainer.callbacks)
+def releases(trainer: Trainer) -> bool:
+    return any(isinstance(callback, GradientRelease) for callback in callbacks_of(trainer))

@@ -9,13 +9,15 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from lightning.pytorch import Callback, LightningModule, Trainer
+
 from lightning_stable_opt._messages import inform, warn
 from lightning_stable_opt.config import ConfigError, load_config
-from lightning_stable_opt.config.build import build_optimizer, build_scheduler
+from lightning_stable_opt.config.build import build_groups, build_optimizer, build_scheduler
 from lightning_stable_opt.config.errors import MissingSourceError
-from lightning_stable_opt.config.groups import build_groups
 from lightning_stable_opt.config.schema import ClassSchedule, Config
 from lightning_stable_opt.config.substitution import substitute
+from lightning_stable_opt.optim.parameters import name_parameters
 from lightning_stable_opt.plugin.compat import attached_trainer
 from lightning_stable_opt.plugin.mixin import callbacks, record
 from lightning_stable_opt.plugin.mixin.resume import Built, Resume
@@ -29,7 +31,7 @@ class ConfiguredFit:
 
     def __init__(self) -> None:
         # From the latest checkpoint or fit, to stand in for a file that has gone.
-        self._remembered: dict[str, Any] | None = None
+        self._remembered: record.Record | None = None
         self._forget_fit()
 
     def _forget_fit(self) -> None:
@@ -38,15 +40,17 @@ class ConfiguredFit:
         self._resume: Resume | None = None
         self._built: Built | None = None
 
-    def configure_callbacks(self, module: Any, users_hook: Callable[[], Any]) -> list[Any]:
-        own = users_hook() or []
-        own = list(own) if isinstance(own, Sequence) else [own]
+    def configure_callbacks(
+        self, module: LightningModule, users_hook: Callable[[], Sequence[Callback] | Callback | None]
+    ) -> list[Callback]:
+        given = users_hook() or []
+        own = list(given) if isinstance(given, Sequence) else [given]
         trainer = _running_trainer(module)
         if trainer is not None and trainer.state.fn != "fit":
             return own
         self._forget_fit()
         try:
-            self._config = load_config(_source_of(module))
+            self._config = _load(module)
         except MissingSourceError:
             # Lightning has not yet said whether there is a checkpoint, and `setup` is still to come.
             return own
@@ -54,7 +58,7 @@ class ConfiguredFit:
         return own + callbacks.wanted(self._config, trainer, own)
 
     def on_load_checkpoint(
-        self, module: Any, users_hook: Callable[..., Any], checkpoint: dict[str, Any]
+        self, module: LightningModule, users_hook: Callable[..., None], checkpoint: dict[str, Any]
     ) -> None:
         users_hook(checkpoint)
         self._remembered = checkpoint.get(record.KEY) or self._remembered
@@ -62,7 +66,7 @@ class ConfiguredFit:
         if trainer is not None and trainer.state.fn == "fit":
             self._resume = Resume(self._settle(module, trainer), checkpoint, self._built)
 
-    def configure_optimizers(self, module: Any) -> dict[str, Any]:
+    def configure_optimizers(self, module: LightningModule) -> dict[str, object]:
         trainer = _running_trainer(module)
         if trainer is None:
             self._forget_fit()
@@ -80,16 +84,16 @@ class ConfiguredFit:
 
         run = describe_run(attached_trainer(module), config.scheduler)
         optimizer = build_optimizer(chosen, build_groups(chosen, module), run)
-        if ledger := getattr(optimizer, "_ledger", None):
-            ledger.name_parameters(module.named_parameters())
-        result: dict[str, Any] = {"optimizer": optimizer}
+        name_parameters(optimizer, module)
+        result: dict[str, object] = {"optimizer": optimizer}
         if (schedule := config.scheduler) is not None:
             scheduler = build_scheduler(schedule, optimizer, run)
-            result["lr_scheduler"] = {"scheduler": scheduler, "interval": schedule.interval}
+            entry: dict[str, object] = {"scheduler": scheduler, "interval": schedule.interval}
+            result["lr_scheduler"] = entry
             if isinstance(schedule, ClassSchedule):
-                result["lr_scheduler"]["frequency"] = schedule.frequency
+                entry["frequency"] = schedule.frequency
                 if schedule.monitor is not None:
-                    result["lr_scheduler"]["monitor"] = schedule.monitor
+                    entry["monitor"] = schedule.monitor
 
         self._built = Built.of(config, optimizer, module)
         if self._resume is not None:
@@ -97,11 +101,11 @@ class ConfiguredFit:
         self._remembered = record.make(config, self._built.optimizer, self._built.groups)
         return result
 
-    def on_train_start(self, module: Any, users_hook: Callable[[], Any]) -> None:
+    def on_train_start(self, module: LightningModule, users_hook: Callable[[], None]) -> None:
         trainer = _running_trainer(module)
         if trainer is not None and self._awaits_callbacks:
             # The module makes its own optimizer, so nothing has yet reported the missing configuration.
-            load_config(_source_of(module))
+            _load(module)
             raise ConfigError("optimizer_config was set too late to add its callbacks. Set it in __init__.")
         if trainer is not None and self._config is not None and self._built is None:
             warn(
@@ -116,21 +120,21 @@ class ConfiguredFit:
         users_hook()
 
     def on_save_checkpoint(
-        self, module: Any, users_hook: Callable[..., Any], checkpoint: dict[str, Any]
+        self, module: LightningModule, users_hook: Callable[..., None], checkpoint: dict[str, Any]
     ) -> None:
         users_hook(checkpoint)
         entry = self._remembered
         if entry is None:
             # No optimizer was built here: the module has only been evaluated, or trained in a child process.
             with contextlib.suppress(ConfigError):
-                entry = record.make(self._config or load_config(_source_of(module)))
+                entry = record.make(self._config or _load(module))
         record.write(checkpoint, entry, module.hparams)
 
-    def _settle(self, module: Any, trainer: Any) -> Config:
+    def _settle(self, module: LightningModule, trainer: Trainer | None) -> Config:
         """The configuration, now that it cannot wait any longer."""
         if self._config is None:
             try:
-                self._config = load_config(_source_of(module))
+                self._config = _load(module)
             except MissingSourceError as error:
                 if not self._remembered or "config" not in self._remembered:
                     raise
@@ -145,21 +149,21 @@ class ConfiguredFit:
         return self._config
 
 
-def _running_trainer(module: Any) -> Any:
+def _running_trainer(module: LightningModule) -> Trainer | None:
     trainer = attached_trainer(module)
     return trainer if trainer is not None and trainer.state.status == "running" else None
 
 
-def _given_source(module: Any) -> Any:
+def _given_source(module: LightningModule) -> Any:
     source = getattr(module, "optimizer_config", None)
     return module.hparams.get("optimizer_config") if source is None else source
 
 
-def _source_of(module: Any) -> Any:
+def _load(module: LightningModule) -> Config:
     source = _given_source(module)
     if source is None:
         raise MissingSourceError(
             f"{type(module).__name__} has no optimizer_config. Set that attribute or hyperparameter "
             "to the path of a YAML file, a mapping or a DictConfig."
         )
-    return source
+    return load_config(source)

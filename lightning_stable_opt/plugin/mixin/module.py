@@ -2,7 +2,9 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
+
+from lightning.pytorch import LightningModule
 
 from lightning_stable_opt.config.schema import Config
 from lightning_stable_opt.plugin.mixin import record
@@ -15,7 +17,9 @@ _SHARED_HOOKS = ("configure_callbacks", "on_save_checkpoint", "on_load_checkpoin
 class _LoadFromCheckpoint:
     """Lightning's class method, with the arguments that were saved as plain values made DictConfigs again."""
 
-    def __get__(self, instance: Any, owner: Any) -> Callable[..., Any]:
+    def __get__(
+        self, instance: "OptimizerConfigMixin | None", owner: type["OptimizerConfigMixin"]
+    ) -> Callable[..., object]:
         if instance is not None:
             # Lightning's own refuses to be called on an instance, and says why.
             return super(OptimizerConfigMixin, instance).load_from_checkpoint  # type: ignore[misc]
@@ -24,7 +28,7 @@ class _LoadFromCheckpoint:
             raise AttributeError("load_from_checkpoint")
 
         @functools.wraps(inherited)
-        def load_from_checkpoint(checkpoint_path: Any, *args: Any, **kwargs: Any) -> Any:
+        def load_from_checkpoint(checkpoint_path: str, *args: object, **kwargs: object) -> object:
             has_hparams_file = (len(args) > 1 and args[1] is not None) or kwargs.get("hparams_file")
             if not has_hparams_file:
                 kwargs = {**record.omegaconf_arguments(checkpoint_path, kwargs), **kwargs}
@@ -47,7 +51,7 @@ class OptimizerConfigMixin:
 
     load_from_checkpoint: Any = _LoadFromCheckpoint()
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
+    def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
         earlier = cls.__mro__[: cls.__mro__.index(OptimizerConfigMixin)]
         # By name, since `lightning.pytorch` and `pytorch_lightning` each have their own class.
@@ -72,10 +76,10 @@ class OptimizerConfigMixin:
 
     def configure_optimizers(self) -> Any:
         """`{"optimizer": ...}`, with `"lr_scheduler"` where the configuration has a schedule."""
-        return _fit_of(self).configure_optimizers(self)
+        return _fit_of(self).configure_optimizers(cast(LightningModule, self))
 
 
-def _shared_hook(cls: type, name: str) -> Callable[..., Any]:
+def _shared_hook(cls: type, name: str) -> Callable[..., object]:
     """Wrap a hook. Lightning's own are empty, so people override them without `super()`.
 
     An inherited method would then be lost, and with it, in silence, gradient release or the saved copy.
@@ -83,7 +87,7 @@ def _shared_hook(cls: type, name: str) -> Callable[..., Any]:
     own = cls.__dict__.get(name)
 
     @functools.wraps(getattr(cls, name))
-    def hook(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def hook(self: object, *args: object, **kwargs: object) -> object:
         users_hook = own.__get__(self) if own else getattr(super(cls, self), name)
         # Every subclass gets a wrapper. The outermost does the work, so that it is done once.
         if type(self) is not cls:
@@ -93,6 +97,6 @@ def _shared_hook(cls: type, name: str) -> Callable[..., Any]:
     return hook
 
 
-def _fit_of(module: Any) -> ConfiguredFit:
+def _fit_of(module: object) -> ConfiguredFit:
     # Made on first use: the mixin has no `__init__`, which `save_hyperparameters` would inspect.
     return vars(module).setdefault("_configured_fit", ConfiguredFit())

@@ -1,52 +1,49 @@
-"""What the mixin keeps in a checkpoint. Every later release must be able to read this format.
+"""What the mixin keeps in a checkpoint, in plain values. Every later release must be able to read it."""
 
-Under the key `lightning_stable_opt`, in plain values only:
-
-| Key               | Value                                                                        |
-|-------------------|------------------------------------------------------------------------------|
-| `version`         | 1                                                                            |
-| `config`          | `Config.resolved`: the keys that were read, in the user's dialect, resolved  |
-| `source`          | Where they came from, for messages                                           |
-| `optimizer`       | The name of the class that was built, or None                                |
-| `groups`          | The parameter names in each group that was built, or None                    |
-| `omegaconf`       | The hyperparameters that were OmegaConf containers; True for all as one      |
-
-`config`, `source`, `optimizer` and `groups` are absent where the module had no readable configuration.
-"""
-
+import contextlib
 import copy
 import functools
 import os
 import pickle
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from enum import Enum
+from typing import IO, Any, TypedDict
 
 import fsspec  # type: ignore[import-untyped]
+import numpy as np
 import torch
+from omegaconf import Container, DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
-from lightning_stable_opt.config import ConfigError
-from lightning_stable_opt.config.document import Document
-from lightning_stable_opt.config.load import read_document
-from lightning_stable_opt.config.schema import Config
-from lightning_stable_opt.plugin.mixin import hyperparameters
+from lightning_stable_opt.config.errors import ConfigError
+from lightning_stable_opt.config.schema import Config, Value
+from lightning_stable_opt.config.sections import read_document
+from lightning_stable_opt.config.source import Document
+from lightning_stable_opt.config.source.tree import hydra_section
 
 KEY = "lightning_stable_opt"
 VERSION = 1
+_LIGHTNING_ARGUMENTS = ("map_location", "hparams_file", "strict", "weights_only")
 
 
-def make(
-    config: Config, optimizer: str | None = None, groups: list[list[str]] | None = None
-) -> dict[str, Any]:
-    return {
-        "version": VERSION,
-        "config": config.resolved,
-        "source": config.source,
-        "optimizer": optimizer,
-        "groups": groups,
-    }
+class Record(TypedDict, total=False):
+    """All but `version` and `omegaconf` are absent where the module had no readable configuration."""
+
+    version: int
+    config: dict[str, Value]  # `Config.resolved`: the keys that were read, in the user's dialect
+    source: str  # where they came from, for messages
+    optimizer: str | None  # the name of the class that was built
+    groups: list[list[str]] | None  # the parameter names in each group that was built
+    omegaconf: list[str] | bool  # the hyperparameters that were OmegaConf containers; True for all as one
 
 
-def config_in(record: dict[str, Any]) -> Config:
+def make(config: Config, optimizer: str | None = None, groups: list[list[str]] | None = None) -> Record:
+    values, source = config.resolved, config.source
+    return Record(version=VERSION, config=values, source=source, optimizer=optimizer, groups=groups)
+
+
+def config_in(record: Record) -> Config:
     """This imports the classes that the record names, so it is called only in order to train."""
     if record["version"] > VERSION:
         raise ConfigError(
@@ -57,21 +54,40 @@ def config_in(record: dict[str, Any]) -> Config:
     return replace(config, source=record["source"])
 
 
-def write(checkpoint: dict[str, Any], record: dict[str, Any] | None, hparams: Any) -> None:
+def write(checkpoint: dict[str, Any], record: Record | None, hparams: object) -> None:
     """Add the record, and make the hyperparameters fit for Lightning's default `weights_only` load."""
-    containers = hyperparameters.make_plain(checkpoint, hparams)
-    checkpoint[KEY] = {**copy.deepcopy(record or {"version": VERSION}), "omegaconf": containers}
+    containers = [name for name, value in _items(hparams) if isinstance(value, Container)]
+    if "hyper_parameters" in checkpoint:
+        ours = {"optimizer_config", *containers}
+        checkpoint["hyper_parameters"] = {
+            name: _plain(value) if name in ours or isinstance(value, Config) else value
+            for name, value in _items(checkpoint["hyper_parameters"])
+        }
+        checkpoint.pop("hparams_type", None)
+    checkpoint[KEY] = copy.deepcopy(record or {"version": VERSION})
+    checkpoint[KEY]["omegaconf"] = isinstance(hparams, DictConfig) or containers
 
 
-def omegaconf_arguments(checkpoint_path: Any, given: dict[str, Any]) -> dict[str, Any]:
+def omegaconf_arguments(
+    source: str | os.PathLike[str] | IO[bytes], given: Mapping[str, object]
+) -> dict[str, Container]:
     """The constructor arguments that `write` made plain, as containers again: `__init__` may use `cfg.lr`."""
-    checkpoint = _peek(checkpoint_path, given.get("weights_only"))
-    return hyperparameters.as_containers(checkpoint, checkpoint.get(KEY, {}).get("omegaconf"), given)
+    checkpoint = _peek(source, given.get("weights_only") is not False)
+    names, hparams = checkpoint.get(KEY, {}).get("omegaconf"), checkpoint.get("hyper_parameters")
+    container = functools.partial(OmegaConf.create, flags={"allow_objects": True})
+    if not names or not hparams:
+        return {}
+    if names is True:
+        if argument := checkpoint.get("hparams_name"):
+            changes = {key: value for key, value in given.items() if key not in _LIGHTNING_ARGUMENTS}
+            return {argument: container({**hparams, **changes})}
+        names = [name for name, value in hparams.items() if isinstance(value, dict | list)]
+    return {name: container(hparams[name]) for name in names if name in hparams}
 
 
-def _peek(source: Any, weights_only: bool | None) -> dict[str, Any]:
+def _peek(source: str | os.PathLike[str] | IO[bytes], weights_only: bool) -> dict[str, Any]:
     """The checkpoint without its tensors' data. Empty if it is unreadable, which Lightning then reports."""
-    load = functools.partial(torch.load, map_location="meta", weights_only=weights_only is not False)
+    load = functools.partial(torch.load, map_location="meta", weights_only=weights_only)
     try:
         if isinstance(source, str | os.PathLike):
             if os.path.isfile(source):
@@ -85,3 +101,34 @@ def _peek(source: Any, weights_only: bool | None) -> dict[str, Any]:
             source.seek(position)
     except (OSError, RuntimeError, ValueError, ImportError, EOFError, pickle.UnpicklingError):
         return {}
+
+
+def _items(node: Any) -> list[tuple[object, object]]:
+    """Resolved items. One that cannot be resolved is not ours to complain of, and stays as written."""
+    if not isinstance(node, Container):
+        return list(node.items())
+    written: Any = OmegaConf.to_container(node)
+    items: list[tuple[object, object]] = []
+    for key, value in written.items() if isinstance(written, dict) else enumerate(written):
+        with contextlib.suppress(OmegaConfBaseException):
+            value = node[key]
+        items.append((key, value))
+    return items
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, Config):
+        return copy.deepcopy(value.resolved)
+    if isinstance(value, functools.partial) and isinstance(value.func, type):
+        return _plain({**hydra_section(value), "_partial_": True})
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in _items(value)}
+    if isinstance(value, Container):
+        return [_plain(item) for _, item in _items(value)]
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, Enum):
+        return value.name
+    if isinstance(value, np.generic):
+        return value.item()
+    return os.fspath(value) if isinstance(value, os.PathLike) else value

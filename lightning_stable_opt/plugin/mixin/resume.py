@@ -6,16 +6,16 @@ import warnings
 from dataclasses import dataclass
 from typing import Any
 
+from lightning.pytorch import Trainer
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from lightning_stable_opt._messages import inform, warn
 from lightning_stable_opt.config import ConfigError
-from lightning_stable_opt.config.durations import Duration
-from lightning_stable_opt.config.groups import names_by_parameter
+from lightning_stable_opt.config.build import names_by_parameter
 from lightning_stable_opt.config.schedules import Curve, CurveScheduler
-from lightning_stable_opt.config.schema import Config, NamedSchedule, Schedule
+from lightning_stable_opt.config.schema import Config, Duration, NamedSchedule, Schedule
 from lightning_stable_opt.plugin.mixin import record
 from lightning_stable_opt.plugin.mixin.run_length import describe_run
 
@@ -27,7 +27,7 @@ class Built:
     config: Config
     optimizer: str
     groups: list[list[str]]
-    settings: list[dict[str, Any]]
+    settings: list[dict[str, object]]
 
     @classmethod
     def of(cls, config: Config, optimizer: Optimizer, module: nn.Module) -> "Built":
@@ -45,7 +45,7 @@ class Resume:
     """One resume. `config` is the side that wins; `built` is given where the optimizer already exists."""
 
     def __init__(self, current: Config, checkpoint: dict[str, Any], built: Built | None) -> None:
-        self._record = checkpoint.get(record.KEY, {})
+        self._record: record.Record = checkpoint.get(record.KEY, {})
         saved = record.config_in(self._record) if "config" in self._record else None
         changes = ", ".join(_differences(saved, current)) if saved else ""
         # With nothing changed there is nothing to override, and a scheduler keeps what it has learned.
@@ -108,7 +108,7 @@ class Resume:
             for settings, names in zip(built.settings, built.groups, strict=True)
         ]
 
-    def finish(self, trainer: Any, built: Built) -> None:
+    def finish(self, trainer: Trainer, built: Built) -> None:
         """Put right what Lightning has restored."""
         if self._restarts:
             for group, settings in zip(trainer.optimizers[0].param_groups, built.settings, strict=False):
@@ -135,7 +135,7 @@ class Resume:
                 for _ in range(self._position(trainer, schedule)):
                     scheduler.step()
 
-    def _position(self, trainer: Any, schedule: Schedule) -> int:
+    def _position(self, trainer: Trainer, schedule: Schedule) -> int:
         """How many times the scheduler would have stepped by now."""
         interval, frequency = _pace(schedule)
         same_pace = self._saved is not None and _pace(self._saved.scheduler) == (interval, frequency)
@@ -170,7 +170,7 @@ class Resume:
             )
 
 
-def _pace(schedule: Any) -> tuple[Any, int]:
+def _pace(schedule: Schedule | None) -> tuple[str | None, int]:
     return getattr(schedule, "interval", None), getattr(schedule, "frequency", 1)
 
 
@@ -185,7 +185,7 @@ def _differences(saved: Config, current: Config) -> list[str]:
     ]
 
 
-def _leaves(value: Any, name: str) -> dict[str, Any]:
+def _leaves(value: object, name: str) -> dict[str, object]:
     if dataclasses.is_dataclass(value) and not isinstance(value, type | Duration):
         parts = {
             name if field.name == "arguments" else f"{name}.{field.name}": getattr(value, field.name)

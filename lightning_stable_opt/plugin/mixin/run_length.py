@@ -1,18 +1,19 @@
 """What a schedule needs to know from the Trainer."""
 
 import math
-from typing import Any
 
-from lightning_stable_opt.config.durations import Run
-from lightning_stable_opt.config.schema import NamedSchedule
+from lightning.pytorch import Trainer
+
+from lightning_stable_opt.config.schema import NamedSchedule, RunLength, Schedule
+from lightning_stable_opt.plugin.mixin.callbacks import callbacks_of
 
 
-def describe_run(trainer: Any, schedule: object) -> Run:
+def describe_run(trainer: Trainer | None, schedule: Schedule | None) -> RunLength:
     if trainer is None:
-        return Run()
+        return RunLength()
     if not isinstance(schedule, NamedSchedule):
         # Asking for the length makes Lightning set the data up early, so it is not done needlessly.
-        return Run(world_size=trainer.world_size, accumulation=trainer.accumulate_grad_batches)
+        return RunLength(world_size=trainer.world_size, accumulation=trainer.accumulate_grad_batches)
 
     estimate = trainer.estimated_stepping_batches
     # Lightning gives infinity for an endless run, and -1 for data of unknown length.
@@ -25,16 +26,16 @@ def describe_run(trainer: Any, schedule: object) -> Run:
         epoch_steps = tuple(
             math.ceil(trainer.num_training_batches / n) for n in _accumulation_by_epoch(trainer)
         )
-        if (trainer.max_epochs or -1) > 0:
+        if trainer.max_epochs and trainer.max_epochs > 0:
             # The estimate assumes that accumulation never changes.
-            total = Run(epoch_steps=epoch_steps).steps_in(trainer.max_epochs)
+            total = RunLength(epoch_steps=epoch_steps).steps_in(trainer.max_epochs)
             total = total if trainer.max_steps == -1 else min(total, trainer.max_steps)
-    return Run(total, epoch_steps, trainer.world_size, trainer.accumulate_grad_batches)
+    return RunLength(total, epoch_steps, trainer.world_size, trainer.accumulate_grad_batches)
 
 
-def _accumulation_by_epoch(trainer: Any) -> list[int]:
-    for callback in trainer.callbacks:
+def _accumulation_by_epoch(trainer: Trainer) -> list[int]:
+    for callback in callbacks_of(trainer):
         # `GradientAccumulationScheduler`, from either of Lightning's namespaces.
-        if hasattr(callback, "get_accumulate_grad_batches"):
+        if hasattr(callback, "get_accumulate_grad_batches") and hasattr(callback, "epochs"):
             return [callback.get_accumulate_grad_batches(epoch) for epoch in range(max(callback.epochs) + 1)]
     return [trainer.accumulate_grad_batches]

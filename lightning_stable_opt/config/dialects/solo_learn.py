@@ -1,21 +1,20 @@
 """The dialect of solo-learn, the main home of LARS under Lightning."""
 
 from dataclasses import replace
-from typing import Any
 
 from torch.optim.lr_scheduler import MultiStepLR
 
 from lightning_stable_opt.config.classes import parameters_of
 from lightning_stable_opt.config.dialects import flatten
-from lightning_stable_opt.config.durations import Duration
 from lightning_stable_opt.config.schema import (
     ClassSchedule,
-    GroupRule,
+    Duration,
+    GroupConfig,
     NamedSchedule,
     OptimizerConfig,
     Schedule,
 )
-from lightning_stable_opt.config.section import Section
+from lightning_stable_opt.config.source.section import Section
 from lightning_stable_opt.optim.lars import LARS
 
 OPTIMIZER_KEYS = ("batch_size", "classifier_lr", "kwargs", "exclude_bias_n_norm_wd")
@@ -32,7 +31,7 @@ def translate_optimizer(section: Section, start: OptimizerConfig) -> tuple[Secti
     section = flatten(section, "kwargs")
     theirs, section = section, section.without(*OPTIMIZER_KEYS)
     arguments = dict(start.arguments)
-    vectors: dict[str, Any] = {"weight_decay": 0.0} if theirs.flag("exclude_bias_n_norm_wd") else {}
+    vectors: dict[str, object] = {"weight_decay": 0.0} if theirs.flag("exclude_bias_n_norm_wd") else {}
     if start.target is LARS:
         arguments["momentum"] = 0.9
     if start.target is LARS and arguments.get("adapt", True):
@@ -41,13 +40,13 @@ def translate_optimizer(section: Section, start: OptimizerConfig) -> tuple[Secti
             vectors = {"weight_decay": 0.0, "adapt": False}
         section = _with_our_lars_keys(section.without("exclude_bias_n_norm"))
 
-    groups: tuple[GroupRule, ...] = ()
+    groups: tuple[GroupConfig, ...] = ()
     if "classifier_lr" in theirs:
-        own = {"lr": theirs.number("classifier_lr")}
+        own: dict[str, object] = {"lr": theirs.number("classifier_lr")}
         if "weight_decay" in parameters_of(start.target)[0]:
             own["weight_decay"] = 0.0
         patterns = ("classifier.*", "*.classifier.*")
-        groups = (GroupRule("classifier", patterns, own, False, theirs.locate("classifier_lr")),)
+        groups = (GroupConfig("classifier", patterns, own, False, theirs.locate("classifier_lr")),)
     batch_size = theirs.count("batch_size") if "batch_size" in theirs else None
     config = replace(
         start, arguments=arguments, groups=groups, vector_arguments=vectors, batch_size=batch_size

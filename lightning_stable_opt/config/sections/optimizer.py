@@ -2,35 +2,27 @@
 
 import re
 from dataclasses import replace
-from typing import Any
+from functools import partial
 
 import torch
 
-from lightning_stable_opt.config import classes, dialects, limits, solo_learn
-from lightning_stable_opt.config.schema import GroupRule, OptimizerConfig
-from lightning_stable_opt.config.section import Section
+from lightning_stable_opt.config import classes, dialects
+from lightning_stable_opt.config.classes import NAMED_OPTIMIZERS, default_of, stand_in_parameter
+from lightning_stable_opt.config.dialects import solo_learn
+from lightning_stable_opt.config.schema import GroupConfig, OptimizerConfig
+from lightning_stable_opt.config.source import Document
+from lightning_stable_opt.config.source.section import Section
 from lightning_stable_opt.optim.base import SETTINGS
 from lightning_stable_opt.optim.lars import LARS
 from lightning_stable_opt.optim.stableadamw import StableAdamW
 
-_TORCH_ADAMW = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 1e-2}
-NAMED_OPTIMIZERS: dict[str, tuple[type, dict[str, Any]]] = {
-    "stableadamw": (StableAdamW, {}),
-    "decoupled_stableadamw": (StableAdamW, {"decouple_lr": True}),
-    "adamw": (StableAdamW, {**_TORCH_ADAMW, "update_clipping": False}),
-    "decoupled_adamw": (StableAdamW, {"decouple_lr": True, "update_clipping": False}),
-    "lars": (LARS, {"momentum": 0.9}),
-    "larc": (LARS, {"momentum": 0.9, "trust_clip": True}),
-    "nlars": (LARS, {"momentum": 0.9, "nesterov": True}),
-    "nlarc": (LARS, {"momentum": 0.9, "nesterov": True, "trust_clip": True}),
-    "sgd": (LARS, {"lr": 1e-3, "adapt": False}),
-}
-# `load.py` reads the last two, which switch callbacks on.
+_MAX_GROUPS = 1_000
+# `callbacks.py` reads the last two, which switch callbacks on.
 _SECTION_KEYS = ("groups", "filter_bias_norm_wd", "log_grad_norm", "gradient_release")
 _GROUP_KEYS = ("match", "name", "lr_scale", "filter_bias_norm_wd")
 
 
-def read_optimizer(whole: Section) -> tuple[OptimizerConfig, Section]:
+def read_optimizer(whole: Section, document: Document) -> tuple[OptimizerConfig, Section]:
     """The configuration, and the section's keys in our own form."""
     selector, section = dialects.split_selector(whole)
     other_keys: tuple[str, ...] = _SECTION_KEYS
@@ -51,22 +43,14 @@ def read_optimizer(whole: Section) -> tuple[OptimizerConfig, Section]:
     config = replace(config, filter_bias_norm_wd=_read_filter(section, config))
 
     groups = section.sections("groups")
-    if len(groups) > limits.GROUPS:
-        raise section.error("groups", f"past the limit of {limits.GROUPS:,} groups.")
-    rules = config.groups
+    if len(groups) > _MAX_GROUPS:
+        raise section.error("groups", f"past the limit of {_MAX_GROUPS:,} groups.")
+    entries = config.groups
     for group in groups:
-        rules += (_read_group(group, config, {"default", *(rule.name for rule in rules)}),)
-    return replace(config, groups=rules), section
-
-
-def keys_of_optimizer(config: OptimizerConfig) -> set[str]:
-    return {*classes.parameters_of(config.target)[0], *_SECTION_KEYS}
-
-
-def default_of(config: OptimizerConfig, key: str) -> Any:
-    """The value that a parameter in no special group gets; None if the class does not show it."""
-    parameter = classes.parameters_of(config.target)[0].get(key)
-    return config.arguments.get(key, parameter.default if parameter else None)
+        entries += (_read_group(group, config, {"default", *(entry.name for entry in entries)}),)
+    keys = {*classes.parameters_of(config.target)[0], *_SECTION_KEYS}
+    document.warn_of_strays("optimizer", keys - section.values.keys())
+    return replace(config, groups=entries), section
 
 
 def _read_filter(section: Section, config: OptimizerConfig) -> bool:
@@ -77,7 +61,7 @@ def _read_filter(section: Section, config: OptimizerConfig) -> bool:
     return filters
 
 
-def _read_group(section: Section, config: OptimizerConfig, taken: set[str]) -> GroupRule:
+def _read_group(section: Section, config: OptimizerConfig, taken: set[str]) -> GroupConfig:
     arguments = classes.read_arguments(section, config.target, _GROUP_KEYS)
     patterns = section.texts("match")
     if not patterns:
@@ -99,15 +83,10 @@ def _read_group(section: Section, config: OptimizerConfig, taken: set[str]) -> G
         raise section.error("name", f"another group is already named '{name}'.")
     while name in taken:
         name += f"_{len(taken)}"
-    return GroupRule(name, patterns, arguments, _read_filter(section, config), section.locate("match"))
+    return GroupConfig(name, patterns, arguments, _read_filter(section, config), section.locate("match"))
 
 
-def _try_out(section: Section, target: type, arguments: dict[str, Any]) -> None:
+def _try_out(section: Section, target: type, arguments: dict[str, object]) -> None:
     # Another package's class may need a GPU or a process group, so it is first called with the model.
     if target in (StableAdamW, LARS) or target.__module__.startswith("torch.optim."):
-        classes.try_out(section, arguments, lambda given: target([stand_in_parameter()], **given))
-
-
-def stand_in_parameter() -> torch.nn.Parameter:
-    """Something to build an optimizer on where there is no model. Muon insists on two dimensions."""
-    return torch.nn.Parameter(torch.zeros(1, 1, device="cpu"))
+        classes.try_out(section, arguments, partial(target, [stand_in_parameter()]))

@@ -1,11 +1,8 @@
 """The `gradient_release` and `grad_norms` keys: each a switch, or the arguments of its callback."""
 
-from typing import Any
-
-from lightning_stable_opt.config.document import Document
 from lightning_stable_opt.config.schema import CallbackConfig
-from lightning_stable_opt.config.section import Section, is_number
-from lightning_stable_opt.config.top_level import warn_of_strays
+from lightning_stable_opt.config.source import Document
+from lightning_stable_opt.config.source.section import Section, is_number
 
 # This layer cannot import the callbacks. A test keeps these in step with their signatures.
 RELEASE_FLAGS = ("strict", "two_pass", "optimizer_accumulation", "log_norms")
@@ -18,22 +15,22 @@ def read_callbacks(document: Document, optimizer: Section) -> tuple[CallbackConf
     top = document.read("gradient_release", "optimizer_in_bwd", "grad_norms")
     for name, keys in (("gradient_release", RELEASE_KEYS), ("grad_norms", MONITOR_KEYS)):
         if name in document.unresolved:
-            warn_of_strays(document, name, keys)
+            document.warn_of_strays(name, keys)
     enabled, section = _switch(
         (top, "gradient_release"), (top, "optimizer_in_bwd"), (optimizer, "gradient_release")
     )
     release = CallbackConfig(bool(enabled), _release_arguments(section), enabled is not None)
 
     enabled, section = _switch((top, "grad_norms"), (optimizer, "log_grad_norm"))
-    by_default = release.arguments.get("log_norms", True)
-    stated = enabled is not None
-    return release, CallbackConfig(enabled if stated else by_default, _monitor_arguments(section), stated)
+    by_default = bool(release.arguments.get("log_norms", True))
+    monitors = by_default if enabled is None else enabled
+    return release, CallbackConfig(monitors, _monitor_arguments(section), enabled is not None)
 
 
-def _switch(*places: tuple[Section, str]) -> tuple[Any, Section]:
+def _switch(*places: tuple[Section, str]) -> tuple[bool | None, Section]:
     """True, False or None by the first place that has a value, and the arguments given there."""
     section, key = next((place for place in places if place[1] in place[0]), places[0])
-    value = section.get(key, None)
+    value = section.get(key) if key in section.values else None
     if isinstance(value, dict):
         return True, section.section(key)
     if value is not None and not isinstance(value, bool):
@@ -41,17 +38,17 @@ def _switch(*places: tuple[Section, str]) -> tuple[Any, Section]:
     return value, section.without(key).section(key)
 
 
-def _release_arguments(section: Section) -> dict[str, Any]:
+def _release_arguments(section: Section) -> dict[str, object]:
     section.allow_only(RELEASE_KEYS)
-    arguments: dict[str, Any] = {key: section.flag(key) for key in RELEASE_FLAGS if key in section.values}
+    arguments: dict[str, object] = {key: section.flag(key) for key in RELEASE_FLAGS if key in section.values}
     if "harmless_hooks" in section:
         arguments["harmless_hooks"] = section.texts("harmless_hooks")
     return arguments
 
 
-def _monitor_arguments(section: Section) -> dict[str, Any]:
+def _monitor_arguments(section: Section) -> dict[str, object]:
     section.allow_only(MONITOR_KEYS)
-    arguments = {key: section.get(key) for key in section.values}
+    arguments: dict[str, object] = {key: section.get(key) for key in section.values}
     per_layer = arguments.get("per_layer", False)
     if not isinstance(per_layer, bool) and not (isinstance(per_layer, int) and per_layer > 0):
         raise section.expected("per_layer", "true, false or a module depth from 1 up")

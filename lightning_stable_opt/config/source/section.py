@@ -3,7 +3,9 @@
 import math
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TypeGuard
+
+from omegaconf import MISSING
 
 from lightning_stable_opt.config.errors import (
     ConfigError,
@@ -14,13 +16,11 @@ from lightning_stable_opt.config.errors import (
     nearest,
     shown,
 )
-from lightning_stable_opt.config.interpolation import MISSING
-from lightning_stable_opt.config.yaml_reader import odd_space_problem, scalar
-
-_REQUIRED: Any = object()
+from lightning_stable_opt.config.schema import Value
+from lightning_stable_opt.config.source.yaml_text import odd_space_problem, scalar
 
 
-def loosened(value: Any) -> Any:
+def loosened(value: Value) -> Value:
     """Read text as what it spells: `"1e-3"`, `"None"`, `"true"`, `"(0.9, 0.98)"`."""
     if isinstance(value, list):
         return [loosened(item) for item in value]
@@ -32,14 +32,14 @@ def loosened(value: Any) -> Any:
     return scalar(text)
 
 
-def is_number(value: Any) -> bool:
+def is_number(value: object) -> TypeGuard[float]:
     """Finite, and not one of the booleans that Python counts as integers."""
-    return type(value) in (int, float) and abs(value) < 1e300
+    return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 1e300
 
 
 @dataclass(frozen=True)
 class Section:
-    values: dict[str, Any]
+    values: dict[str, Value]
     path: KeyPath
     origin: Origin
     # For a key that a dialect lifted or renamed, its path in the file, from this section down.
@@ -80,9 +80,10 @@ class Section:
             if match := nearest(key, keys, cutoff):
                 raise self.error(key, f"unknown key. Did you mean '{match}'?")
 
-    def raw(self, key: str, default: Any = _REQUIRED) -> Any:
+    def raw(self, key: str, default: Value = None) -> Value:
+        """The value as written. A key with no default is required."""
         if key not in self.values:
-            if default is _REQUIRED:
+            if default is None:
                 raise self.error(key, "this key is required.")
             return default
         value = self.values[key]
@@ -92,7 +93,7 @@ class Section:
             raise self.error(key, problem)
         return value
 
-    def get(self, key: str, default: Any = _REQUIRED) -> Any:
+    def get(self, key: str, default: Value = None) -> Value:
         return loosened(self.raw(key, default))
 
     def flag(self, key: str, default: bool = False) -> bool:
@@ -101,19 +102,19 @@ class Section:
             raise self.expected(key, "true or false")
         return value
 
-    def number(self, key: str, default: Any = _REQUIRED, *, most: float = math.inf) -> float:
+    def number(self, key: str, default: float | None = None, *, most: float = math.inf) -> float:
         value = self.get(key, default)
         if not is_number(value) or not 0 <= value <= most:
             raise self.expected(key, f"a number from 0 {'up' if most == math.inf else f'to {most:g}'}")
         return float(value)
 
-    def count(self, key: str, default: Any = _REQUIRED) -> int:
+    def count(self, key: str, default: int | None = None) -> int:
         value = self.get(key, default)
         if not is_number(value) or value != int(value) or not 1 <= value < 2**63:
             raise self.expected(key, "a whole number from 1 up")
         return int(value)
 
-    def text(self, key: str, default: Any = _REQUIRED) -> str:
+    def text(self, key: str, default: str | None = None) -> str:
         value = self.raw(key, default)
         if not isinstance(value, str) or not value.strip():
             raise self.expected(key, "text")
@@ -126,9 +127,9 @@ class Section:
             return (self.text(key),)
         if not all(isinstance(value, str) and value for value in values):
             raise self.expected(key, "text, or a list of texts")
-        return tuple(values)
+        return tuple(map(str, values))
 
-    def choice(self, key: str, choices: Iterable[str], default: Any = _REQUIRED) -> str:
+    def choice(self, key: str, choices: Iterable[str], default: str | None = None) -> str:
         """The proper spelling of the choice that the value names."""
         name = self.text(key, default)
         spellings = {folded(choice): choice for choice in choices}
@@ -147,6 +148,7 @@ class Section:
 
     def sections(self, key: str) -> list["Section"]:
         items = self.raw(key) if key in self else []
-        if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
+        mappings = [item for item in items if isinstance(item, dict)] if isinstance(items, list) else []
+        if mappings != items:
             raise self.expected(key, "a list of mappings, each starting with '- '")
-        return [Section(item, (*self._path_to(key), i), self.origin) for i, item in enumerate(items)]
+        return [Section(item, (*self._path_to(key), i), self.origin) for i, item in enumerate(mappings)]

@@ -1,0 +1,169 @@
+"""What the `check` command prints: a configuration in words, and its learning rate at a few points."""
+
+import inspect
+import math
+import textwrap
+import warnings
+from collections.abc import Mapping
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from lightning_stable_opt.config.build import build_optimizer, build_scheduler
+from lightning_stable_opt.config.classes import parameters_of, stand_in_parameter
+from lightning_stable_opt.config.errors import first_line
+from lightning_stable_opt.config.schedules import SHAPES, CurveScheduler
+from lightning_stable_opt.config.schema import (
+    CallbackConfig,
+    ClassSchedule,
+    Config,
+    NamedSchedule,
+    OptimizerConfig,
+    RunLength,
+    Schedule,
+)
+from lightning_stable_opt.config.substitution import substitute
+
+_ASSUMED_STEPS = 10_000
+_ASSUMED_EPOCH_STEPS = 100
+# A scheduler class can only be asked by stepping it.
+_MOST_REPLAYED = 100_000
+
+
+def summarise(config: Config, steps: int | None = None, epoch_steps: int | None = None) -> str:
+    """`steps` and `epoch_steps` stand for the Trainer. What is assumed in their place is printed."""
+    chosen, remark = substitute(config) if config.gradient_release else (config.optimizer, None)
+    lines = _optimizer_lines(chosen)
+    if remark:
+        lines.append(f"  {remark}")
+    lines += [
+        f"scheduler: {_schedule_line(config.scheduler)}",
+        f"gradient_release: {_switch(config.gradient_release)}",
+        f"grad_norms: {_switch(config.grad_norms)}",
+        f"restart_override: {str(config.restart_override).lower()}",
+    ]
+    if config._unread:
+        unread = "ignored, unless ${...} refers to them: " + ", ".join(config._unread)
+        lines.append(textwrap.fill(unread, 100, subsequent_indent="  "))
+    return "\n".join([*lines, "", *_preview(chosen, config.scheduler, steps, epoch_steps)])
+
+
+def _settings(arguments: Mapping[str, object]) -> str:
+    return ", ".join(f"{key}={value}" for key, value in arguments.items())
+
+
+def _switch(callback: CallbackConfig) -> str:
+    return (_settings(callback.arguments) or "true") if callback else "false"
+
+
+def _optimizer_lines(config: OptimizerConfig) -> list[str]:
+    defaults = {name: parameter.default for name, parameter in parameters_of(config.target)[0].items()}
+    defaults.pop("gradient_release", None)  # It has a line of its own.
+    arguments = {**defaults, **config.arguments}
+    lines = [f"optimizer: {config.target.__name__}"]
+    lines += [f"  {key}: {value}" for key, value in arguments.items() if value is not inspect.Parameter.empty]
+    if config.filter_bias_norm_wd:
+        lines.append("  biases and 1-D tensors: weight_decay=0.0")
+    if config.vector_arguments:
+        lines.append(f"  1-D tensors: {_settings(config.vector_arguments)}")
+    for entry in config.groups:
+        own = dict(entry.arguments)
+        if entry.filter_bias_norm_wd != config.filter_bias_norm_wd:
+            own["filter_bias_norm_wd"] = entry.filter_bias_norm_wd
+        lines.append(f"  group {entry.name} ({', '.join(entry.patterns)}): {_settings(own)}")
+    return lines
+
+
+def _schedule_line(schedule: Schedule | None) -> str:
+    if schedule is None:
+        return "none"
+    if isinstance(schedule, ClassSchedule):
+        keys = {"interval": schedule.interval, "frequency": schedule.frequency, "monitor": schedule.monitor}
+        return f"{_call(schedule)}, {_settings({key: value for key, value in keys.items() if value})}"
+    own = SHAPES[schedule.name].keys if schedule.name in SHAPES else ("warmup_start_lr", "min_lr", "interval")
+    values = {key: getattr(schedule, key) for key in ("t_warmup", *own, "t_max", "max_duration")}
+    return f"{schedule.name}, {_settings({key: value for key, value in values.items() if value is not None})}"
+
+
+def _call(schedule: ClassSchedule) -> str:
+    parts = [*map(_call, schedule.children), _settings(schedule.arguments)]
+    return f"{schedule.target.__name__}({', '.join(filter(None, parts))})"
+
+
+def _preview(
+    config: OptimizerConfig, schedule: Schedule | None, steps: int | None, epoch_steps: int | None
+) -> list[str]:
+    run, assumptions = _assume_run(schedule, steps, epoch_steps)
+    groups = {"default": {}, **{entry.name: entry.arguments for entry in config.groups}}
+    stand_ins = [{"name": name, **own, "params": [stand_in_parameter()]} for name, own in groups.items()]
+    optimizer = build_optimizer(config, stand_ins, run)
+    heading = "learning rate" + (f", assuming {' and '.join(assumptions)}:" if assumptions else ":")
+    return [heading, *_rate_lines(schedule, optimizer, run)]
+
+
+def _assume_run(
+    schedule: Schedule | None, steps: int | None, epoch_steps: int | None
+) -> tuple[RunLength, list[str]]:
+    assumptions = []
+    needs_steps = needs_epochs = False
+    if isinstance(schedule, NamedSchedule):
+        lengths = (schedule.t_max, schedule.max_duration)
+        needs_steps = all(length is None or length.unit == "dur" for length in lengths)
+        needs_epochs = any(duration.unit == "ep" for duration in schedule.durations)
+    elif schedule is not None and not issubclass(schedule.target, ReduceLROnPlateau):
+        if steps is None and isinstance(stated := schedule.arguments.get("total_steps"), int):
+            steps = stated
+        needs_steps, needs_epochs = True, schedule.interval == "epoch"
+    if steps is None and needs_steps:
+        steps = _ASSUMED_STEPS
+        assumptions.append(f"{steps:,} steps (--steps)")
+    if epoch_steps is None and needs_epochs:
+        assumptions.append(f"{_ASSUMED_EPOCH_STEPS} steps in an epoch (--steps-per-epoch)")
+    return RunLength(steps, (epoch_steps or _ASSUMED_EPOCH_STEPS,)), assumptions
+
+
+def _rate_lines(schedule: Schedule | None, optimizer: Optimizer, run: RunLength) -> list[str]:
+    def row(label: str) -> str:
+        groups = optimizer.param_groups
+        rates = (f"{g['lr']:.6g}" + (f" ({g['name']})" if len(groups) > 1 else "") for g in groups)
+        return f"  {label:<16} {'  '.join(rates)}"
+
+    if schedule is None:
+        return [row("every step")]
+    if isinstance(schedule, ClassSchedule) and schedule.has_group_lists:
+        return ["  depends on the model, because the scheduler has a value for each parameter group"]
+    scheduler = build_scheduler(schedule, optimizer, run)
+    if isinstance(schedule, ClassSchedule) and isinstance(scheduler, ReduceLROnPlateau):
+        return [row("at first"), f"  then it depends on {schedule.monitor}"]
+
+    lines = []
+    if isinstance(scheduler, CurveScheduler):
+        curve = scheduler.curve
+        total = curve.total or 0
+        middle = (curve.decay_start + total) // 2
+        points = {0, curve.warmup // 2, curve.warmup, max(0, curve.decay_start), max(0, middle), total}
+        for t in sorted(t for t in points if curve.total is None or t <= total):
+            scheduler.move_to(t)
+            lines.append(row(f"{schedule.interval} {t:,}"))
+        return lines
+
+    assert isinstance(schedule, ClassSchedule) and run.total_steps is not None
+    total = math.ceil(run.total_steps / (run.epoch_steps[0] if schedule.interval == "epoch" else 1))
+    last = min(total, _MOST_REPLAYED) - 1
+    shown = {0, min(1, last), last // 10, last // 4, last // 2, 3 * last // 4, last}
+    for t in range(last + 1):
+        if t and t % schedule.frequency == 0 and (problem := _advance(scheduler)):
+            return [*lines, f"  at {schedule.interval} {t:,} the scheduler stops: {problem}"]
+        if t in shown:
+            lines.append(row(f"{schedule.interval} {t:,}"))
+    return lines
+
+
+def _advance(scheduler: LRScheduler) -> str | None:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # torch objects that the optimizer has not stepped.
+            scheduler.step()
+    except Exception as error:  # As OneCycleLR does past its last step.
+        return first_line(error)
+    return None
