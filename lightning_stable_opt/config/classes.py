@@ -35,7 +35,7 @@ _KINDS: dict[object, str] = {
     bool: "true or false",
     **dict.fromkeys((str, torch.dtype), "text"),
     **dict.fromkeys((tuple, list, Sequence, Iterable), "a list"),
-    NoneType: "null",
+    **dict.fromkeys((None, NoneType), "null"),
 }
 
 

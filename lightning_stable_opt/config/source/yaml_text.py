@@ -145,7 +145,7 @@ class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader), Composer):  # type:
         super().__init__(text)  # type: ignore[call-arg]
         self.anchors = {}
         self.block_scalars: list[yaml.ScalarNode] = []
-        self._origin = origin
+        self._text, self._origin = text, origin
         self._nodes = self._depth = 0
 
     def read(self) -> Value:
@@ -185,8 +185,10 @@ class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader), Composer):  # type:
         own: dict[str, tuple[yaml.Node, yaml.Node]] = {}
         inherited: dict[str, tuple[yaml.Node, yaml.Node]] = {}
         for key, value in mapping.value:
-            # A template's `{{ name }}` is a key that is itself a mapping.
-            name = key.value if isinstance(key, yaml.ScalarNode) else f"<key at {key.start_mark.index}>"
+            name = key.value
+            if not isinstance(key, yaml.ScalarNode):  # As in a template's `{{ name }}`.
+                start = key.start_mark.index
+                name = " ".join(self._text[start : min(key.end_mark.index, start + 80)].split())
             if name in own:
                 first = own[name][0].start_mark.line + 1
                 raise self._error(key, f"duplicate key {shown(name)}; it is also on line {first}.")
