@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from lightning_stable_opt import functional
+from lightning_stable_opt import _moved, functional  # noqa: F401  # `_moved` serves old pickles
 from lightning_stable_opt.backward.handle import register_gradient_release
 from lightning_stable_opt.optim.lars import LARS
 from lightning_stable_opt.optim.stableadamw import StableAdamW
