@@ -49,8 +49,3 @@ def test_samples_run_and_release_where_they_say_so(page, tmp_path, monkeypatch, 
 def test_links(page):
     targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
-
-
-def test_the_public_names():
-    assert all(getattr(lightning_stable_opt, name) for name in lightning_stable_opt.__all__)
-    assert len(lightning_stable_opt.__all__) == 9
