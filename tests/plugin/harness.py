@@ -125,6 +125,7 @@ class Liveness:
 
     def __init__(self, model):
         self.most, self._storages = 0, []
+        self.most_in_training, self._model = 0, model
         self.hooks = [param.register_post_accumulate_grad_hook(self) for param in model.parameters()]
 
     def __call__(self, param):
@@ -134,6 +135,8 @@ class Liveness:
         if (storage := StorageWeakRef(param.grad.untyped_storage())) not in self._storages:
             self._storages.append(storage)
         self.most = max(self.most, len(self._storages))
+        if self._model.trainer.training:
+            self.most_in_training = max(self.most_in_training, len(self._storages))
 
 
 @dataclass
@@ -141,7 +144,8 @@ class Outcome:
     model: pl.LightningModule
     trainer: pl.Trainer
     release: GradientRelease | None
-    most_alive: int = 0
+    most_alive: int = 0  # gradients at once, in any backward
+    alive_by_step: list = field(default_factory=list)  # likewise, in the training backwards before each step
     warnings: list = field(default_factory=list)  # those about release
     left_at_batch_end: list = field(default_factory=list)  # gradients, after each optimizer step
     norms: list = field(default_factory=list)
@@ -161,6 +165,8 @@ def fit(model, release=None, callbacks=(), iterable=False, namespace=pl, ckpt_pa
         def on_train_batch_end(self, trainer, module, *_):
             if trainer.global_step != self.step:
                 self.step = trainer.global_step
+                outcome.alive_by_step.append(liveness.most_in_training)
+                liveness.most_in_training = 0
                 outcome.left_at_batch_end.append(sum(param.grad is not None for param in module.parameters()))
                 outcome.norms.append([float(trainer.callback_metrics.get(key, -1)) for key in (L1, L2)])
 

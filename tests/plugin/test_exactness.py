@@ -26,6 +26,7 @@ class Case:
     defers: str | None = None  # a pattern for the warning
     saves_nothing: str | None = None  # likewise, where it releases all the same
     alive: int = 1  # gradients at once, when it releases and saves
+    stepless_backward: bool = False  # whether there is a backward that no step follows, which keeps them all
 
 
 def halve_gradients(module, *_):
@@ -143,7 +144,7 @@ CASES = {
     "unused": Case({"unused": True}),
     "None loss": Case({"none_loss": 2}),
     "iterable": Case(trainer=lambda: {"iterable": True}),
-    "saliency in validation": Case({"saliency": True}, alive=99),
+    "saliency in validation": Case({"saliency": True}, stepless_backward=True),
     "checkpointing": Case({"reentrant": False}),
     "compiled blocks": Case({"compile_blocks": True}, alive=4),
     "requires_grad toggles": Case(methods={"on_train_batch_start": toggle_first_layer}),
@@ -151,7 +152,6 @@ CASES = {
     "SWA": Case(
         {"schedule": "epoch"},
         lambda: {"callbacks": [stock.StochasticWeightAveraging(0.01, 2, 1)], "max_epochs": 3},
-        alive=99,  # its last epoch, for batch norm, runs backward and never steps
     ),
     "EMA": Case(trainer=lambda: {"callbacks": [stock.EMAWeightAveraging(decay=0.8)]}),
     "accumulation": Case(trainer=lambda: {"accumulate_grad_batches": 3}, saves_nothing=ACCUMULATION),
@@ -240,7 +240,8 @@ def check(case, optimizer):
         assert status.saved_bytes == 0 and status.peak_gradient_bytes > status.gradient_bytes / 2
     else:
         assert not released.warnings and status.reason is None
-        assert released.most_alive <= case.alive
+        assert 0 < max(released.alive_by_step) <= case.alive < max(ordinary.alive_by_step)
+        assert (released.most_alive > case.alive) == case.stepless_backward
         assert 0 < status.peak_gradient_bytes < status.gradient_bytes / 2
     if case.defers:
         assert released.left_at_batch_end == ordinary.left_at_batch_end
