@@ -29,13 +29,14 @@ def main():
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--epochs", type=int, default=30)
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[80, 320, 1280])
+    parser.add_argument("--rates", type=float, nargs="+", default=RATES, help="those to choose from")
     args = parser.parse_args()
 
     print("| Batch | Optimizer | Best rate | Validation accuracy, % |\n|---|---|---|---|")
     for batch_size in args.batch_sizes:
         for name in OPTIMIZERS:
             # The rate is chosen with a seed that is not among those reported.
-            scores = {lr: accuracy(name, lr, batch_size, args.epochs, seed=1000) for lr in RATES}
+            scores = {lr: accuracy(name, lr, batch_size, args.epochs, seed=1000) for lr in args.rates}
             best = max(scores, key=scores.get)
             results = [accuracy(name, best, batch_size, args.epochs, seed) for seed in range(args.seeds)]
             print(f"| {batch_size} | {name.upper()} | {best:g} | {trials.spread(results, 1)} |", flush=True)

@@ -1,5 +1,6 @@
 """The examples, as a user starts them, but short."""
 
+import csv
 import math
 import re
 
@@ -39,3 +40,43 @@ def test_the_distributed_example(strategy, tmp_path):
     codes, output = run_together([command], tmp_path)
     assert codes == [0], output
     assert score(output) < 0.9 * math.log(256) and "Gradient release: on" in output
+
+
+def table(script, arguments, folder):
+    """The rows of the Markdown table that a comparison prints, with the mean for each 'mean (range)'."""
+    output = run_python(
+        EXAMPLES / script, "--seeds", "1", *arguments.split(), cwd=folder, OMP_NUM_THREADS="1"
+    )
+    header, _, *rows = (line[2:-2].split(" | ") for line in output.splitlines() if line.startswith("|"))
+    assert all(len(row) == len(header) for row in rows), output
+    return [[float(cell.split()[0]) if " to " in cell else cell for cell in row] for row in rows]
+
+
+def test_the_large_batch_comparison_finds_the_rate_that_learns(tmp_path):
+    rows = table("compare_large_batch.py", "--epochs 6 --batch-sizes 160 --rates 1e-5 1", tmp_path)
+    assert [row[:3] for row in rows] == [["160", "SGD", "1"], ["160", "LARS", "1"]]
+    assert all(accuracy > 80 for *_, accuracy in rows)
+
+
+def test_every_precision_learns_as_float32_does(tmp_path):
+    losses = dict(table("compare_precision.py", "--steps 6", tmp_path))
+    assert list(losses) == [
+        "float32",
+        "bfloat16",
+        "bfloat16, kahan_sum=False",
+        "float32, state_dtype=bfloat16",
+    ]
+    assert losses["float32"] < 0.8 * math.log(256)
+    assert list(losses.values()) == pytest.approx([losses["float32"]] * 4, abs=0.05)
+
+
+def test_the_spike_comparison_shows_its_events_and_what_clipping_does(tmp_path):
+    rows = table("compare_spikes.py", "--at 30 --after 8 --logs logs", tmp_path)
+    peaks = {(event, optimizer): peak for event, optimizer, peak, *_ in rows}
+    assert peaks["Three corrupt batches", "StableAdamW"] < peaks["Three corrupt batches", "AdamW"]
+    for optimizer in ("StableAdamW", "AdamW"):
+        # What the model has learnt is now wrong, so it does worse than a uniform guess.
+        assert peaks["A lasting change", optimizer] > math.log(256)
+        with open(tmp_path / f"logs/corrupt_{optimizer.lower()}/version_0/metrics.csv") as file:
+            shares = [float(row["gradient_norms/clipped_share"] or 0) for row in csv.DictReader(file)]
+        assert (max(shares) > 0) == (optimizer == "StableAdamW")
