@@ -10,6 +10,9 @@ from types import ModuleType
 
 # Old place: new place, within this package. The old module may be gone, or live on without the class.
 _MOVED = {
+    "config.durations.Duration": "config.schema.Duration",
+    "config.load.load_config": "config.load_config",
+    "config.schema.GroupRule": "config.schema.GroupConfig",
     "plugin.configured.fit.ConfiguredFit": "plugin.mixin.fit.ConfiguredFit",
     "plugin.configured.resume.Built": "plugin.mixin.resume.Built",
     "plugin.configured.resume.Resume": "plugin.mixin.resume.Resume",

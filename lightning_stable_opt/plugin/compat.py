@@ -26,6 +26,15 @@ def both(module: str, *names: str) -> tuple[type, ...]:
     return tuple(getattr(each, name) for each in modules for name in names)
 
 
+def callbacks_of(trainer: Trainer) -> list[lightning.pytorch.Callback]:
+    return trainer.callbacks  # type: ignore[attr-defined]  # public, but Lightning does not declare it
+
+
+def set_callbacks(trainer: Trainer, callbacks: list[lightning.pytorch.Callback]) -> None:
+    """Give a new list, since Lightning may be walking the old one."""
+    trainer.callbacks = callbacks  # type: ignore[attr-defined]
+
+
 def attached_trainer(module: LightningModule) -> Trainer | None:
     """The module's Trainer, or None where `module.trainer` would raise."""
     return module._trainer
@@ -38,7 +47,7 @@ def is_accumulating(trainer: Trainer) -> bool:
 
 def writes_row(trainer: Trainer) -> bool:
     """Whether what is logged in this batch goes to the loggers."""
-    due = trainer._logger_connector.should_update_logs or bool(trainer.fast_dev_run)
+    due = trainer._logger_connector.should_update_logs or bool(trainer.fast_dev_run)  # type: ignore[attr-defined]
     return due and not is_accumulating(trainer)
 
 

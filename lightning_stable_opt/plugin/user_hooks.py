@@ -6,7 +6,7 @@ from lightning.pytorch import Trainer
 from torch.optim import Optimizer
 
 from lightning_stable_opt.optim.update import stepper_of
-from lightning_stable_opt.plugin.compat import both
+from lightning_stable_opt.plugin.compat import both, callbacks_of
 from lightning_stable_opt.torch_private import step_hooks
 
 _CALLBACK_HOOKS = ("on_after_backward", "on_before_optimizer_step")
@@ -56,7 +56,7 @@ def _overridden(instance: object, names: Iterable[str], bases: Iterable[type]) -
 def gradient_hooks(trainer: Trainer, optimizer: Optimizer) -> list[str]:
     """Such code's names, each as `Class.hook`."""
     found = _overridden(trainer.lightning_module, _MODULE_HOOKS, _MODULES)
-    for callback in trainer.callbacks:
+    for callback in callbacks_of(trainer):
         found += _overridden(callback, _CALLBACK_HOOKS, _CALLBACKS)
     owner = type(optimizer)
     if stepper_of(optimizer) is not None:

@@ -4,14 +4,11 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_stable_opt.config import ConfigError
 from lightning_stable_opt.config.schema import Config
+from lightning_stable_opt.plugin.compat import callbacks_of, set_callbacks
 from lightning_stable_opt.plugin.monitor.callback import GradNormMonitor
 from lightning_stable_opt.plugin.release.callback import GradientRelease
 
 _MARK = "_added_by_optimizer_config"
-
-
-def callbacks_of(trainer: Trainer) -> list[Callback]:
-    return trainer.callbacks  # type: ignore[attr-defined]  # Public, but Lightning does not declare it.
 
 
 def wanted(config: Config, trainer: Trainer | None, from_module: list[Callback]) -> list[Callback]:
@@ -20,7 +17,7 @@ def wanted(config: Config, trainer: Trainer | None, from_module: list[Callback])
     if trainer is not None:
         # A Trainer keeps what an earlier fit added, perhaps for another configuration.
         kept = [callback for callback in callbacks_of(trainer) if not hasattr(callback, _MARK)]
-        trainer.callbacks = kept  # type: ignore[attr-defined]
+        set_callbacks(trainer, kept)
         present += kept
     users_release = next((callback for callback in present if isinstance(callback, GradientRelease)), None)
     monitors = bool(config.grad_norms)
@@ -47,7 +44,7 @@ def add_late(config: Config, trainer: Trainer, module: LightningModule) -> None:
     # Checkpoint callbacks stay last, as Lightning orders them.
     last = trainer.checkpoint_callbacks
     first = [other for other in callbacks_of(trainer) if other not in last]
-    trainer.callbacks = [*first, *callbacks, *last]  # type: ignore[attr-defined]
+    set_callbacks(trainer, [*first, *callbacks, *last])
     for callback in callbacks:
         vars(callback).update(log=module.log, log_dict=module.log_dict)
         callback.setup(trainer, module, "fit")

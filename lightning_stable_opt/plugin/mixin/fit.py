@@ -17,7 +17,7 @@ from lightning_stable_opt.config.build import build_groups, build_optimizer, bui
 from lightning_stable_opt.config.errors import MissingSourceError
 from lightning_stable_opt.config.schema import ClassSchedule, Config
 from lightning_stable_opt.config.substitution import substitute
-from lightning_stable_opt.optim.parameters import name_parameters
+from lightning_stable_opt.optim.update import name_parameters
 from lightning_stable_opt.plugin.compat import attached_trainer
 from lightning_stable_opt.plugin.mixin import callbacks, record
 from lightning_stable_opt.plugin.mixin.resume import Built, Resume

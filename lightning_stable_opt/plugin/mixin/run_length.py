@@ -5,7 +5,7 @@ import math
 from lightning.pytorch import Trainer
 
 from lightning_stable_opt.config.schema import NamedSchedule, RunLength, Schedule
-from lightning_stable_opt.plugin.mixin.callbacks import callbacks_of
+from lightning_stable_opt.plugin.compat import callbacks_of
 
 
 def describe_run(trainer: Trainer | None, schedule: Schedule | None) -> RunLength:

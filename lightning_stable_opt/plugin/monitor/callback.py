@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 from lightning_stable_opt.optim import checks
 from lightning_stable_opt.optim.stableadamw import SPIKE_RMS
 from lightning_stable_opt.plugin import strategies
-from lightning_stable_opt.plugin.compat import Callback
+from lightning_stable_opt.plugin.compat import Callback, callbacks_of
 from lightning_stable_opt.plugin.monitor.recorder import Recorder
 
 
@@ -53,7 +53,7 @@ class GradNormMonitor(Callback):
         if stage != "fit":
             return
         strategies.refuse_unsupported(trainer)
-        prefixes = [each._prefix for each in trainer.callbacks if isinstance(each, GradNormMonitor)]
+        prefixes = [each._prefix for each in callbacks_of(trainer) if isinstance(each, GradNormMonitor)]
         if prefixes.count(self._prefix) > 1:
             raise ValueError(f"Two GradNormMonitor callbacks have the prefix {self._prefix!r}. Keep one.")
 

@@ -79,7 +79,9 @@ class Watch:
         **kwargs: object,
     ) -> None:
         if clip_val > 0:
-            self._measure_early(optimizer.optimizer if isinstance(optimizer, _PROXIES) else optimizer)
+            self._measure_early(
+                getattr(optimizer, "optimizer", optimizer) if isinstance(optimizer, _PROXIES) else optimizer
+            )
         original(optimizer, clip_val, *args, **kwargs)
 
     def _measure_early(self, optimizer: Optimizer) -> None:

@@ -68,7 +68,7 @@ class Recorder:
         self.watch.close()
         self._digest()
         self._alerts.flush()
-        if self._unwritten_step is not None and self._trainer.log_every_n_steps:
+        if self._unwritten_step is not None and self._trainer.log_every_n_steps:  # type: ignore[attr-defined]
             # The last steps matter most where they are what ended the run.
             values = {f"{self._prefix}/{k}": v.item() for k, v in self._aggregates.values().items()}
             compat.log_now(self._trainer, values, self._unwritten_step)

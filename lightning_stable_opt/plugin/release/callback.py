@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from lightning_stable_opt.optim import checks
 from lightning_stable_opt.plugin import sharded_resume, strategies, user_hooks
-from lightning_stable_opt.plugin.compat import Callback
+from lightning_stable_opt.plugin.compat import Callback, callbacks_of, set_callbacks
 from lightning_stable_opt.plugin.monitor.callback import GradNormMonitor
 from lightning_stable_opt.plugin.release.deferral import Options
 from lightning_stable_opt.plugin.release.session import Session, marking
@@ -74,15 +74,15 @@ class GradientRelease(Callback):
         if stage != "fit":
             return
         strategies.refuse_unsupported(trainer)
-        if sum(isinstance(callback, GradientRelease) for callback in trainer.callbacks) > 1:
+        if sum(isinstance(callback, GradientRelease) for callback in callbacks_of(trainer)) > 1:
             raise ValueError("The Trainer has more than one GradientRelease callback. Keep one.")
         sharded_resume.mend_resume(trainer)
         self._close(trainer)
         self._session = Session(trainer, self._options, owner=self)
-        if self._log_norms and not any(isinstance(each, GradNormMonitor) for each in trainer.callbacks):
-            # Ahead of the callbacks that may monitor the norms. A new list, as Lightning is walking this one.
+        if self._log_norms and not any(isinstance(each, GradNormMonitor) for each in callbacks_of(trainer)):
+            # Ahead of the callbacks that may monitor the norms.
             self._monitor = GradNormMonitor()
-            trainer.callbacks = [self._monitor, *trainer.callbacks]
+            set_callbacks(trainer, [self._monitor, *callbacks_of(trainer)])
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._session is not None:
@@ -114,5 +114,5 @@ class GradientRelease(Callback):
         if self._session is not None:
             self._last_status = self.status
             self._session.close()
-        trainer.callbacks = [callback for callback in trainer.callbacks if callback is not self._monitor]
+        set_callbacks(trainer, [each for each in callbacks_of(trainer) if each is not self._monitor])
         self._session = self._monitor = None

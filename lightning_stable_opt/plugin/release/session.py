@@ -167,7 +167,7 @@ class Session:
         norm = None
         if situation.needs_two_passes:
             clipping, norm = self._measure(situation, loss, new_collector, clipping or Clipping())
-        if self._owner in self._trainer.callbacks:  # else no batch end would hand the interrupt on
+        if self._owner in compat.callbacks_of(self._trainer):  # else no batch end would hand the interrupt on
             self.interrupts.begin()
         update = stepper.begin_update(clipping, moments_only=not last)
         if self._overflowed:
@@ -234,6 +234,6 @@ class Session:
     def _highest(self, cause: int) -> int:
         """Ranks that disagreed would run different collectives, so they decide together."""
         strategy = self._trainer.strategy
-        if strategy.world_size == 1 or not strategies.is_supported(strategy):
+        if self._trainer.world_size == 1 or not strategies.is_supported(strategy):
             return cause
         return ddp.largest([cause], None, strategy.root_device)[0]
