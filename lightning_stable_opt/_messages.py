@@ -3,6 +3,7 @@
 import logging
 import sys
 import warnings
+from collections.abc import Callable
 
 import torch.distributed as dist
 
@@ -14,8 +15,8 @@ def _is_first_rank() -> bool:
     return not (dist.is_available() and dist.is_initialized()) or dist.get_rank() == 0
 
 
-def qualified_name(target: type) -> str:
-    """The import path of a class."""
+def qualified_name(target: Callable[..., object]) -> str:
+    """The import path of a class or function."""
     return f"{target.__module__}.{target.__qualname__}"
 
 

@@ -47,7 +47,7 @@ def update(
 ) -> Lanes:
     direction = trust * (g + weight_decay * w)
     if momentum_buffer is not None:
-        buffer = keep * momentum_buffer.load() + take * direction
+        buffer = take * direction + keep * momentum_buffer.load()
         momentum_buffer.store(buffer)
         direction = nesterov * direction + of_buffer * buffer
     return minus_lr * direction
