@@ -57,7 +57,7 @@ class NumbaBackend(Backend):
             try:
                 return self._blank_rows.pop()
             except IndexError:
-                self._blank_rows += _zeros(128).split(1)
+                self._blank_rows += _zeros(128).unsqueeze(1).unbind()
 
     def _run(self, passes: int, batch: Batch, stats: Tensor) -> Tensor:
         numbers, starts = batch.packed_scalars("d")
