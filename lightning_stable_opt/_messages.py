@@ -1,4 +1,4 @@
-"""How the package speaks: warnings for what needs action, log lines for facts. Rank 0 alone does."""
+"""How the package speaks: warnings for what needs action, log lines for facts. Mostly rank 0 does."""
 
 import logging
 import sys
@@ -20,9 +20,9 @@ def qualified_name(target: Callable[..., object]) -> str:
     return f"{target.__module__}.{target.__qualname__}"
 
 
-def warn(message: str) -> None:
+def warn(message: str, on_any_rank: bool = False) -> None:
     """Issue a `UserWarning`. The caller sees to it that a message is not repeated on every step."""
-    if _is_first_rank():
+    if on_any_rank or _is_first_rank():
         warnings.warn(message, UserWarning, stacklevel=2)
 
 

@@ -19,7 +19,7 @@ _MOVED = {
     "plugin.gradient_release.GradientRelease": "plugin.release.callback.GradientRelease",
     "plugin.mixin.OptimizerConfigMixin": "plugin.mixin.module.OptimizerConfigMixin",
     "plugin.monitor.GradNormMonitor": "plugin.monitor.callback.GradNormMonitor",
-    "plugin.releasing.deferral.Options": "plugin.release.deferral.Options",
+    "plugin.releasing.deferral.Options": "plugin.release.situation.Options",
     "plugin.releasing.status.ReleaseStatus": "plugin.release.status.ReleaseStatus",
     "release.handle.register_gradient_release": "backward.handle.register_gradient_release",
 }

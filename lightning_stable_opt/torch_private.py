@@ -1,6 +1,8 @@
 """Every private name of torch that the package uses. `test_torch_private` fails clearly if one changes."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from datetime import timedelta
 from functools import lru_cache
 from typing import ParamSpec, TypeVar
 
@@ -9,12 +11,23 @@ from torch import Tensor
 from torch.autograd.graph import Node
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 # What torch.compile and activation checkpointing insert into the names of the modules that they wrap.
 WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
+
+# The attributes behind `.grad`, which no property on a subclass can hide.
+GRADIENT_ATTRIBUTES = {name: vars(torch._C.TensorBase)[name] for name in ("grad", "_grad")}
+# An optimizer's attributes that hold its hooks.
+HOOK_TABLES = tuple(
+    f"_optimizer_{event}_{when}_hooks"
+    for event in ("step", "state_dict", "load_state_dict")
+    for when in ("pre", "post")
+)
 
 _TensorGuards = getattr(torch._C._dynamo.guards, "TensorGuards", None)
 
@@ -67,13 +80,15 @@ def creation_number(node: Node) -> int:
     return node._sequence_nr()
 
 
-def saved_tensors(node: Node) -> Iterator[Tensor]:
-    """In raw form, since unpacking would make a checkpointed block recompute. Empty before torch 2.10."""
+def saved_tensors(node: Node) -> Iterator[Tensor | None]:
+    """None for one that a hook has packed, as checkpointing does, and for all before torch 2.10."""
     kind: type = type(node)
     for name in _saved_names(kind):
         value = getattr(node, name)
         for each in value if isinstance(value, tuple) else (value,):
-            if isinstance(data := getattr(each, "data", None), Tensor):
+            if each is not None and getattr(each, "unpack_hook", True) is not None:
+                yield None
+            elif isinstance(data := getattr(each, "data", None), Tensor):
                 yield data
 
 
@@ -93,9 +108,28 @@ def call_after_backward(callback: Callable[[], None]) -> None:
 
 def step_hooks(optimizer: Optimizer) -> dict[str, list[Callable[..., object]]]:
     return {
-        "step_pre_hook": list(optimizer._optimizer_step_pre_hooks.values()),
-        "step_post_hook": list(optimizer._optimizer_step_post_hooks.values()),
+        "step_pre_hook": [
+            *_global_optimizer_pre_hooks.values(),
+            *optimizer._optimizer_step_pre_hooks.values(),
+        ],
+        "step_post_hook": [
+            *optimizer._optimizer_step_post_hooks.values(),
+            *_global_optimizer_post_hooks.values(),
+        ],
     }
+
+
+def step_without_hooks(optimizer: Optimizer) -> None:
+    """The class's own `step`. Its hooks and a scheduler's wrapper are for the step of the whole model."""
+    step, hooks = (
+        type(optimizer).step,
+        (optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks),
+    )
+    optimizer._optimizer_step_pre_hooks = optimizer._optimizer_step_post_hooks = {}  # type: ignore[assignment]
+    try:
+        (step.__wrapped__ if getattr(step, "hooked", False) else step)(optimizer)  # type: ignore[attr-defined]
+    finally:
+        optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks = hooks
 
 
 def note_step_for_schedulers(optimizer: Optimizer) -> None:
@@ -110,3 +144,58 @@ def unscales_in_its_step(optimizer: Optimizer) -> bool:
 
 def reduces_in_its_own_way(wrapper: DistributedDataParallel) -> bool:
     return bool(wrapper._comm_hooks or wrapper._delay_all_reduce_params)
+
+
+def backward_hooks(model: torch.nn.Module) -> Iterator[Callable[..., object]]:
+    """Those that are registered on a model's modules and parameters."""
+    for module in model.modules():
+        for hook in (*module._backward_pre_hooks.values(), *module._backward_hooks.values()):
+            yield getattr(hook, "hook", hook)
+    for param in model.parameters():
+        yield from (param._backward_hooks or {}).values()
+
+
+def members_of(module: torch.nn.Module) -> list[dict]:
+    """The dictionaries that hold a module's attributes."""
+    return [vars(module), module._buffers, module._parameters, module._modules]
+
+
+def version_of(tensor: Tensor) -> int:
+    return tensor._version
+
+
+@contextmanager
+def versions_kept(tensors: Iterable[Tensor]) -> Iterator[None]:
+    """Hide writes to these tensors from autograd."""
+    with ExitStack() as stack:
+        for tensor in tensors:
+            stack.enter_context(torch.autograd._unsafe_preserve_version_counter(tensor))
+        yield
+
+
+class OperatorObserver(TorchDispatchMode):
+    """While it is entered, `observe` gets each operator's arguments before the operator runs."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, observe: Callable[[list[object]], None]) -> None:
+        super().__init__()
+        self._observe = observe
+
+    def __torch_dispatch__(
+        self, func: Callable[..., object], types: object, args: tuple = (), kwargs: dict | None = None
+    ) -> object:
+        if not getattr(func, "is_view", False):
+            given = [*args, *(kwargs or {}).values()]
+            self._observe(
+                [each for item in given for each in (item if isinstance(item, list | tuple) else [item])]
+            )
+        return func(*args, **(kwargs or {}))
+
+
+def unobserved() -> AbstractContextManager[object]:
+    return _disable_current_modes()
+
+
+def timeout_of(group: "torch.distributed.ProcessGroup", device: torch.device) -> timedelta | None:
+    return getattr(getattr(group._get_backend(device), "options", None), "_timeout", None)

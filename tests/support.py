@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -11,12 +12,44 @@ from lightning_stable_opt import LARS, StableAdamW
 
 ROOT = Path(__file__).parent.parent
 SHAPES = [(37, 19), (19,), (3, 4, 2, 2), (), (4200,)]
+# Reads `.grad` unseen by the callback, which would defer for code that uses gradients.
+peek = torch.Tensor.grad.__get__
 
 OPTIMIZERS = {
     "stableadamw": lambda params, **options: StableAdamW(params, **{"lr": 0.02} | options),
     "lars": lambda params, **options: LARS(
         params, **{"lr": 0.5, "momentum": 0.9, "weight_decay": 0.01, "trust_coeff": 0.02} | options
     ),
+}
+
+
+def _muon(params):
+    """It takes matrices only, so the rest are frozen."""
+    params = [param.requires_grad_(param.ndim == 2) for param in params]
+    return torch.optim.Muon([param for param in params if param.requires_grad], lr=0.02)
+
+
+TORCH_OPTIMIZERS = {
+    **{
+        name: partial(getattr(torch.optim, name), lr=1.0 if name == "Adadelta" else 0.02)
+        for name in [
+            "SGD",
+            "Adam",
+            "Adamax",
+            "NAdam",
+            "RAdam",
+            "Adagrad",
+            "Adadelta",
+            "RMSprop",
+            "Rprop",
+            "ASGD",
+            "Adafactor",
+        ]
+    },
+    "SGD, Nesterov": partial(torch.optim.SGD, lr=0.02, momentum=0.9, nesterov=True, foreach=True),
+    "AdamW, fused": partial(torch.optim.AdamW, lr=0.02, fused=True),
+    "AdamW, foreach": partial(torch.optim.AdamW, lr=0.02, foreach=True, amsgrad=True),
+    **({"Muon": _muon} if hasattr(torch.optim, "Muon") else {}),
 }
 
 

@@ -53,7 +53,7 @@ def test_says_what_it_assumes(file, capsys):
         (["scheduler=null"], "every step 2 (default)"),
         (["scheduler={name: StepLR, step_size: 50}"], "epoch 49 2 (default) 1 (tête) epoch 74 0.2 (default)"),
         (["scheduler={name: ReduceLROnPlateau, monitor: val}"], "then it depends on val"),
-        (["optimizer={class_path: SGD}", "gradient_release=true"], "equals torch.optim.SGD"),
+        (["optimizer={class_path: SGD}", "gradient_release=true"], "optimizer: SGD"),
     ],
 )
 def test_other_kinds(file, capsys, overrides, expected):

@@ -72,11 +72,13 @@ def test_no_other_file_uses_a_private_name_of_torchs_or_of_an_optimizers():
     package = ROOT / "lightning_stable_opt"
     trees = {path.relative_to(package): ast.parse(path.read_text("utf-8")) for path in package.rglob("*.py")}
     allowed = {
+        "_getframe",
         "_replace",
         "_fields",
         "_make",
         "_asdict",
         "_get_parent",
+        "_get_parent_container",
         "_key",
     }  # the last two are OmegaConf's
     defined = {}

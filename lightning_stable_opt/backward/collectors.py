@@ -1,7 +1,7 @@
 """Taking gradients off parameters as autograd finishes them, and handing them on."""
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Set
 from typing import Protocol
 
 import torch
@@ -12,7 +12,7 @@ from torch.utils.hooks import RemovableHandle
 from lightning_stable_opt.optim import checks, shards
 from lightning_stable_opt.optim.parameters import parameters_in
 from lightning_stable_opt.optim.update import Stepper
-from lightning_stable_opt.torch_private import local_shard
+from lightning_stable_opt.torch_private import local_shard, versions_kept
 
 Sink = Callable[[list[Tensor], list[Tensor]], None]  # takes parameters and their gradients
 
@@ -79,12 +79,28 @@ def attach(params: Iterable[Tensor], receive: Callable[[Tensor], None]) -> list[
     return [param.register_post_accumulate_grad_hook(hook) for param in params if param.requires_grad]
 
 
+def hiding_writes(sink: Sink, shared: Set[int]) -> Sink:
+    """For parameters that share a version with others, which autograd would take to be changed as well."""
+
+    def hidden(params: list[Tensor], grads: list[Tensor]) -> None:
+        with versions_kept(param for param in params if id(param) in shared):
+            sink(params, grads)
+
+    return hidden if shared else sink
+
+
+def sparse_embedding(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> Tensor | None:
+    """A trained weight whose gradient will be sparse."""
+    trained = {id(param) for param in parameters_in(optimizer) if param.requires_grad}
+    embeddings = (
+        each for each in model.modules() if isinstance(each, torch.nn.Embedding | torch.nn.EmbeddingBag)
+    )
+    return next((each.weight for each in embeddings if each.sparse and id(each.weight) in trained), None)
+
+
 def prepare(model: torch.nn.Module, optimizer: torch.optim.Optimizer, stepper: Stepper) -> None:
     """Refuse now what would otherwise fail halfway through a backward, with some weights already stepped."""
     stepper.names.add(model.named_parameters())
-    trained = {id(param) for param in parameters_in(optimizer) if param.requires_grad}
-    for module in model.modules():
-        embedding = isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag)
-        if embedding and module.sparse and id(module.weight) in trained:
-            raise checks.sparse_gradient(stepper.names.describe(module.weight))  # type: ignore[arg-type]
+    if not stepper.takes_sparse and (weight := sparse_embedding(model, optimizer)) is not None:
+        raise checks.sparse_gradient(stepper.names.describe(weight))
     stepper.awaits_hooks = False

@@ -1,7 +1,8 @@
 """Data parallelism without DistributedDataParallel, whose buckets are a lasting copy of every gradient."""
 
+import weakref
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,15 +12,19 @@ from torch import Tensor
 from lightning_stable_opt.backward.collectors import Sink
 from lightning_stable_opt.kernels.layout import is_dense
 from lightning_stable_opt.optim import checks
+from lightning_stable_opt.torch_private import timeout_of
 
 BUCKET_BYTES = 4 * 2**20
 _IN_FLIGHT = 2
 _ALIGNMENT = 8  # elements; keeps every gradient in a bucket on a 16-byte boundary
+_LAST = 2**40
+_own_groups: "weakref.WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup]" = weakref.WeakKeyDictionary()
 
 
 class Order(NamedTuple):
     buckets: list[list[Tensor]]  # the same on every rank
     absent: set[int]  # ids of the parameters that only other ranks use, so that this one need not wait
+    may_wait: bool = True  # whether a rank may stop in mid-backward for a bucket that others have yet to send
 
 
 def largest(values: list[int], group: dist.ProcessGroup | None, device: torch.device) -> list[int]:
@@ -30,27 +35,47 @@ def largest(values: list[int], group: dist.ProcessGroup | None, device: torch.de
 
 
 def agree(
-    cause: int,
+    flags: list[int],
     params: Sequence[Tensor],
-    arrivals: Sequence[Tensor],
-    group: dist.ProcessGroup | None,
+    group: dist.ProcessGroup,
     device: torch.device,
-) -> tuple[int, Order]:
-    """In one collective, find the highest `cause` of a deferral, and the order in which to average gradients.
+    arrivals: Sequence[Tensor] = (),
+    held: Container[int] = (),
+    runs_own_code: bool = False,
+) -> tuple[list[int], Order]:
+    """In one collective, find which `flags` any rank has set, and the order in which to average gradients.
 
     Ranks that reduced in their own order of arrival would mix up gradients. A parameter's place is its
-    latest on any rank; those that no rank's graph reaches go last, where they hold nothing up. The order
-    depends on nothing but this step's graphs, so a resumed run adds in the same order.
+    latest on any rank; those that a rank holds, or that no rank's graph reaches, go last, where they hold
+    nothing up. The order depends on nothing but this step's graphs, so a resumed run adds in the same order.
     """
     places = {id(param): place for place, param in enumerate(arrivals, start=2)}
-    mine = [places.get(id(p), int(p.requires_grad or p.grad is not None)) for p in params]
-    cause, *latest = largest([cause, *mine], group, device)
+    mine = [
+        _LAST if id(p) in held else places.get(id(p), int(p.requires_grad or p.grad is not None))
+        for p in params
+    ]
+    signature = hash(tuple(mine)) % 2**62
+    agreed = largest([runs_own_code, signature, -signature, *flags, *mine], group, device)
+    (own_code, highest, minus_lowest), latest = agreed[:3], agreed[3 + len(flags) :]
     reached = sorted((place, index) for index, place in enumerate(latest) if place > 1)
     order = [params[index] for _, index in reached] + [
         p for p, at in zip(params, latest, strict=True) if at == 1
     ]
     absent = {id(params[index]) for _, index in reached if mine[index] <= 1 and params[index].grad is None}
-    return cause, Order(_buckets(order), absent)
+    # Where graphs differ, the rank that we would wait for may itself wait in a collective of the user's.
+    may_wait = highest == -minus_lowest or not own_code
+    return agreed[3 : 3 + len(flags)], Order(_buckets(order), absent, may_wait)
+
+
+def own_group(parent: dist.ProcessGroup, device: torch.device) -> dist.ProcessGroup:
+    """A group of the same ranks, so that a user's collectives in backward cannot pair up with ours."""
+    if parent not in _own_groups:
+        ranks, timeout = dist.get_process_group_ranks(parent), timeout_of(parent, device)
+        whole = len(ranks) == dist.get_world_size()
+        _own_groups[parent] = dist.new_group(
+            ranks, timeout, dist.get_backend(parent), use_local_synchronization=not whole
+        )
+    return _own_groups[parent]
 
 
 def _buckets(order: Iterable[Tensor]) -> list[list[Tensor]]:
@@ -83,6 +108,7 @@ class Reducer:
     def __init__(self, order: Order, group: dist.ProcessGroup | None, sink: Sink) -> None:
         self._buckets = deque(order.buckets)
         self._absent = order.absent
+        self._may_wait = order.may_wait
         self._unsent = {id(param) for bucket in order.buckets for param in bucket}
         self._group = group
         self._sink = sink
@@ -108,6 +134,7 @@ class Reducer:
             self._send()
 
     def finish(self) -> None:
+        self._may_wait = True
         while self._buckets:
             self._send()
         while self._under_way:
@@ -122,7 +149,9 @@ class Reducer:
 
     @torch.no_grad()
     def _send(self) -> None:
-        if len(self._under_way) == _IN_FLIGHT:
+        while len(self._under_way) >= _IN_FLIGHT and (
+            self._may_wait or self._under_way[0].work.is_completed()
+        ):
             self._receive()
         params, self._ready = self._buckets.popleft(), 0
         lengths = [-(-param.numel() // _ALIGNMENT) * _ALIGNMENT for param in params]
@@ -133,6 +162,8 @@ class Reducer:
         grads, complete = [], True
         for index, (param, stretch) in enumerate(zip(params, stretches, strict=True)):
             view = stretch[: param.numel()]
+            if len(view) < len(stretch):
+                stretch[len(view) :].zero_()  # NCCL's check for NaN reads the padding too
             view = view.as_strided(param.shape, param.stride()) if is_dense(param) else view.view(param.shape)
             grads.append(view)
             self._unsent.remove(id(param))

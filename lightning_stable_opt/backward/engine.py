@@ -1,25 +1,40 @@
 """One backward whose gradients go to a collector as they appear."""
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import contextmanager
 
 from torch import Tensor
 
-from lightning_stable_opt.backward import collectors
+from lightning_stable_opt.backward.collectors import Collector, attach, gradient_bytes
+
+
+@contextmanager
+def hooked(params: Sequence[Tensor], receive: Callable[[Tensor], None]) -> Iterator[None]:
+    """The hooks exist for this block alone.
+
+    So no other backward can train the model, new and unfrozen parameters need no care, and an error leaves
+    nothing behind.
+    """
+    handles = attach(params, receive)
+    try:
+        yield
+    finally:
+        for handle in handles:
+            handle.remove()
 
 
 def collect(
     backward: Callable[[], None],
     params: Sequence[Tensor],
-    collector: collectors.Collector,
-    held: Container[int],
+    collector: Collector,
+    held: Container[int] = (),
+    on_complete: Callable[[Tensor], None] = lambda param: None,
 ) -> int:
     """Run `backward`, leave no gradient on `params`, and return the peak of live gradient bytes.
 
-    The hooks exist for this call alone. So no other backward can train the model, new and unfrozen
-    parameters need no care, and an error leaves nothing behind. The parameters whose ids are `held`
-    keep their gradients until backward ends.
+    The parameters whose ids are `held` keep their gradients until backward ends.
     """
-    sizes = {id(param): collectors.gradient_bytes(param) for param in params}
+    sizes = {id(param): gradient_bytes(param) for param in params}
     accumulated = {id(param): sizes[id(param)] for param in params if param.grad is not None}
     on_params = peak = sum(accumulated.values())
 
@@ -28,21 +43,18 @@ def collect(
         size = sizes[id(param)]
         on_params += size - accumulated.pop(id(param), 0)
         peak = max(peak, on_params + collector.held_bytes)
+        on_complete(param)
         if id(param) not in held:
             on_params -= size
             collector.add(param)
 
-    handles = collectors.attach(params, receive)
-    try:
+    with hooked(params, receive):
         backward()
-    finally:
-        for handle in handles:
-            handle.remove()
     drain(params, collector)
     return peak
 
 
-def drain(params: Sequence[Tensor], collector: collectors.Collector) -> None:
+def drain(params: Sequence[Tensor], collector: Collector) -> None:
     """Hand over the gradients that no hook announced, such as those of earlier micro-batches."""
     for param in params:
         if param.grad is not None:

@@ -12,10 +12,11 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from lightning_stable_opt import torch_private
-from lightning_stable_opt._messages import qualified_name
-from lightning_stable_opt.backward import collectors
-from lightning_stable_opt.optim.parameters import parameters_in
-from lightning_stable_opt.optim.update import Stepper, stepper_of
+from lightning_stable_opt._messages import qualified_name, warn
+from lightning_stable_opt.backward import aliasing, collectors
+from lightning_stable_opt.optim import adapter
+from lightning_stable_opt.optim.parameters import parameters_in, unwrapped
+from lightning_stable_opt.optim.update import Stepper
 
 _handles: "weakref.WeakSet[ReleaseHandle]" = weakref.WeakSet()
 
@@ -23,6 +24,7 @@ _handles: "weakref.WeakSet[ReleaseHandle]" = weakref.WeakSet()
 def register_gradient_release(model: torch.nn.Module, optimizer: Optimizer) -> "ReleaseHandle":
     """Make every backward step each of `optimizer`'s parameters, and free its gradient, as soon as it can.
 
+    The optimizer may be ours, torch's, or any other that gives the same result one tensor at a time.
     Calling `optimizer.step()` afterwards is harmless, and steps parameters that were frozen or absent at
     registration. Accumulation, clipping and gradient scaling need the `GradientRelease` callback.
 
@@ -43,10 +45,9 @@ def register_gradient_release(model: torch.nn.Module, optimizer: Optimizer) -> "
             "register_gradient_release would step on scaled gradients under 16-mixed precision. Use "
             "bf16-mixed, or a Trainer with GradientRelease(two_pass=True)."
         )
-    optimizer = getattr(optimizer, "optimizer", optimizer)
-    if (stepper := stepper_of(optimizer)) is None:
-        kind = qualified_name(type(optimizer))
-        raise TypeError(f"Gradient release needs StableAdamW or LARS from this package, got {kind}")
+    optimizer = unwrapped(optimizer)
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"Gradient release needs a torch optimizer, got {qualified_name(type(optimizer))}")
     if is_registered(optimizer):
         raise ValueError(
             "Gradient release is already registered for this optimizer. Remove that handle first."
@@ -54,8 +55,19 @@ def register_gradient_release(model: torch.nn.Module, optimizer: Optimizer) -> "
     if not set(model.parameters()) & set(parameters_in(optimizer)):
         raise ValueError("The optimizer holds none of this model's parameters. Build it from this model.")
     _refuse_replicas(optimizer)
+    stepper = adapter.adapt(optimizer, in_trainer=False)
+    if stepper.obstacle:
+        adapter.restore(optimizer)
+        raise TypeError(
+            f"Gradient release is not possible: {qualified_name(type(optimizer))} {stepper.obstacle}."
+        )
     collectors.prepare(model, optimizer, stepper)
-    return ReleaseHandle(optimizer, stepper)
+    if aliasing.Extents(parameters_in(optimizer)).overlap():
+        warn(
+            "Two parameters share memory, so under gradient release stepping one changes the other's gradient. "
+            "Tie them as one parameter (b.weight = a.weight), not through .data."
+        )
+    return ReleaseHandle(optimizer, stepper, aliasing.sharing_a_version(model))
 
 
 def is_registered(optimizer: Optimizer) -> bool:
@@ -65,7 +77,8 @@ def is_registered(optimizer: Optimizer) -> bool:
 class ReleaseHandle:
     """The hooks of one `register_gradient_release`."""
 
-    def __init__(self, optimizer: Optimizer, stepper: Stepper) -> None:
+    def __init__(self, optimizer: Optimizer, stepper: Stepper, sharing_a_version: set[int]) -> None:
+        self._sharing_a_version = sharing_a_version
         self._optimizer = optimizer
         self._stepper = stepper
         self._bundler = collectors.Bundler(stepper.latest.step)
@@ -80,6 +93,7 @@ class ReleaseHandle:
         for hook in self._hooks:
             hook.remove()
         self._stepper.latest.abort()
+        adapter.restore(self._optimizer)
         _handles.discard(self)
 
     def __enter__(self) -> "ReleaseHandle":
@@ -97,7 +111,9 @@ class ReleaseHandle:
         if not self._checked_replicas:
             _refuse_replicas(self._optimizer)  # the model may have been wrapped since registration
             self._checked_replicas = True
-        self._bundler = collectors.Bundler(self._stepper.begin_update().step)
+        self._bundler = collectors.Bundler(
+            collectors.hiding_writes(self._stepper.begin_update().step, self._sharing_a_version)
+        )
         end = _EndOfBackward(self._end)
         self._backward = weakref.ref(end)
         end.queue()

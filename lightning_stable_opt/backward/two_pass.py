@@ -1,14 +1,17 @@
 """The first of two backwards: it finds the global norm, and any overflow, while keeping no gradient."""
 
 import math
-from collections.abc import Callable, Sequence
+import random
+from collections.abc import Callable, Container, Iterable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.parameter import is_lazy
 
+from lightning_stable_opt.backward import engine
+from lightning_stable_opt.backward.collectors import Bundler
 from lightning_stable_opt.kernels.layout import is_dense
-from lightning_stable_opt.torch_private import norms_of
+from lightning_stable_opt.torch_private import members_of, norms_of
 
 _LARGEST_BUFFER = 2**20  # elements; larger ones are tables and masks, which a forward only reads
 
@@ -35,6 +38,11 @@ class Measurement:
     def norm(self, params: Sequence[Tensor]) -> Tensor:
         return torch.nn.utils.get_total_norm([self._norms[id(p)] for p in params if id(p) in self._norms])
 
+    def is_norm_of(self, param: Tensor, grad: Tensor) -> bool:
+        # A GPU's atomic additions may come in another order.
+        found, slack = self._norms.get(id(param)), 0 if grad.is_cpu else 1e-2
+        return found is not None and bool(norms_of([grad])[0].isclose(found, slack, 0, equal_nan=True))
+
 
 def clip_factor(norm: Tensor, max_norm: float) -> float:
     """What `clip_grad_norm_` multiplies by."""
@@ -52,29 +60,70 @@ def check_repeated(first: Tensor, second: Tensor) -> None:
         )
 
 
-def snapshot(model: torch.nn.Module, device: torch.device) -> Callable[[], None]:
+def snapshot(
+    model: torch.nn.Module, device: torch.device, generators: Iterable[torch.Generator] = ()
+) -> Callable[[], None]:
     """Return a function that undoes a backward's side effects, so that the second one meets the same world.
 
-    A checkpointed block's extra forward moves buffers, as in batch norm and spectral norm, and a gradient
-    hook may draw random numbers.
+    A checkpointed block's extra forward changes its attributes and buffers, as in batch norm and spectral
+    norm, and a gradient hook may draw random numbers.
     """
-    buffers = [
-        each
-        for each in model.buffers()
-        if not is_lazy(each)
-        and each.layout is torch.strided
-        and each.numel() <= _LARGEST_BUFFER
-        and is_dense(each)
-    ]
-    values = [buffer.clone() for buffer in buffers]
+    tables = [(table, dict(table)) for module in model.modules() for table in members_of(module)[:2]]
+    kept = {id(each): each for _, table in tables for each in table.values() if _may_change(each)}
+    values = [(tensor, tensor.clone()) for tensor in kept.values()]
     accelerator = None if device.type == "cpu" else torch.get_device_module(device)
-    random_states = torch.get_rng_state(), accelerator.get_rng_state(device) if accelerator else None
+    generator_states = [(each, each.get_state()) for each in (torch.default_generator, *generators)]
+    device_state = accelerator.get_rng_state(device) if accelerator else None
+    python_state, numpy_state = random.getstate(), np.random.get_state()
 
     def restore() -> None:
-        for buffer, value in zip(buffers, values, strict=True):
-            buffer.data.copy_(value)  # through .data: the second backward needs the version unchanged
-        torch.set_rng_state(random_states[0])
+        for table, before in tables:
+            table.update(before)
+        for tensor, value in values:
+            tensor.data.copy_(value)  # through .data: the second backward needs the version unchanged
+        for generator, state in generator_states:
+            generator.set_state(state)
         if accelerator is not None:
-            accelerator.set_rng_state(random_states[1], device)
+            accelerator.set_rng_state(device_state, device)
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
 
     return restore
+
+
+def _may_change(value: object) -> bool:
+    return (
+        type(value) is Tensor
+        and value.layout is torch.strided
+        and not (value.requires_grad or value.is_nested or value.is_inference())
+        and value.numel() <= _LARGEST_BUFFER
+        and is_dense(value)
+    )
+
+
+def repeats_exactly(
+    backward: Callable[[], None],
+    params: Sequence[Tensor],
+    undo: Callable[[], None],
+    redo: Callable[[], None],
+    held: Container[int],
+) -> bool:
+    """After a backward that kept its graph, run it again and compare. The first one's gradients stay."""
+    first = [param.grad for param in params]
+    again = Measurement(None)
+    for param in params:
+        param.grad = None
+    undo()
+    try:
+        engine.collect(backward, params, Bundler(again), held)
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError:  # as selective checkpointing does
+        return False
+    finally:
+        redo()
+        for param, grad in zip(params, first, strict=True):
+            param.grad = grad
+    return all(
+        grad is None or again.is_norm_of(param, grad) for param, grad in zip(params, first, strict=True)
+    )

@@ -22,7 +22,6 @@ from lightning_stable_opt.config.schema import (
     RunLength,
     Schedule,
 )
-from lightning_stable_opt.config.substitution import substitute
 
 _ASSUMED_STEPS = 10_000
 _ASSUMED_EPOCH_STEPS = 100
@@ -32,10 +31,8 @@ _MOST_REPLAYED = 100_000
 
 def summarise(config: Config, steps: int | None = None, epoch_steps: int | None = None) -> str:
     """`steps` and `epoch_steps` stand for the Trainer. What is assumed in their place is printed."""
-    chosen, remark = substitute(config) if config.gradient_release else (config.optimizer, None)
+    chosen = config.optimizer
     lines = _optimizer_lines(chosen)
-    if remark:
-        lines.append(f"  {remark}")
     lines += [
         f"scheduler: {_schedule_line(config.scheduler)}",
         f"gradient_release: {_switch(config.gradient_release)}",

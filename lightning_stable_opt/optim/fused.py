@@ -12,7 +12,7 @@ from lightning_stable_opt.kernels import selection
 from lightning_stable_opt.kernels.spec import Algorithm, Clipping, Kind, Slot
 from lightning_stable_opt.optim import checks, state
 from lightning_stable_opt.optim.checks import Checks
-from lightning_stable_opt.optim.parameters import Names
+from lightning_stable_opt.optim.parameters import Names, Places
 from lightning_stable_opt.optim.plan import Planner, Settings, Work
 from lightning_stable_opt.optim.report import Report
 from lightning_stable_opt.optim.update import Phase, Stepper, Update
@@ -29,7 +29,7 @@ class FusedStepper(Stepper):
         self.can_step_moments_only = algorithm.can_step_moments_only
         self._checks = checks.while_running(options)
         self._planner = Planner(_prepare)
-        self._places: dict[int, tuple[int, int]] = {}
+        self._places = Places(self.names)
         self._settings: dict[int, Settings] = {}  # by group, read once for each update
 
     def begin_update(self, clipping: Clipping | None = None, moments_only: bool = False) -> Update:
@@ -39,7 +39,7 @@ class FusedStepper(Stepper):
     def apply(self, params: list[Tensor], grads: list[Tensor], update: Update) -> list[Report]:
         states, work = self._optimizer.state, Work(params, params, grads, [], [], [])
         for param in params:
-            number, place = self.locate(param)
+            number, place = self._places.find(param, self._optimizer.param_groups)
             if number not in self._settings:
                 self._settings[number] = self._read(number, update.moments_only)
             work.states.append(states[param])
@@ -57,7 +57,7 @@ class FusedStepper(Stepper):
             for number, group in enumerate(groups):
                 self._add(work, number, 0, group["params"])
         else:
-            self._add(work, *self.locate(only), [only])
+            self._add(work, *self._places.find(only, groups), [only])
             if not params:
                 return
         update = self.latest if self.latest.can_take(params) else Update(self, Phase.AWAITING_STEP)
@@ -93,24 +93,6 @@ class FusedStepper(Stepper):
             self._algorithm, options | {"lr": 0.0} if moments_only else options, self._optimizer.backend
         )
 
-    def locate(self, param: Tensor) -> tuple[int, int]:
-        """The numbers of `param`'s group and of its place in it. Groups get replaced, so this is checked."""
-        groups = self._optimizer.param_groups
-        try:
-            number, place = found = self._places[id(param)]
-            if groups[number]["params"][place] is param:
-                return found
-        except LookupError:
-            pass
-        self._places = {
-            id(each): (number, place)
-            for number, group in enumerate(groups)
-            for place, each in enumerate(group["params"])
-        }
-        if id(param) not in self._places:
-            raise ValueError(f"This optimizer does not hold {self.names.describe(param)}")
-        return self._places[id(param)]
-
     @torch.no_grad()
     def create_state(self) -> None:
         for number, group in enumerate(self._optimizer.param_groups):
@@ -132,6 +114,18 @@ class FusedStepper(Stepper):
             if param.requires_grad
         }
         return " and ".join(sorted({selection.choose(self._optimizer.backend, kind).name for kind in kinds}))
+
+    def state_to_come(self) -> float:
+        coming = gradients = 0
+        for group in self._optimizer.param_groups:
+            for param in (param for param in group["params"] if param.requires_grad):
+                gradients += param.nbytes
+                if not self._optimizer.state.get(param):
+                    slots = state.slots_for(self._algorithm, group, param.dtype)
+                    coming += param.numel() * sum(
+                        s.encoding.dtype.itemsize for s in slots if s.per == "element"
+                    )
+        return coming / max(gradients, 1)
 
     def ratio_name(self) -> str | None:
         return next(filter(None, map(self._algorithm.ratio_name, self._optimizer.param_groups)), None)

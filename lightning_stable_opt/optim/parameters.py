@@ -5,11 +5,20 @@ from collections.abc import Iterable
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_stable_opt.optim.checks import Group
 from lightning_stable_opt.torch_private import WRAPPER_NAMES
 
 
 def parameters_in(optimizer: Optimizer) -> list[Tensor]:
     return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+def unwrapped(optimizer: Optimizer) -> Optimizer:
+    """The optimizer inside a proxy of Lightning's or Fabric's."""
+    is_proxy = any(
+        base.__name__ in ("LightningOptimizer", "_FabricOptimizer") for base in type(optimizer).__mro__
+    )
+    return optimizer.optimizer if is_proxy else optimizer  # type: ignore[attr-defined]
 
 
 def plain_name(name: str) -> str:
@@ -29,3 +38,27 @@ class Names:
     def describe(self, param: Tensor) -> str:
         name = self._names.get(id(param))
         return f"parameter {name!r}" if name else f"the parameter of shape {tuple(param.shape)}"
+
+
+class Places:
+    """Finds a parameter's group and its place there. Groups get replaced, so each answer is checked."""
+
+    def __init__(self, names: Names) -> None:
+        self._names = names
+        self._places: dict[int, tuple[int, int]] = {}
+
+    def find(self, param: Tensor, groups: list[Group]) -> tuple[int, int]:
+        try:
+            number, place = found = self._places[id(param)]
+            if groups[number]["params"][place] is param:
+                return found
+        except LookupError:
+            pass
+        self._places = {
+            id(each): (number, place)
+            for number, group in enumerate(groups)
+            for place, each in enumerate(group["params"])
+        }
+        if id(param) not in self._places:
+            raise ValueError(f"This optimizer does not hold {self._names.describe(param)}")
+        return self._places[id(param)]

@@ -106,7 +106,7 @@ class StableAdamW(FusedOptimizer):
     def __init__(
         self,
         params: ParamsT,
-        lr: float | torch.Tensor,
+        lr: float | torch.Tensor = 1e-3,
         betas: tuple[float, float] = (0.9, 0.99),
         weight_decay: float = 1e-2,
         eps: float = 1e-6,

@@ -96,6 +96,9 @@ class Stepper(ABC):
     """Steps the parameters of one optimizer as their gradients appear."""
 
     can_step_moments_only = False
+    takes_sparse = False
+    reports_updates = True  # whether reports say more than the gradients' norms
+    obstacle: str | None = None  # why stepping tensors one by one would not give the optimizer's own result
 
     def __init__(self) -> None:
         self.names = Names()
@@ -115,6 +118,10 @@ class Stepper(ABC):
     @abstractmethod
     def backend_name(self) -> str:
         """What does the arithmetic, for the user to read."""
+
+    @abstractmethod
+    def state_to_come(self) -> float:
+        """The bytes of state that the next step will create, for each byte of gradient."""
 
     def ratio_name(self) -> str | None:
         """What the reports' RATIO column holds, as the logs call it."""

@@ -35,6 +35,11 @@ def set_callbacks(trainer: Trainer, callbacks: list[lightning.pytorch.Callback])
     trainer.callbacks = callbacks  # type: ignore[attr-defined]
 
 
+def plain_attributes(callback: lightning.pytorch.Callback) -> dict[str, object]:
+    """Without the module's logging methods, which Lightning attaches and which would bring the model along."""
+    return {name: value for name, value in vars(callback).items() if name not in ("log", "log_dict")}
+
+
 def attached_trainer(module: LightningModule) -> Trainer | None:
     """The module's Trainer, or None where `module.trainer` would raise."""
     return module._trainer

@@ -27,7 +27,22 @@ _MODEL_PARALLEL = both("strategies", "ModelParallelStrategy")
 
 def mend_resume(trainer: Trainer) -> None:
     """For the rest of this fit. Lightning does not say beforehand whether there is a checkpoint."""
-    strategy = trainer.strategy
+    _wrap_loading(trainer.strategy, functools.partial(_load, trainer.strategy))
+
+
+def before_loading(trainer: Trainer, act: Callable[[str | Path], None]) -> None:
+    """Call `act` with the checkpoint's path, if this strategy loads one into optimizers that exist already."""
+
+    def load(
+        original: Callable[..., object], checkpoint_path: str | Path, *args: object, **kwargs: object
+    ) -> object:
+        act(checkpoint_path)
+        return original(checkpoint_path, *args, **kwargs)
+
+    _wrap_loading(trainer.strategy, load)
+
+
+def _wrap_loading(strategy: Strategy, around: Callable[..., object]) -> None:
     if not isinstance(strategy, _MODEL_PARALLEL):
         return
     patches = Patches()
@@ -36,7 +51,7 @@ def mend_resume(trainer: Trainer) -> None:
         patches.remove()
         original()
 
-    patches.wrap(strategy, "load_checkpoint", functools.partial(_load, strategy))
+    patches.wrap(strategy, "load_checkpoint", around)
     patches.wrap(strategy, "teardown", teardown)
 
 

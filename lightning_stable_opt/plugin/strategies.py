@@ -1,7 +1,8 @@
 """Which strategies release works under, and how it takes over from DDP's wrapper."""
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
 from lightning.pytorch import Trainer
@@ -57,33 +58,42 @@ class Unwrapped:
     def __init__(self, trainer: Trainer, patches: Patches) -> None:
         strategy = trainer.strategy
         assert isinstance(strategy.model, DistributedDataParallel)
-        self.group = strategy.model.process_group
+        self.group = ddp.own_group(strategy.model.process_group, strategy.root_device)
         self.had_second_copy = not strategy.model.gradient_as_bucket_view
         self._broadcasts = strategy.model.broadcast_buffers
         self._trainer = trainer
-        self._buffers_due = True
+        self._buffers_due = self._syncs = True
         strategy.model = trainer.lightning_module
         gc.collect()  # the wrapper refers to itself
         patches.wrap(strategy, "training_step", self._forward)
         patches.wrap(strategy, "validation_step", self._forward)
+        patches.wrap(strategy, "block_backward_sync", self._without_sync)
+
+    @contextmanager
+    def _without_sync(self, original: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
+        was, self._syncs = self._syncs, False
+        try:
+            with original():
+                yield
+        finally:
+            self._syncs = was
 
     def _forward(self, step: Callable[..., object], *args: object, **kwargs: object) -> object:
         # The wrapper's rule: buffers are broadcast before the first forward after a synchronised backward.
         if self._buffers_due:
             self.broadcast_buffers()
-        self._buffers_due = torch.is_grad_enabled() and not (
-            self._trainer.training and compat.is_accumulating(self._trainer)
-        )
+        # Under manual optimization Lightning never tells it of one.
+        automatic = self._trainer.lightning_module.automatic_optimization
+        self._buffers_due = torch.is_grad_enabled() and automatic and self._syncs
         return step(*args, **kwargs)
 
     def average_others(self, optimized: list[torch.Tensor]) -> None:
-        """The wrapper also averaged gradients that no optimizer holds, which the user may apply by hand."""
+        """The wrapper also averaged gradients that this backward does not release, and those of no optimizer."""
         held = set(map(id, optimized))
         module = self._trainer.lightning_module
-        if others := [
-            param for param in module.parameters() if param.requires_grad and id(param) not in held
-        ]:
-            _, order = ddp.agree(0, others, [], self.group, self._trainer.strategy.root_device)
+        others = [param for param in module.parameters() if param.requires_grad and id(param) not in held]
+        if others and self._syncs:
+            _, order = ddp.agree([], others, self.group, self._trainer.strategy.root_device)
             engine.drain(others, ddp.Reducer(order, self.group, ddp.put_back))
 
     def broadcast_buffers(self) -> None:

@@ -83,8 +83,8 @@ def test_bad_input(build):
     model = nn.Sequential(nn.Embedding(5, 3, sparse=True), nn.Linear(3, 1))
     with pytest.raises(ValueError, match=r"'0\.weight'.*sparse"):
         register_gradient_release(model, build(model.parameters()))
-    with pytest.raises(TypeError, match="SGD"):
-        register_gradient_release(model, torch.optim.SGD(model.parameters()))
+    with pytest.raises(TypeError, match="LBFGS"):
+        register_gradient_release(model, torch.optim.LBFGS(model.parameters()))
     with pytest.raises(ValueError, match="none of this model's"):
         register_gradient_release(model, build(Net().parameters()))
     optimizer = build(model[1].parameters())

@@ -120,7 +120,8 @@ def test_a_configuration_with_a_scheduler_class():
 
 class Hooked(Module):
     def on_after_backward(self):
-        pass
+        if self.global_step < 0:
+            print(self.body.weight.grad)
 
 
 @pytest.mark.parametrize("name", ["release_new.pkl", "release_used.pkl"])
@@ -133,7 +134,7 @@ def test_gradient_release_keeps_each_argument(name):
         assert release.status.active and release.status.reason is None
         assert not trainer.callback_metrics
     with pytest.raises(RuntimeError, match="strict=True"):
-        fit(Module({"optimizer": {"name": "rmsprop"}}), callbacks=[load(name)])
+        fit(Module({"optimizer": {"name": "lbfgs"}}), callbacks=[load(name)])
 
 
 def test_gradient_release_keeps_its_status():

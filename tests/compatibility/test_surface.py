@@ -44,7 +44,7 @@ FUNCTIONAL_NAMES = {"lars", "stableadamw"}
 
 SIGNATURES = {
     "StableAdamW": """
-        params, lr, betas=(0.9, 0.99), weight_decay=0.01, eps=1e-06, decouple_lr=False, max_lr=None,
+        params, lr=0.001, betas=(0.9, 0.99), weight_decay=0.01, eps=1e-06, decouple_lr=False, max_lr=None,
         kahan_sum=None, return_norms=True, *, update_clipping=True, gradient_release=False, state_dtype=None,
         skip_nonfinite=True, backend='auto'
     """,
@@ -95,6 +95,7 @@ STATUS_FIELDS = {
     "gradient_bytes": 0,
     "saved_bytes": 0,
     "peak_gradient_bytes": 0,
+    "reasons": ("training has not started.",),
 }
 
 NORMS = {"l1_norm", "l2_norm"}

@@ -268,7 +268,8 @@ def test_optimizer_accumulation(value, module_from):
 def test_harmless_hooks(hooks, module_from):
     class Watcher(pl.Callback):
         def on_after_backward(self, trainer, module):
-            pass
+            if trainer.global_step < 0:
+                print(module.body.weight.grad)
 
     module = module_from(rest=f"gradient_release: {{harmless_hooks: {hooks}}}")
     assert status_of(fit(module, callbacks=[Watcher()])).active == bool(hooks)

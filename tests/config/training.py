@@ -6,6 +6,7 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_stable_opt import OptimizerConfigMixin
+from tests.support import peek
 
 DATA = torch.randn(24, 4, generator=torch.Generator().manual_seed(0))
 
@@ -28,7 +29,7 @@ class Regression:
         return loss
 
     def on_train_batch_end(self, *_):
-        self.kept_gradients.add(self.classifier.weight.grad is not None)
+        self.kept_gradients.add(peek(self.classifier.weight) is not None)
 
     def first_rates(self):
         return [rates[0] for rates in self.rates.values()]

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import warnings
+from datetime import timedelta
 from pathlib import Path
 
 import lightning.pytorch as pl
@@ -23,7 +24,7 @@ from lightning_stable_opt import GradientRelease, GradNormMonitor, register_grad
 from lightning_stable_opt.backward import ddp
 from lightning_stable_opt.optim.parameters import parameters_in
 from tests.plugin.harness import L1, L2, QUIET
-from tests.support import OPTIMIZERS
+from tests.support import OPTIMIZERS, TORCH_OPTIMIZERS, peek
 
 
 class Net(pl.LightningModule):
@@ -52,7 +53,17 @@ class Net(pl.LightningModule):
         for number in order:
             layer = self.layers[number]
             x = x.to(layer.weight.dtype)
-            if self.quirk == "reentrant on one rank" and rank == 1 and index == 2 and number == 4:
+            if self.quirk == "late read on one rank" and rank == 0 and number in (0, 7):
+                x = (
+                    x
+                    if number
+                    else x + nn.functional.linear(self.layers[0](x), self.layers[7].weight.data).tanh()
+                )
+            elif self.quirk == "a branch and a gather" and number in (4, 5, 6):
+                if number == 4:
+                    start, x = x, self.all_gather(x, sync_grads=True).mean(0)
+                x = x if rank else x + layer(start).tanh()
+            elif self.quirk == "reentrant on one rank" and rank == 1 and index == 2 and number == 4:
                 x = x + checkpoint(layer, x, use_reentrant=True).tanh()
             else:
                 x = x + layer(x).tanh()
@@ -80,9 +91,29 @@ class Net(pl.LightningModule):
         by_hand = self.layers[0].bias if self.quirk == "by hand" else None
         params = [param for param in self.parameters() if param.requires_grad and param is not by_hand]
         options = {"eps": 1e-4} if self.optimizer_name == "stableadamw" else {}
-        optimizer = OPTIMIZERS[self.optimizer_name](params, **options)
+        optimizer = (OPTIMIZERS | TORCH_OPTIMIZERS)[self.optimizer_name](params, **options)
         scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+
+class ManualNet(Net):
+    """Ahead of the marked backward there may be an unmarked one, and one that is not averaged."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        optimizer = self.optimizers()
+        optimizer.zero_grad()
+        if batch_idx % 2:
+            self.manual_backward(self.loss(20 + batch_idx, self.global_rank))
+        if batch_idx % 3:
+            with self.trainer.strategy.block_backward_sync():
+                self.manual_backward(self.loss(40 + batch_idx, self.global_rank))
+        with GradientRelease.releasing(optimizer):
+            self.manual_backward(self.loss(batch_idx, self.global_rank))
+        optimizer.step()
 
 
 class Unfreeze(BaseFinetuning):
@@ -96,7 +127,7 @@ class Unfreeze(BaseFinetuning):
 
 class Reader(pl.Callback):
     def on_after_backward(self, trainer, module):
-        pass
+        self.seen = module.layers[0].weight.grad
 
 
 class Record(pl.Callback):
@@ -112,7 +143,7 @@ class Record(pl.Callback):
         if trainer.global_step != self.step:
             self.step = trainer.global_step
             self.norms.append([float(trainer.callback_metrics[key]) for key in (L1, L2)])
-            self.freed.append(all(p.grad is None for p in parameters_in(trainer.optimizers[0])))
+            self.freed.append(all(peek(p) is None for p in parameters_in(trainer.optimizers[0])))
 
     def on_train_end(self, trainer, module):
         status = next((each.status for each in trainer.callbacks if isinstance(each, GradientRelease)), None)
@@ -122,7 +153,7 @@ class Record(pl.Callback):
             "freed": self.freed,
             "peak_share": status and status.peak_gradient_bytes / status.gradient_bytes,
             "wrapped": trainer.model is not module,
-            "skipped": trainer.optimizers[0].skipped_tensors,
+            "skipped": getattr(trainer.optimizers[0], "skipped_tensors", 0),
         }
         if self.path:
             torch.save(self.result, f"{self.path}.{trainer.global_rank}.pt")
@@ -132,6 +163,10 @@ def scaler():
     return MixedPrecision(
         "16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=2.0**20, growth_interval=3)
     )
+
+
+def unused_allowed():
+    return {"strategy": DDPStrategy(find_unused_parameters=True, timeout=timedelta(seconds=60))}
 
 
 # Each gives the arguments of `train`. A function, because callbacks and strategies have state.
@@ -157,6 +192,9 @@ CASES = {
 AGAINST_DDP = {
     "batch norm": lambda: {"quirk": "batch norm"},
     "batch norm with accumulation": lambda: {"quirk": "batch norm", "accumulate_grad_batches": 2},
+    "manual": lambda: {"quirk": "manual"},
+    "late read on one rank": lambda: {"quirk": "late read on one rank", **unused_allowed()},
+    "a branch and a gather": lambda: {"quirk": "a branch and a gather", **unused_allowed()},
     "bfloat16": lambda: {"precision": "bf16-true"},
     "16-mixed, twice": lambda: {"plugins": scaler(), "release": {"two_pass": True}},
 }
@@ -165,7 +203,13 @@ AGAINST_DDP = {
 def train(optimizer, ranks, name=None, *, quirk=None, release=(), callbacks=(), ckpt_path=None, **options):
     """With a `name`, under DDP and saved by that name; without, in this one process."""
     record = Record(name)
-    first = GradNormMonitor() if release is None else GradientRelease(**dict(release))
+    first = (
+        GradNormMonitor()
+        if release is None
+        else GradientRelease(
+            harmless_hooks=["Net.on_train_batch_end", "ManualNet.on_train_batch_end"], **dict(release)
+        )
+    )
     defaults = QUIET | {
         "max_epochs": 2,
         "use_distributed_sampler": False,
@@ -177,7 +221,10 @@ def train(optimizer, ranks, name=None, *, quirk=None, release=(), callbacks=(), 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         trainer.fit(
-            Net(optimizer, ranks, quirk), DataLoader(range(6)), DataLoader(range(1)), ckpt_path=ckpt_path
+            (ManualNet if quirk == "manual" else Net)(optimizer, ranks, quirk),
+            DataLoader(range(6)),
+            DataLoader(range(1)),
+            ckpt_path=ckpt_path,
         )
     if name and trainer.is_global_zero:
         Path(f"{name}.txt").write_text("\n".join(str(each.message) for each in caught), "utf-8")
@@ -227,7 +274,7 @@ def killed():
 
 def two_nodes():
     train("stableadamw", 2, "two nodes", devices=1, num_nodes=2)
-    for optimizer in OPTIMIZERS:
+    for optimizer in [*OPTIMIZERS, "AdamW, fused"]:
         for case, options in AGAINST_DDP.items():
             name, nodes = f"{optimizer}, {case}", {"devices": 1, "num_nodes": 2}
             train(optimizer, 2, name, **options() | nodes)

@@ -1,5 +1,6 @@
 """What the ModelParallelStrategy tests run on every rank, and in one process for reference."""
 
+import itertools
 import math
 import os
 import sys
@@ -23,7 +24,7 @@ from torch.utils.data import DataLoader
 
 from lightning_stable_opt import GradientRelease, GradNormMonitor, register_gradient_release
 from tests.plugin.harness import L1, L2, QUIET
-from tests.support import OPTIMIZERS
+from tests.support import OPTIMIZERS, TORCH_OPTIMIZERS, peek
 
 ROWS = 12  # of the whole batch, which divides among 1, 2, 3 or 4 ranks
 # On a CPU, torch 2.7 cannot run HSDP, and adds up the gradients that FSDP2 asks it to average.
@@ -89,10 +90,10 @@ class Net(pl.LightningModule):
         output.register_hook(lambda grad: grad * mask)
 
     def configure_optimizers(self):
-        options = {"eps": 1e-4} if self.optimizer_name == "stableadamw" else {"trust_clip": True}
+        options = {"trust_clip": True} if self.optimizer_name == "lars" else {"eps": 1e-4}
         named = list(self.named_parameters())
         groups = [{"params": [p for name, p in named if name.endswith(end)]} for end in ("weight", "bias")]
-        optimizer = OPTIMIZERS[self.optimizer_name](groups, **options)
+        optimizer = (OPTIMIZERS | TORCH_OPTIMIZERS)[self.optimizer_name](groups, **options)
         scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
@@ -106,10 +107,10 @@ class Record(pl.Callback):
             self.step = trainer.global_step
             keys = (L1, L2, "gradient_norms/rms_max", "gradient_norms/trust_ratio_max")
             self.result["norms"].append([float(trainer.callback_metrics.get(key, 0)) for key in keys])
-            self.result["freed"].append(all(param.grad is None for param in module.parameters()))
+            self.result["freed"].append(all(peek(param) is None for param in module.parameters()))
 
     def on_train_end(self, trainer, module):
-        self.result["skipped"] = trainer.optimizers[0].skipped_tensors
+        self.result["skipped"] = getattr(trainer.optimizers[0], "skipped_tensors", 0)
         self.result["weights"] = whole_weights(module)
 
 
@@ -194,6 +195,8 @@ def three_ranks():
             train(optimizer, "fsdp", True, save=f"{optimizer}_{form}")
             resume = f"{optimizer}_{form}/epoch=0.ckpt"
             results[optimizer, "resumed", form] = train(optimizer, "fsdp", True, resume=resume)
+    for optimizer, release in itertools.product(("AdamW, fused", "RMSprop"), (False, True)):
+        results[optimizer, "fsdp", release] = train(optimizer, "fsdp", release)
     results["plain hooks"] = plain_hooks()
     return results
 

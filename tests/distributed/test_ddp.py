@@ -112,7 +112,7 @@ def test_two_nodes_under_torchrun(two_nodes):
     assert_matches(result, ddp_jobs.train("stableadamw", 2, release=None))
 
 
-@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.parametrize("optimizer", [*OPTIMIZERS, "AdamW, fused"])
 @pytest.mark.parametrize("case", ddp_jobs.AGAINST_DDP)
 def test_two_ranks_equal_plain_ddp_bit_for_bit(two_nodes, optimizer, case):
     result = identical_replicas(two_nodes, f"{optimizer}, {case}", 2)

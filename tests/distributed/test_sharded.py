@@ -70,3 +70,11 @@ def test_plain_hooks_under_fsdp2(results):
     (freed, *released), (kept_none, *ordinary) = results[3]["plain hooks"]
     assert freed and not kept_none
     assert_same(released, ordinary)
+
+
+@pytest.mark.parametrize("optimizer", ["AdamW, fused", "RMSprop"])
+def test_torchs_classes_release_under_fsdp2(results, optimizer):
+    ordinary, released = (results[3][optimizer, "fsdp", release] for release in (False, True))
+    assert_same(released["weights"], ordinary["weights"])
+    torch.testing.assert_close(released["norms"], ordinary["norms"], rtol=1e-5, atol=0)
+    assert all(released["freed"]) and not any(ordinary["freed"])

@@ -12,6 +12,7 @@ from lightning_stable_opt import LARS, StableAdamW
 from lightning_stable_opt.kernels import rounding
 from lightning_stable_opt.kernels.spec import ABS, SQUARES, Batch, Item
 from tests.kernels import kinds
+from tests.support import peek
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA or ROCm device")
 
@@ -148,7 +149,7 @@ class Regression(L.LightningModule):
         return (self.net(batch) - batch).square().mean()
 
     def on_after_backward(self):
-        self.gradients_left.append(any(param.grad is not None for param in self.parameters()))
+        self.gradients_left.append(any(peek(param) is not None for param in self.parameters()))
 
     def configure_optimizers(self):
         return self.make(self.parameters())
@@ -173,5 +174,5 @@ def test_release_under_a_trainer_gives_the_weights_of_an_ordinary_run(make):
             enable_model_summary=False,
         ).fit(model, loader)
     assert ordinary.gradients_left == [True] * 5
-    assert released.gradients_left == [False] * 5
+    assert released.gradients_left == [True] + [False] * 4  # the first step is watched
     assert_equal(released.state_dict(), ordinary.state_dict())

@@ -12,7 +12,9 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from lightning_stable_opt import GradientRelease
-from tests.support import OPTIMIZERS
+from lightning_stable_opt.optim.parameters import parameters_in
+from lightning_stable_opt.torch_private import step_hooks as step_hooks_of
+from tests.support import OPTIMIZERS, peek
 
 QUIET = {
     "accelerator": "cpu",
@@ -124,9 +126,13 @@ class Liveness:
     """Counts gradients whose memory is still allocated, each time one more is complete."""
 
     def __init__(self, model):
-        self.most, self._storages = 0, []
+        self.most, self._storages, self._first_step = 0, [], None
         self.most_in_training, self._model = 0, model
-        self.hooks = [param.register_post_accumulate_grad_hook(self) for param in model.parameters()]
+        self.hooks = [
+            param.register_post_accumulate_grad_hook(self)
+            for param in model.parameters()
+            if param.requires_grad
+        ]
 
     def __call__(self, param):
         if param.grad.is_sparse:
@@ -134,7 +140,10 @@ class Liveness:
         self._storages = [each for each in self._storages if not each.expired()]
         if (storage := StorageWeakRef(param.grad.untyped_storage())) not in self._storages:
             self._storages.append(storage)
-        self.most = max(self.most, len(self._storages))
+        if self._first_step is None:
+            self._first_step = self._model.global_step
+        if self._model.global_step > self._first_step:  # the first is watched, and keeps its gradients
+            self.most = max(self.most, len(self._storages))
         if self._model.trainer.training:
             self.most_in_training = max(self.most_in_training, len(self._storages))
 
@@ -144,7 +153,7 @@ class Outcome:
     model: pl.LightningModule
     trainer: pl.Trainer
     release: GradientRelease | None
-    most_alive: int = 0  # gradients at once, in any backward
+    most_alive: int = 0  # gradients at once, in any backward after the first step
     alive_by_step: list = field(default_factory=list)  # likewise, in the training backwards before each step
     warnings: list = field(default_factory=list)  # those about release
     left_at_batch_end: list = field(default_factory=list)  # gradients, after each optimizer step
@@ -167,7 +176,8 @@ def fit(model, release=None, callbacks=(), iterable=False, namespace=pl, ckpt_pa
                 self.step = trainer.global_step
                 outcome.alive_by_step.append(liveness.most_in_training)
                 liveness.most_in_training = 0
-                outcome.left_at_batch_end.append(sum(param.grad is not None for param in module.parameters()))
+                stepped = [param for each in trainer.optimizers for param in parameters_in(each)]
+                outcome.left_at_batch_end.append(sum(peek(param) is not None for param in stepped))
                 outcome.norms.append([float(trainer.callback_metrics.get(key, -1)) for key in (L1, L2)])
 
     callbacks = [*filter(None, [callback]), *callbacks, Recorder()]
@@ -192,9 +202,17 @@ def fit(model, release=None, callbacks=(), iterable=False, namespace=pl, ckpt_pa
 def leftovers(trainer):
     """Hooks and wrappers that are still in place."""
     params = trainer.lightning_module.parameters()
-    step_hooks = [hook for each in trainer.optimizers for hook in each._optimizer_step_post_hooks.values()]
+    step_hooks = [
+        hook for each in trainer.optimizers for hooks in step_hooks_of(each).values() for hook in hooks
+    ]
     owners = (trainer.precision_plugin, trainer.strategy, getattr(trainer.precision_plugin, "scaler", None))
     return [
+        *({"grad"} & vars(nn.Parameter).keys()),
+        *(
+            each
+            for each in trainer.optimizers
+            if "_stepper" in vars(each) and not hasattr(each, "grad_norms")
+        ),
         *(hook for param in params for hook in (param._post_accumulate_grad_hooks or {}).values()),
         *(hook for hook in step_hooks if hook.__module__.startswith("lightning_stable_opt")),
         *(

@@ -4,6 +4,7 @@ import random
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 import lightning.pytorch as pl
 import pytest
@@ -14,7 +15,7 @@ from lightning.pytorch.strategies import SingleDeviceStrategy
 
 from lightning_stable_opt import GradNormMonitor, StableAdamW
 from tests.plugin.harness import Model, fit, leftovers
-from tests.support import OPTIMIZERS, assert_same
+from tests.support import OPTIMIZERS, TORCH_OPTIMIZERS, assert_same
 
 
 @dataclass
@@ -39,7 +40,7 @@ def clip_by_hand(module, optimizer, *args, **kwargs):
     torch.nn.utils.clip_grad_norm_(module.parameters(), 0.5)
 
 
-def step_with_warm_up(module, epoch, batch_idx, optimizer, closure):
+def step_after_the_closure(module, epoch, batch_idx, optimizer, closure):
     closure()
     optimizer.param_groups[0]["lr"] *= 0.9
     optimizer.step()
@@ -67,7 +68,8 @@ class Halver(pl.Callback):
 
 class Bystander(pl.Callback):
     def on_after_backward(self, trainer, module):
-        pass
+        if trainer.global_step < 0:
+            halve_gradients(module)
 
 
 class OwnStep(StableAdamW):
@@ -79,9 +81,12 @@ class OwnStep(StableAdamW):
 
 
 def with_hook(kind):
+    def look(optimizer, *_):
+        optimizer.defaults["seen"] = optimizer.param_groups[0]["params"][0].grad is not None
+
     def build(params):
         optimizer = StableAdamW(params, lr=0.02)
-        getattr(optimizer, f"register_{kind}")(lambda *_: None)
+        getattr(optimizer, f"register_{kind}")(look)
         return optimizer
 
     return build
@@ -179,8 +184,9 @@ CASES = {
     "16-mixed and clip by norm, twice": Case({}, lambda: scaled(**BY_NORM), TWICE),
     "16-mixed and clip by value, twice": Case({}, lambda: scaled(**BY_VALUE), TWICE),
     "reentrant checkpointing": Case({"reentrant": True, "tied": True}, defers="use_reentrant=False"),
-    "another optimizer": Case(
-        {"optimizer": lambda params: torch.optim.AdamW(params, 0.02)}, defers=r"AdamW\) cannot"
+    "LBFGS": Case(
+        {"optimizer": lambda params: torch.optim.LBFGS(params, 0.1, max_iter=2)},
+        defers="all gradients at once.*LBFGS",
     ),
     "an optimizer subclass": Case(
         {"optimizer": lambda params: OwnStep(params, 0.02)}, defers=r"OwnStep\.step"
@@ -211,7 +217,7 @@ CASES = {
             "on_before_optimizer_step": halve_gradients,
             "configure_gradient_clipping": clip_by_hand,
             "backward": lambda module, loss: (loss.backward(), halve_gradients(module)),
-            "optimizer_step": step_with_warm_up,
+            "optimizer_step": step_after_the_closure,
             "optimizer_zero_grad": halve_gradients,
         }.items()
     },
@@ -240,7 +246,7 @@ def check(case, optimizer):
         assert status.saved_bytes == 0 and status.peak_gradient_bytes > status.gradient_bytes / 2
     else:
         assert not released.warnings and status.reason is None
-        assert 0 < max(released.alive_by_step) <= case.alive < max(ordinary.alive_by_step)
+        assert 0 < max(released.alive_by_step[1:]) <= case.alive < max(ordinary.alive_by_step)
         assert (released.most_alive > case.alive) == case.stepless_backward
         assert 0 < status.peak_gradient_bytes < status.gradient_bytes / 2
     if case.defers:
@@ -249,9 +255,12 @@ def check(case, optimizer):
         assert not any(released.left_at_batch_end) and any(ordinary.left_at_batch_end)
 
 
-@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.parametrize("optimizer", [*OPTIMIZERS, "torch's AdamW"])
 @pytest.mark.parametrize("name", CASES)
 def test_case(name, optimizer):
+    if optimizer not in OPTIMIZERS:
+        # With eps=1e-8 torch's own float16 step gives NaN.
+        optimizer = partial(torch.optim.AdamW, lr=0.02, eps=1e-3 if name == "16-true" else 1e-8)
     if name == "EMA" and not hasattr(stock, "EMAWeightAveraging"):
         pytest.skip("this Lightning has no EMA callback")
     if name.startswith("a weight used") and not hasattr(torch._C._autograd.SavedTensor, "data"):
@@ -259,12 +268,21 @@ def test_case(name, optimizer):
     check(CASES[name], optimizer)
 
 
+SETTINGS = ("schedule by step", "unused", "clip by value", "clip by norm, twice", "16-mixed, twice")
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+@pytest.mark.parametrize("optimizer", TORCH_OPTIMIZERS)
+def test_every_class_of_torchs(optimizer, name):
+    check(CASES[name], TORCH_OPTIMIZERS[optimizer])
+
+
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.defers])
 def test_strict_raises_before_any_weight_changes(name):
     case = CASES[name]
     model = type("Custom", (Model,), case.methods)(**case.model)
     before = [param.clone() for param in model.parameters()]
-    with pytest.raises(RuntimeError, match=f"strict=True.*{case.defers}"):
+    with pytest.raises(RuntimeError, match=f"(?s)strict=True.*{case.defers}"):
         fit(model, case.release | {"strict": True}, **case.trainer())
     assert_same(list(model.parameters()), before)
     assert not leftovers(model.trainer)
@@ -292,7 +310,6 @@ def combination(draw):
         case.defers = "two_pass"
     elif model["reentrant"]:
         case.defers = "use_reentrant"
-        options["accumulate_grad_batches"] = 1  # which would add a warning of its own
     elif accumulate > 1:
         case.saves_nothing = ACCUMULATION
     return case
@@ -301,4 +318,4 @@ def combination(draw):
 @pytest.mark.parametrize("seed", range(60))
 def test_random_combination(seed):
     draw = random.Random(seed)
-    check(combination(draw), draw.choice(list(OPTIMIZERS)))
+    check(combination(draw), draw.choice([*OPTIMIZERS, TORCH_OPTIMIZERS["SGD, Nesterov"]]))

@@ -13,6 +13,7 @@ from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy
 from torch.utils.data import DataLoader
 
 from lightning_stable_opt import GradientRelease, GradNormMonitor, register_gradient_release
+from lightning_stable_opt.plugin.release import savings
 from tests.plugin.harness import QUIET, Model, dataset, fit, leftovers
 from tests.support import assert_same
 
@@ -87,10 +88,14 @@ class Spoiler(torch.autograd.Function):
         return grad * context.factor.mul_(3)
 
 
-def test_two_passes_notice_a_backward_that_cannot_be_repeated():
-    model = type("Spoilt", (Model,), {"loss": lambda self, *args: Spoiler.apply(Model.loss(self, *args))})()
+def test_two_passes_notice_a_backward_that_cannot_be_repeated(monkeypatch):
+    kind = type("Spoilt", (Model,), {"loss": lambda self, *args: Spoiler.apply(Model.loss(self, *args))})
+    outcome = fit(kind(), {"two_pass": True}, gradient_clip_val=1.0)
+    assert_same(outcome.weights, fit(kind(), gradient_clip_val=1.0).weights)
+    assert "same gradients twice" in outcome.release.status.reason
+    monkeypatch.setattr(savings, "may_hold_gradients", lambda situation: False)
     with pytest.raises(RuntimeError, match="cannot be repeated"):
-        fit(model, {"two_pass": True}, gradient_clip_val=1.0)
+        fit(kind(), {"two_pass": True}, gradient_clip_val=1.0)
 
 
 def test_a_sparse_embedding_is_refused_by_name_before_training():

@@ -35,7 +35,9 @@ def test_the_line_at_the_start_and_the_status_agree(caplog):
     assert (status.gradient_bytes, status.peak_gradient_bytes, status.backend) == (392 * 4, 64 * 4, "numba")
     assert status.saved_bytes == (392 - 64) * 4
     lines = [record.message for record in caplog.records if record.name == "lightning_stable_opt"]
-    assert lines == ["Gradient release is on (numba back end), saving about 1.3 KiB."]
+    assert lines == [
+        "Gradient release is on (numba back end): about 1.3 KiB of gradients are no longer held."
+    ]
 
 
 def test_a_second_fit_releases_too_and_the_callback_pickles():

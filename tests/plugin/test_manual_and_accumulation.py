@@ -8,7 +8,8 @@ import torch
 
 from lightning_stable_opt import GradientRelease, GradNormMonitor, StableAdamW
 from tests.plugin.harness import L2, Model, fit, loader
-from tests.support import OPTIMIZERS, assert_same
+from tests.plugin.test_other_optimizers import CountsOnItself
+from tests.support import OPTIMIZERS, assert_same, peek
 
 
 class Alternating(Model):
@@ -31,7 +32,7 @@ class Alternating(Model):
             self.manual_backward(0.1 * self.loss(batch))
             with GradientRelease.releasing(optimizer if self.marked else None):
                 self.manual_backward(self.loss(batch) * (number + 1))
-            grads = [param.grad for param in params if param.grad is not None]
+            grads = [grad for grad in map(peek, params) if grad is not None]
             self.true_norms[number] = float(torch.nn.utils.get_total_norm(grads))
             self.after(self, optimizer)
             optimizer.step()
@@ -60,9 +61,9 @@ def test_unmarked_backwards_defer():
 
 
 def test_another_optimizer_beside_ours_defers_alone_and_has_its_norms_logged():
-    ordinary, released = fit(Alternating(torch.optim.Adam)), fit(Alternating(torch.optim.Adam), {})
+    ordinary, released = fit(Alternating(CountsOnItself)), fit(Alternating(CountsOnItself), {})
     assert_same(released.weights, ordinary.weights)
-    assert len(released.warnings) == 1 and "Adam" in released.warnings[0]
+    assert len(released.warnings) == 1 and "CountsOnItself" in released.warnings[0]
     assert released.model.true_norms[0] == 0
     logged = released.trainer.callback_metrics["gradient_norms/optimizer_1/l2_norm"]
     assert logged == pytest.approx(ordinary.model.true_norms[1], rel=1e-5)
@@ -93,7 +94,24 @@ def marked_again(module, optimizer):
 )
 def test_a_wrong_mark_raises(after, message):
     with pytest.raises(RuntimeError, match=message):
-        fit(Alternating(after=after), {})
+        fit(
+            Alternating(after=lambda module, optimizer: module.global_step > 3 and after(module, optimizer)),
+            {},
+        )
+
+
+def forward_again(module, optimizer):
+    module.log("later", module.head(module.first(torch.ones(8))).sum())
+
+
+@pytest.mark.parametrize(
+    ("after", "cause"),
+    [(clip, "clip_gradients"), (backward_again, "several parts"), (forward_again, "code uses")],
+)
+def test_a_mark_that_is_wrong_from_the_first_step_defers(after, cause):
+    outcome = fit(Alternating(after=after), {})
+    assert_same(outcome.weights, fit(Alternating(after=after)).weights)
+    assert cause in outcome.warnings[0] and all(outcome.model.true_norms.values())
 
 
 def test_optimizer_accumulation_equals_optimis_and_keeps_the_saving():

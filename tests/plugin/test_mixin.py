@@ -189,38 +189,20 @@ def test_weight_averaging_copies_the_module():
 ONE_CYCLE = {"name": "OneCycleLR", "max_lr": 0.05, "total_steps": 12, "interval": "step"}
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("precision", ["32-true", "bf16-true"])
 @pytest.mark.parametrize(
-    ("optimizer", "scheduler", "built", "message"),
+    ("optimizer", "scheduler"),
     [
-        ({"_target_": "AdamW", "lr": 0.01, "fused": True}, None, StableAdamW, "equals torch.optim.AdamW"),
-        (
-            {"_target_": "SGD", "momentum": 0.9, "nesterov": True, "weight_decay": 0.1},
-            ONE_CYCLE,
-            LARS,
-            "equals",
-        ),
-        ({"_target_": "AdamW"}, {**ONE_CYCLE, "cycle_momentum": False}, StableAdamW, "equals"),
-        ({"_target_": "AdamW"}, ONE_CYCLE, torch.optim.AdamW, "cycles beta1"),
-        ({"_target_": "AdamW", "amsgrad": True}, None, torch.optim.AdamW, "amsgrad=True has no counterpart"),
-        (
-            {"_target_": "SGD", "groups": [{"match": "*.bias", "maximize": True}]},
-            None,
-            torch.optim.SGD,
-            "maximize",
-        ),
+        ({"_target_": "AdamW", "lr": 0.01, "fused": True}, None),
+        ({"_target_": "AdamW", "amsgrad": True}, ONE_CYCLE),
+        ({"_target_": "SGD", "momentum": 0.9, "groups": [{"match": "*.bias", "maximize": True}]}, ONE_CYCLE),
     ],
 )
-def test_torch_classes_are_replaced_only_by_their_equal(optimizer, scheduler, built, message, caplog):
+def test_a_named_class_is_built_and_released_as_it_is(optimizer, scheduler, precision):
     config = {"optimizer": optimizer, "scheduler": scheduler}
     ours, theirs = Model({**config, "optimizer_in_bwd": True}), Model(config)
-    assert type(fit(ours, max_epochs=2).optimizers[0]) is built
-    assert type(fit(theirs, max_epochs=2).optimizers[0]) is getattr(torch.optim, optimizer["_target_"])
-    assert message in caplog.text
-    assert ours.kept_gradients == {built not in (StableAdamW, LARS)}
-    assert_same_weights(ours, theirs, 1e-6)
-
-
-def test_users_own_release_callback_asks_for_the_replacement_too():
-    trainer = fit(Model({"optimizer": {"class_path": "AdamW"}}), max_steps=1, callbacks=[GradientRelease()])
-    assert isinstance(trainer.optimizers[0], StableAdamW)
+    for model in ours, theirs:
+        built = fit(model, max_epochs=2, precision=precision).optimizers[0]
+        assert type(built) is getattr(torch.optim, optimizer["_target_"])
+    assert ours.kept_gradients == {False}
+    assert_same_weights(ours, theirs)

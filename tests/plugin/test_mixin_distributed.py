@@ -2,6 +2,7 @@
 
 import os
 import pickle
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -102,3 +103,19 @@ def test_new_groups_are_refused_under_model_parallel(fit_sharded, tmp_path):
     fit_sharded(sharded_file=False, callbacks=[SaveAfterEpoch(tmp_path / "c.ckpt")])
     with pytest.raises(ConfigError, match="groups differ from the checkpoint's"):
         fit_sharded("optimizer.groups=[{match: back*}]", sharded_file=False, ckpt_path=tmp_path / "c.ckpt")
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_a_checkpoint_of_0_1_0_with_torchs_adamw_replaced_by_ours_resumes(sharded, fit_sharded):
+    path = Path(__file__).parent / "fixtures" / "replaced_adamw.ckpt"
+    section = {"_target_": "torch.optim.AdamW", "lr": 0.01, "filter_bias_norm_wd": True}
+    fit(whole := Model({"optimizer": section}), max_epochs=2)
+    if sharded:
+        resumed = fit_sharded(f"optimizer={section}", "scheduler=null", sharded_file=False, ckpt_path=path)
+    else:
+        fit(resumed := Model({"optimizer": section, "gradient_release": True}), max_epochs=2, ckpt_path=path)
+    assert type(resumed.trainer.optimizers[0]).__name__ == "StableAdamW" and list(resumed.rates) == list(
+        range(6, 12)
+    )
+    for ours, theirs in zip(resumed.parameters(), whole.parameters(), strict=True):
+        torch.testing.assert_close(ours.full_tensor() if sharded else ours, theirs)

@@ -1,6 +1,7 @@
 """The fused CPU back end. `schedule` orders the work, and `block` makes the code for each kind."""
 
 import threading
+import weakref
 from array import array
 from collections.abc import Callable
 from functools import cache
@@ -23,6 +24,10 @@ _pool_lock = threading.Lock()
 _kinds: dict[str, Kind] = {}
 
 
+class _Rows(list[Tensor]):
+    """A list that can be referred to weakly."""
+
+
 class NumbaBackend(Backend):
     name = "numba"
 
@@ -31,7 +36,7 @@ class NumbaBackend(Backend):
         self._schedule = _compiled_schedule()
         self._code = _compiled_block(kind)
         self._address = self._code.address
-        self._blank_rows: list[Tensor] = []
+        self._supply: Callable[[], _Rows | None] = lambda: None
 
     @classmethod
     def takes(cls, kind: Kind) -> bool:
@@ -53,11 +58,13 @@ class NumbaBackend(Backend):
     def _blank_row(self) -> Tensor:
         # Made many at a time. One made in each hook would outlive the gradient that it lay beside, and keep
         # malloc from giving that gradient's memory to the next.
-        while True:
-            try:
-                return self._blank_rows.pop()
-            except IndexError:
-                self._blank_rows += _zeros(128).unsqueeze(1).unbind()
+        supply = self._supply()
+        if not supply:
+            supply = _Rows(_zeros(128).unsqueeze(1).unbind())
+            self._supply = weakref.ref(supply)
+        row = supply.pop()
+        vars(row)["supply"] = supply  # the rest go when the rows in use do
+        return row
 
     def _run(self, passes: int, batch: Batch, stats: Tensor) -> Tensor:
         numbers, starts = batch.packed_scalars("d")

@@ -48,7 +48,3 @@ def add_late(config: Config, trainer: Trainer, module: LightningModule) -> None:
     for callback in callbacks:
         vars(callback).update(log=module.log, log_dict=module.log_dict)
         callback.setup(trainer, module, "fit")
-
-
-def releases(trainer: Trainer) -> bool:
-    return any(isinstance(callback, GradientRelease) for callback in callbacks_of(trainer))

@@ -5,6 +5,7 @@ once it has restored the optimizer, `on_train_start`. `ModelParallelStrategy` sw
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,18 +17,22 @@ from lightning_stable_opt.config import ConfigError, load_config
 from lightning_stable_opt.config.build import build_groups, build_optimizer, build_scheduler
 from lightning_stable_opt.config.errors import MissingSourceError
 from lightning_stable_opt.config.schema import ClassSchedule, Config
-from lightning_stable_opt.config.substitution import substitute
+from lightning_stable_opt.config.substitution import as_saved
 from lightning_stable_opt.optim.update import name_parameters
 from lightning_stable_opt.plugin.compat import attached_trainer
 from lightning_stable_opt.plugin.mixin import callbacks, record
 from lightning_stable_opt.plugin.mixin.resume import Built, Resume
 from lightning_stable_opt.plugin.mixin.run_length import describe_run
-from lightning_stable_opt.plugin.sharded_resume import mend_resume
+from lightning_stable_opt.plugin.sharded_resume import before_loading, mend_resume
 from lightning_stable_opt.plugin.strategies import refuse_unsupported
 
 
 class ConfiguredFit:
     """The mixin's state. It refers to no module, Trainer or optimizer, so it copies and pickles freely."""
+
+    _saved_class: str | None = (
+        None  # of the checkpoint's optimizer, where that is read before the hooks get it
+    )
 
     def __init__(self) -> None:
         # From the latest checkpoint or fit, to stand in for a file that has gone.
@@ -39,6 +44,7 @@ class ConfiguredFit:
         self._awaits_callbacks = True
         self._resume: Resume | None = None
         self._built: Built | None = None
+        self._saved_class = None
 
     def configure_callbacks(
         self, module: LightningModule, users_hook: Callable[[], Sequence[Callback] | Callback | None]
@@ -74,13 +80,16 @@ class ConfiguredFit:
             refuse_unsupported(trainer)
             mend_resume(trainer)
         config = self._settle(module, trainer)
-        releases = callbacks.releases(trainer) if trainer else bool(config.gradient_release)
+        saved_class = self._saved_class
         if self._resume is not None:
-            config = self._resume.config
-            releases = self._resume.substitutes(releases)
-        chosen, remark = substitute(config, module) if releases else (config.optimizer, None)
-        if remark:
-            inform(remark)
+            config, saved_class = self._resume.config, self._resume.saved_class
+        elif trainer is not None and saved_class is None:
+            before_loading(trainer, functools.partial(self._rebuild_as_saved, trainer))
+        chosen = as_saved(config.optimizer, saved_class)
+        if chosen is not config.optimizer:
+            inform(
+                f"Resuming with {saved_class} in the mode that equals {config.optimizer.target.__name__}, as saved."
+            )
 
         run = describe_run(attached_trainer(module), config.scheduler)
         optimizer = build_optimizer(chosen, build_groups(chosen, module), run)
@@ -100,6 +109,17 @@ class ConfiguredFit:
             self._resume.fit_state_to(self._built)
         self._remembered = record.make(config, self._built.optimizer, self._built.groups)
         return result
+
+    def _rebuild_as_saved(self, trainer: Trainer, path: str | Path) -> None:
+        """For a strategy that builds the optimizer before it says that there is a checkpoint."""
+        saved_class = record.saved_class(path)
+        if (
+            self._config
+            and self._saved_class is None
+            and as_saved(self._config.optimizer, saved_class) is not self._config.optimizer
+        ):
+            self._saved_class = saved_class
+            trainer.strategy.setup_optimizers(trainer)
 
     def on_train_start(self, module: LightningModule, users_hook: Callable[[], None]) -> None:
         trainer = _running_trainer(module)

@@ -85,6 +85,12 @@ def omegaconf_arguments(
     return {name: container(hparams[name]) for name in names if name in hparams}
 
 
+def saved_class(path: str | os.PathLike[str]) -> str | None:
+    """The optimizer's class in a checkpoint. A sharded one is a folder, with all but tensors in one file."""
+    file = os.path.join(path, "meta.pt") if os.path.isdir(path) else path
+    return _peek(file, weights_only=True).get(KEY, {}).get("optimizer")
+
+
 def _peek(source: str | os.PathLike[str] | IO[bytes], weights_only: bool) -> dict[str, Any]:
     """The checkpoint without its tensors' data. Empty if it is unreadable, which Lightning then reports."""
     load = functools.partial(torch.load, map_location="meta", weights_only=weights_only)

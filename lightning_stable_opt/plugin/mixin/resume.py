@@ -71,10 +71,9 @@ class Resume:
             self._check_structure(built)
             self.fit_state_to(built)
 
-    def substitutes(self, releases: bool) -> bool:
-        """Whether to stand in for torch's optimizer: as before, since the saved state is that class's."""
-        before = self._record.get("optimizer")
-        return releases if before is None else before != self.config.optimizer.target.__name__
+    @property
+    def saved_class(self) -> str | None:
+        return self._record.get("optimizer")
 
     def fit_state_to(self, built: Built) -> None:
         """Check that the saved state can go into this optimizer, and drop what the file overrides."""

@@ -2,13 +2,14 @@
 
 import re
 
+import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch.optim import Optimizer
 
 from lightning_stable_opt.optim import checks
 from lightning_stable_opt.optim.stableadamw import SPIKE_RMS
 from lightning_stable_opt.plugin import strategies
-from lightning_stable_opt.plugin.compat import Callback, callbacks_of
+from lightning_stable_opt.plugin.compat import Callback, callbacks_of, plain_attributes
 from lightning_stable_opt.plugin.monitor.recorder import Recorder
 
 
@@ -66,13 +67,13 @@ class GradNormMonitor(Callback):
         self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int
     ) -> None:
         if self._recorder is not None:
-            self._recorder.watch.begin_batch()
+            self._recorder.readings.begin_batch()
 
     def on_before_optimizer_step(
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
     ) -> None:
         if self._recorder is not None:
-            self._recorder.watch.before_step(optimizer)
+            self._recorder.readings.before_step(optimizer)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: object, batch: object, batch_idx: int
@@ -90,3 +91,9 @@ class GradNormMonitor(Callback):
         recorder, self._recorder = self._recorder, None
         if recorder is not None:
             recorder.close()
+
+    def __getstate__(self) -> dict[str, object]:
+        return plain_attributes(self) | {"_recorder": None}
+
+
+torch.serialization.add_safe_globals([GradNormMonitor])

@@ -1,5 +1,6 @@
 """Getting each optimizer step's numbers: from the step itself if possible, else by an extra read."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -11,15 +12,12 @@ from torch.utils.hooks import RemovableHandle
 from lightning_stable_opt.kernels.spec import ABS, SQUARES
 from lightning_stable_opt.optim.base import FusedOptimizer
 from lightning_stable_opt.optim.norms import measure_gradients
-from lightning_stable_opt.optim.parameters import parameters_in
+from lightning_stable_opt.optim.parameters import parameters_in, unwrapped
 from lightning_stable_opt.optim.report import Report
-from lightning_stable_opt.optim.update import is_releasing, stepper_of
+from lightning_stable_opt.optim.update import Update, is_releasing, stepper_of
 from lightning_stable_opt.plugin import compat, scaling, user_hooks
-from lightning_stable_opt.plugin.compat import both
 from lightning_stable_opt.plugin.patches import Patches
 from lightning_stable_opt.torch_private import unscales_in_its_step
-
-_PROXIES = both("core.optimizer", "LightningOptimizer")
 
 
 class Reading(NamedTuple):
@@ -33,12 +31,13 @@ class Reading(NamedTuple):
     scaled: bool  # whether a gradient scaler is at work, under which overflow is routine
 
 
-class Watch:
+class Readings:
     def __init__(self, trainer: Trainer, on_reading: Callable[[Reading], None]) -> None:
         self._trainer = trainer
         self._on_reading = on_reading
         self._hooks: dict[Optimizer, RemovableHandle] = {}
         self._early: dict[Optimizer, Report] = {}
+        self._last_read: dict[Optimizer, Update] = {}
         self._due: set[Optimizer] = set()
         self._patches = Patches()
         self._patches.wrap(trainer.precision_plugin, "clip_gradients", self._clip)
@@ -50,11 +49,18 @@ class Watch:
                 self._hooks[optimizer] = optimizer.register_step_post_hook(self._stepped)
                 if (stepper := stepper_of(optimizer)) is not None:
                     stepper.skips.quiet = True
+                    self._last_read[optimizer] = stepper.latest
 
     def before_step(self, optimizer: Optimizer) -> None:
         self._due.add(optimizer)
-        if not isinstance(optimizer, FusedOptimizer) or user_hooks.gradient_hooks(self._trainer, optimizer):
+        if not isinstance(optimizer, FusedOptimizer) or self._may_be_edited(optimizer):
             self._measure_early(optimizer)
+
+    def _may_be_edited(self, optimizer: Optimizer) -> bool:
+        hooks = () if is_releasing(optimizer) else user_hooks.hooks_around(self._trainer, optimizer)
+        return any(
+            hook.when is user_hooks.When.BEFORE_STEP or hook.name == "optimizer_step" for hook in hooks
+        )
 
     def end_batch(self) -> list[int]:
         """Return the numbers of the optimizers whose step the gradient scaler left out."""
@@ -79,9 +85,7 @@ class Watch:
         **kwargs: object,
     ) -> None:
         if clip_val > 0:
-            self._measure_early(
-                getattr(optimizer, "optimizer", optimizer) if isinstance(optimizer, _PROXIES) else optimizer
-            )
+            self._measure_early(unwrapped(optimizer))
         original(optimizer, clip_val, *args, **kwargs)
 
     def _measure_early(self, optimizer: Optimizer) -> None:
@@ -97,16 +101,27 @@ class Watch:
             scale = scaler.scale(torch.ones((), device=report.stats.device))
             report.stats[:, ABS] /= scale
             report.stats[:, SQUARES] /= scale.to(report.stats.dtype).square()
+            report.stats.nan_to_num_(math.inf, math.inf)  # as for any step that the scaler leaves out
         return report
 
     def _stepped(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
         # A subclass's step fires the hook once for itself and once for its parent's.
         if optimizer not in self._due and self._trainer.lightning_module.automatic_optimization:
             return
+        stepper, early = stepper_of(optimizer), self._early.pop(optimizer, None)
+        released = (
+            stepper is not None
+            and not stepper.reports_updates
+            and stepper.latest is not self._last_read.get(optimizer)
+        )
+        found = stepper.latest.report() if stepper and (stepper.reports_updates or released) else None
+        update = found if stepper and stepper.reports_updates else None
+        if stepper is not None:
+            self._last_read[optimizer] = stepper.latest
+        gradients = early or found or self._measure(optimizer)
+        if released and not gradients.params and scaling.scaler_of(self._trainer) is not None:
+            return  # a fused optimizer's step is called even where the scaler leaves it out
         self._due.discard(optimizer)
-        stepper = stepper_of(optimizer)
-        update = stepper.latest.report() if stepper else None
-        gradients = self._early.pop(optimizer, None) or update or self._measure(optimizer)
         if not gradients.params:
             gradients, update = Report([], gradients.stats.to(self._trainer.strategy.root_device)), None
         number = self._trainer.optimizers.index(optimizer)

@@ -12,7 +12,7 @@ from lightning_stable_opt.plugin.monitor import tensorboard
 from lightning_stable_opt.plugin.monitor.aggregates import Aggregates
 from lightning_stable_opt.plugin.monitor.alerts import Alerts
 from lightning_stable_opt.plugin.monitor.layers import Layers
-from lightning_stable_opt.plugin.monitor.readings import Reading, Watch, ratio_name
+from lightning_stable_opt.plugin.monitor.readings import Reading, Readings, ratio_name
 
 _MOST_UNDIGESTED = 64  # readings; each holds 56 bytes a tensor on the device
 
@@ -32,7 +32,7 @@ class Recorder:
         self._l2_norms: list[Tensor] = []  # likewise undigested
         self._has_aggregates = False
         self._unwritten_step: int | None = None  # the latest, where it came after the last row
-        self.watch = Watch(trainer, self._read)
+        self.readings = Readings(trainer, self._read)
         ratios = {name for optimizer in trainer.optimizers if (name := ratio_name(optimizer))}
         tensorboard.add_layout(trainer.loggers, prefix, ratios, bool(per_layer))
 
@@ -44,7 +44,7 @@ class Recorder:
 
     def end_batch(self, had_loss: bool) -> None:
         latest, self._latest = self._latest, {}
-        left_out = self.watch.end_batch()
+        left_out = self.readings.end_batch()
         if latest or left_out:
             # On every step, though few are written: callbacks that monitor a key fail if it is missing.
             self._log(self._norms(latest, left_out, math.inf if had_loss else 0.0))
@@ -65,7 +65,7 @@ class Recorder:
             compat.log_now(self._trainer, {f"{self._prefix}/layers/{k}": v for k, v in layers.items()})
 
     def close(self) -> None:
-        self.watch.close()
+        self.readings.close()
         self._digest()
         self._alerts.flush()
         if self._unwritten_step is not None and self._trainer.log_every_n_steps:  # type: ignore[attr-defined]

@@ -2,24 +2,33 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import asdict, replace
+from typing import Any
 
+import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch.optim import Optimizer
 
+from lightning_stable_opt._messages import warn
 from lightning_stable_opt.optim import checks
+from lightning_stable_opt.optim.checkpoint import HALF_DONE_WARNING
 from lightning_stable_opt.plugin import sharded_resume, strategies, user_hooks
-from lightning_stable_opt.plugin.compat import Callback, callbacks_of, set_callbacks
+from lightning_stable_opt.plugin.compat import Callback, callbacks_of, plain_attributes, set_callbacks
 from lightning_stable_opt.plugin.monitor.callback import GradNormMonitor
-from lightning_stable_opt.plugin.release.deferral import Options
 from lightning_stable_opt.plugin.release.session import Session, marking
+from lightning_stable_opt.plugin.release.situation import Options
 from lightning_stable_opt.plugin.release.status import ReleaseStatus
+
+_KEY = "lightning_stable_opt_release"  # in a checkpoint
 
 
 class GradientRelease(Callback):
     """Step each parameter inside backward and free its gradient, without changing the trained weights.
 
     Where a setting makes that unsafe, the step is deferred to the optimizer's ordinary one, and one warning
-    names the cause and the remedy.
+    names every cause and its remedy. The gradients are then still freed ahead of the next forward.
+
+    The optimizer may be ours, torch's, or any other that gives the same result one tensor at a time.
 
     Args:
         strict: Raise where a step would be deferred.
@@ -27,8 +36,8 @@ class GradientRelease(Callback):
         optimizer_accumulation: With gradient accumulation, add each micro-batch to StableAdamW's moments and
             free it. This keeps the saving, but is an approximation.
         log_norms: Add a `GradNormMonitor`, unless the Trainer has one.
-        harmless_hooks: Overridden hooks that neither read nor change gradients or learning rates, and so
-            need not turn release off. Each is a name such as "on_after_backward", or "Class.hook".
+        harmless_hooks: Hooks that look as if they used gradients, but do not, and so need not turn
+            release off. Each is a name such as "on_after_backward", or "Class.hook".
     """
 
     def __init__(
@@ -54,6 +63,7 @@ class GradientRelease(Callback):
         self._monitor: GradNormMonitor | None = None
         self._session: Session | None = None
         self._last_status = ReleaseStatus()
+        self._last_record: dict[str, object] = {}
 
     @property
     def status(self) -> ReleaseStatus:
@@ -88,6 +98,12 @@ class GradientRelease(Callback):
         if self._session is not None:
             self._session.start()
 
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int
+    ) -> None:
+        if self._session is not None:
+            self._session.begin_batch(batch_idx)
+
     def on_before_optimizer_step(
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
     ) -> None:
@@ -98,11 +114,26 @@ class GradientRelease(Callback):
         self, trainer: Trainer, pl_module: LightningModule, *args: object, **kwargs: object
     ) -> None:
         if self._session is not None:
-            self._session.interrupts.end(deliver=True)
+            self._session.end_batch()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._session is not None:
             self._session.end_training()
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        # Not as `state_dict`, with which Lightning would ask for this callback on every resume.
+        checkpoint[_KEY] = self._last_record if self._session is None else self._session.record()
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        if self._session is not None:
+            record = checkpoint.get(_KEY, {})
+            if record.get("half_done"):
+                warn(HALF_DONE_WARNING)
+            self._session.resume(record)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._close(trainer)
@@ -112,7 +143,23 @@ class GradientRelease(Callback):
 
     def _close(self, trainer: Trainer) -> None:
         if self._session is not None:
-            self._last_status = self.status
+            self._last_status, self._last_record = self.status, self._session.record()
             self._session.close()
         set_callbacks(trainer, [each for each in callbacks_of(trainer) if each is not self._monitor])
         self._session = self._monitor = None
+
+    def __getstate__(self) -> dict[str, object]:
+        """Plain values, so that a library can keep its callbacks in a file that loads with `weights_only`."""
+        plain = {"_options": self._options._asdict(), "_last_status": asdict(self.status), "_last_record": {}}
+        return plain_attributes(self) | plain | {"_session": None, "_monitor": None}
+
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        vars(self).update({"_last_record": {}} | saved)
+        options, status = saved["_options"], saved["_last_status"]
+        if isinstance(options, dict):
+            self._options, self._last_status = Options(**options), ReleaseStatus(**status)
+        else:  # version 0.1.0 kept the objects, and had no `reasons`
+            self._last_status = replace(status, reasons=(status.reason,) if status.reason else ())
+
+
+torch.serialization.add_safe_globals([GradientRelease])

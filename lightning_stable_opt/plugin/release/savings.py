@@ -9,46 +9,54 @@ import torch
 from lightning_stable_opt.backward import ddp
 from lightning_stable_opt.backward.collectors import gradient_bytes
 from lightning_stable_opt.optim import shards
-from lightning_stable_opt.plugin.release.deferral import Situation
+from lightning_stable_opt.plugin.release.situation import Situation
 
+_SMALL = 16 * 2**20  # bytes of gradients that any run has room for
 _MOST = 0.75  # where this share of the gradients arrives at once, the saving counts as lost
 
 
 class Estimate(NamedTuple):
     total: int
     at_once: int  # gradient bytes that are alive together under release
-    obstacle: str | None  # why nothing is saved, and the remedy
+    obstacles: tuple[str, ...]  # why nothing is saved, each with its remedy
 
 
 def estimate(situation: Situation, replicated: bool) -> Estimate:
     sizes = list(map(gradient_bytes, situation.trainable))
-    total = sum(sizes)
-    if situation.accumulates and not situation.accumulates_in_moments:
-        return Estimate(
-            total,
-            total,
-            "with gradient accumulation, gradients must persist between micro-batches. Set "
-            "accumulate_grad_batches=1, or accept an approximation with optimizer_accumulation=True.",
-        )
-    if situation.graph is not None and situation.graph.burst_bytes > _MOST * total:
-        return Estimate(
-            total,
-            total,
-            "torch.compile of the whole model delivers all gradients at once. Compile each block instead.",
-        )
+    total, burst = sum(sizes), situation.graph.burst_bytes if situation.graph else 0
     units = list(_fsdp_units(situation.trainer.lightning_module))
-    if units and any(map(_is_hybrid, situation.params)):
-        return Estimate(total, total, "HSDP holds gradients until backward ends. Use FSDP2 on a 1-D mesh.")
-    if units and max(units) > _MOST * total:
-        return Estimate(
-            total,
-            total,
-            "fully_shard on the root alone delivers all gradients at once. Apply it to each block as well.",
-        )
-    at_once = max([0, *sizes, *units, situation.graph.burst_bytes if situation.graph else 0])
+    obstacles = {
+        "with gradient accumulation, gradients must persist between micro-batches. Set "
+        "accumulate_grad_batches=1, or accept an approximation with optimizer_accumulation=True.": (
+            situation.accumulates and not situation.accumulates_in_moments
+        ),
+        "torch.compile of the whole model delivers all gradients at once. Compile each block instead.": (
+            burst > _MOST * total
+        ),
+        "HSDP holds gradients until backward ends. Use FSDP2 on a 1-D mesh.": (
+            units and any(map(_is_hybrid, situation.params))
+        ),
+        "fully_shard on the root alone delivers all gradients at once. Apply it to each block as well.": (
+            units and max(units) > _MOST * total
+        ),
+    }
+    if any(obstacles.values()):
+        return Estimate(total, total, tuple(text for text, applies in obstacles.items() if applies))
+    at_once = max([0, *sizes, *units, burst])
     if replicated:
         at_once = 3 * max(at_once, ddp.BUCKET_BYTES)  # two buckets in flight, and one filling
-    return Estimate(total, min(at_once, total), None)
+    at_once += sum(gradient_bytes(param) for param in situation.trainable if id(param) in situation.held)
+    return Estimate(total, min(at_once, total), ())
+
+
+def may_hold_gradients(situation: Situation) -> bool:
+    """Whether a step can keep all its gradients without raising the run's peak of memory."""
+    return (
+        sum(map(gradient_bytes, situation.trainable)) <= _SMALL
+        or (situation.accumulates and not situation.accumulates_in_moments)
+        or situation.findings.had_all_gradients
+        or situation.stepper.state_to_come() >= 1
+    )
 
 
 def _fsdp_units(model: torch.nn.Module) -> Iterator[int]:

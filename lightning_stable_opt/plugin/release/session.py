@@ -1,32 +1,37 @@
 """Gradient release for the length of one fit: it stands around Lightning's backward and decides each time."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
+from operator import sub
 
-import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
-from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from lightning_stable_opt.backward import collectors, ddp, engine, graph, handle, two_pass
-from lightning_stable_opt.kernels.spec import Clipping
-from lightning_stable_opt.optim.update import Stepper, is_releasing, stepper_of
+from lightning_stable_opt import torch_private
+from lightning_stable_opt._messages import warn
+from lightning_stable_opt.backward import aliasing, collectors, ddp, engine, graph, handle
+from lightning_stable_opt.backward.guard import Guard
+from lightning_stable_opt.optim import adapter
+from lightning_stable_opt.optim.parameters import unwrapped
+from lightning_stable_opt.optim.update import Stepper, is_releasing
 from lightning_stable_opt.plugin import compat, scaling, strategies
 from lightning_stable_opt.plugin.patches import Patches
-from lightning_stable_opt.plugin.release import deferral
-from lightning_stable_opt.plugin.release.deferral import Options, Situation
+from lightning_stable_opt.plugin.release import deferral, savings
+from lightning_stable_opt.plugin.release.findings import Findings
 from lightning_stable_opt.plugin.release.interrupts import InterruptHold
+from lightning_stable_opt.plugin.release.situation import Options, Situation
 from lightning_stable_opt.plugin.release.status import Reporter
+from lightning_stable_opt.plugin.release.step import NewCollector, Step
+from lightning_stable_opt.plugin.user_hooks import Judge, When
 
-_Collectors = Callable[[collectors.Sink], collectors.Collector]
-_marks: list[Stepper | None] = []  # of the `releasing` blocks that are open
+_marks: list[Optimizer] = []  # of the `releasing` blocks that are open
 
 
 @contextmanager
 def marking(optimizer: Optimizer) -> Iterator[None]:
-    _marks.append(stepper_of(optimizer))
+    _marks.append(unwrapped(optimizer))
     try:
         yield
     finally:
@@ -36,177 +41,347 @@ def marking(optimizer: Optimizer) -> Iterator[None]:
 class Session:
     def __init__(self, trainer: Trainer, options: Options, owner: object) -> None:
         self.reporter = Reporter()
-        self.interrupts = InterruptHold()
-        self._trainer = trainer
-        self._options = options
-        self._owner = owner
+        self.findings = Findings()
+        self._interrupts = InterruptHold()
+        self._trainer, self._options, self._owner = trainer, options, owner
+        self._judge = Judge(trainer, options.harmless_hooks)
+        self._guard = Guard(self._note_gradient_use)
         self._ddp: strategies.Unwrapped | None = None
+        self._flags_elsewhere = [0] * len(
+            deferral.CAUSES
+        )  # the causes that only other ranks had at the start
+        self._steppers: dict[Optimizer, Stepper] = {}
         self._prepared: set[int] = set()
-        self._marked: set[int] = set()  # optimizers whose coming step had a marked backward
-        self._overflowed: bool | None = None  # what a measuring pass found, until the scaler is told
+        self._marked: set[Optimizer] = set()  # those whose coming step had a marked backward
+        self._steps: dict[Optimizer, Step] = {}  # from each one's backward until its arithmetic
+        self._inside_step = self._begins_window = self._cleared_early = False
+        self._hooks = ExitStack()
         self._patches = Patches()
         precision = trainer.precision_plugin
         self._patches.wrap(precision, "backward", self._backward)
         self._patches.wrap(precision, "clip_gradients", self._clip)
+        self._patches.wrap(precision, "optimizer_step", self._optimizer_step)
         self._patches.wrap(precision, "teardown", self._teardown)
+        self._patches.wrap(trainer.strategy, "training_step", self._forward)
         if (scaler := scaling.scaler_of(trainer)) is not None:
             self._patches.wrap(scaler, "unscale_", self._unscale)
+            self._patches.wrap(scaler, "step", self._scaled_step)
 
     def start(self) -> None:
-        """Once the optimizers exist: refuse or defer on what is known already, and say how things stand."""
+        """Once the optimizers exist: find what is known already, and take over from DDP's wrapper."""
         trainer = self._trainer
+        if any(map(handle.is_registered, trainer.optimizers)):
+            raise RuntimeError(
+                "This optimizer already has hooks from register_gradient_release, which would step in "
+                "every backward. Under a Trainer, use the GradientRelease callback alone."
+            )
+        likely = []
         for optimizer in trainer.optimizers:
-            if handle.is_registered(optimizer):
-                raise RuntimeError(
-                    "This optimizer already has hooks from register_gradient_release, which would step in "
-                    "every backward. Under a Trainer, use the GradientRelease callback alone."
-                )
-        released = []
-        for optimizer in trainer.optimizers:
-            situation = Situation(trainer, optimizer, self._options)
-            if (stepper := stepper_of(optimizer)) is not None:
-                self._prepare(situation, stepper)
-                self.reporter.uses(stepper.backend_name())
-            if cause := self._highest(deferral.first_cause(situation)):
-                self.reporter.deferred(situation, deferral.explain(cause, situation))
-            else:
-                released.append(situation)
-        if released and strategies.has_ddp_wrapper(trainer.strategy):
+            situation = self._situation(optimizer)
+            flags = self._on_any_rank(own := deferral.flags(situation))
+            self._flags_elsewhere = list(map(sub, flags, own))
+            likely += [] if any(flags) else [situation]
+            if any(flags) or situation.manual:
+                flags = flags if any(flags) else deferral.also(flags, deferral.UNMARKED)
+                self.reporter.deferred(situation, deferral.explain(flags, situation))
+        if likely and strategies.has_ddp_wrapper(trainer.strategy):
             self._ddp = strategies.Unwrapped(trainer, self._patches)
-        if released:
-            self.reporter.released(released[0], self._ddp)
-            self.reporter.announce(released[0].manual)
+        if likely and not likely[0].manual:
+            self.reporter.released(likely[0], self._ddp)
+
+    def begin_batch(self, batch_idx: int) -> None:
+        self._begins_window = batch_idx % self._trainer.accumulate_grad_batches == 0
 
     def before_step(self, optimizer: Optimizer) -> None:
         """Under manual optimization, notice a step that no marked backward came before."""
-        situation = Situation(self._trainer, optimizer, self._options)
-        if id(optimizer) in self._marked:
-            self._marked.remove(id(optimizer))
-        elif situation.manual and not deferral.first_cause(situation):
-            self.reporter.deferred(situation, deferral.UNMARKED)
+        if optimizer in self._marked:
+            self._marked.remove(optimizer)
+        elif not self._trainer.lightning_module.automatic_optimization:
+            situation = self._situation(optimizer)
+            self._defer(situation, deferral.also(deferral.flags(situation), deferral.UNMARKED))
             self.reporter.saw_gradients_on(situation.params)
 
+    def end_batch(self) -> None:
+        self._begins_window = False
+        self._interrupts.end(deliver=True)
+
     def end_training(self) -> None:
+        self._guard.close()
         if self._ddp is not None:
             self._ddp.broadcast_buffers()
 
+    def record(self) -> dict[str, object]:
+        """What a checkpoint keeps, in plain values. Our own optimizers mark a half-done step themselves."""
+        return {
+            "version": 1,
+            "active": self.reporter.status.active,
+            "half_done": any(
+                each.latest.half_done and not each.reports_updates for each in self._steppers.values()
+            ),
+            "read_late": self.findings.late_names(self._trainer.lightning_module),
+        }
+
+    def resume(self, record: dict) -> None:
+        self.findings.had_all_gradients = not record.get("active")
+        self.findings.add_late_names(self._trainer.lightning_module, record.get("read_late", []))
+
     def close(self) -> None:
         self._patches.remove()
-        self.interrupts.end(deliver=False)
-        for optimizer in self._trainer.optimizers:
-            if (stepper := stepper_of(optimizer)) is not None:
-                stepper.latest.abort()
+        self._hooks.close()
+        self._guard.close()
+        self._interrupts.end(deliver=False)
+        while self._steps:
+            self._steps.popitem()[1].stop_watching()
+        for optimizer, stepper in self._steppers.items():
+            stepper.latest.abort()
+            adapter.restore(optimizer)
 
     def _teardown(self, original: Callable[[], None]) -> None:
         self.close()  # reached also when the Tuner fails while it has the callbacks stripped
         original()
 
+    def _situation(self, optimizer: Optimizer) -> Situation:
+        """This also takes on what is new, since a callback may swap optimizers or unfreeze parameters."""
+        model = self._trainer.lightning_module
+        if optimizer not in self._steppers:
+            self._steppers[optimizer] = adapter.adapt(optimizer, in_trainer=True)
+            if not self._steppers[optimizer].obstacle:
+                self._hooks.enter_context(optimizer.register_step_pre_hook(self._step_begins))
+                self._hooks.enter_context(optimizer.register_step_post_hook(self._step_ends))
+        stepper = self._steppers[optimizer]
+        situation = Situation(
+            self._trainer, optimizer, stepper, self._options, self._judge, self.findings, self._inside_step
+        )
+        if not self._prepared.issuperset(map(id, situation.trainable)):
+            collectors.prepare(model, optimizer, stepper)
+            self.findings.sharing_a_version = aliasing.sharing_a_version(model)
+            self._prepared.update(map(id, situation.trainable))
+        return situation
+
+    def _forward(self, original: Callable[..., object], *args: object, **kwargs: object) -> object:
+        """Lightning clears the last step's gradients only after this forward, when memory is at its peak."""
+        trainer = self._trainer
+        if (
+            self._begins_window
+            and trainer.lightning_module.automatic_optimization
+            and not self.reporter.status.active
+        ):
+            situation = self._situation(trainer.optimizers[0])
+            readers = [
+                hook for hook in self._judge.suspects(situation.hooks) if hook.when is When.BEFORE_CLEARING
+            ]
+            if strategies.is_supported(trainer.strategy) and not (
+                readers or self.findings.reads_last_gradients
+            ):
+                self._cleared_early = True
+                for param in situation.params:
+                    if param.grad is not None:
+                        param.grad = None
+                        self._guard.add(param)
+        return original(*args, **kwargs)
+
     def _backward(self, original: Callable[..., None], loss: Tensor, *args: object, **kwargs: object) -> None:
         run = partial(original, loss, *args, **kwargs)
-        optimizer = self._optimizer_to_release()
-        if optimizer is None:
-            return run()
-        situation = Situation(self._trainer, optimizer, self._options)
-        stepper = stepper_of(optimizer)
-        if stepper is not None and is_releasing(optimizer):
-            stepper.latest.finish()  # no step() closed the last update, as when the scaler skipped it
+        self._cleared_early = False
+        if (optimizer := self._optimizer_to_release()) is None:
+            for step in self._steps.values():
+                step.note_another_backward(loss)
+            run()
+            if self._ddp is not None:
+                self._ddp.average_others([])
+            return
+        situation = self._situation(optimizer)
+        self._guard.discard(situation.params)
+        self._abandon(optimizer)
         last = not compat.is_accumulating(self._trainer)
         if not (last or situation.accumulates_in_moments):
-            return run()
-        situation.graph = graph.survey(loss)
-        params, cause = situation.params, deferral.first_cause(situation)
-        new_collector: _Collectors = collectors.Bundler
-        if self._ddp is not None:
-            device = self._trainer.strategy.root_device
-            cause, order = ddp.agree(cause, params, situation.graph.arrivals, self._ddp.group, device)
-            new_collector = partial(ddp.Reducer, order, self._ddp.group)
-        elif not strategies.has_ddp_wrapper(self._trainer.strategy):
-            cause = self._highest(cause)
-        if cause:
-            self.reporter.deferred(situation, deferral.explain(cause, situation))
             run()
-            self.reporter.saw_gradients_on(params)
+            return
+        survey = situation.graph = graph.survey(loss, situation.weights)
+        situation.inside_step |= not last
+        if watched := self.findings.needs_watching(optimizer, survey):
+            self._judge.find_backward_hooks(again=self.reporter.status.active)
+        flags, new_collector = self._agree(situation)
+        if any(flags):
+            self._defer(situation, flags)
+            run()
+            self.reporter.saw_gradients_on(situation.params)
+            if self._ddp is not None and last:
+                engine.drain(situation.params, new_collector(ddp.put_back))
         else:
-            assert stepper is not None
-            self._release(situation, stepper, loss, run, new_collector, last)
+            self._release(Step(situation, self._guard, loss, run, new_collector), last, watched)
         if self._ddp is not None and last:
-            if cause:
-                engine.drain(params, new_collector(ddp.put_back))
-            self._ddp.average_others(params)
-        return None
+            self._ddp.average_others(situation.params)
+
+    def _agree(self, situation: Situation) -> tuple[list[int], NewCollector]:
+        """Ranks that disagreed would run different collectives, so they decide together."""
+        flags = deferral.flags(situation)
+        if self._ddp is not None:
+            assert situation.graph is not None
+            own_code = situation.graph.has_functions or bool(self._judge.backward_hooks)
+            device, group = self._trainer.strategy.root_device, self._ddp.group
+            flags, order = ddp.agree(
+                flags, situation.params, group, device, situation.graph.arrivals, situation.held, own_code
+            )
+            return flags, partial(ddp.Reducer, order, group)
+        if not strategies.has_ddp_wrapper(self._trainer.strategy):
+            return self._on_any_rank(flags), collectors.Bundler
+        flags = list(map(max, flags, self._flags_elsewhere))
+        return flags if any(flags) else deferral.also(flags, deferral.STILL_WRAPPED), collectors.Bundler
+
+    def _on_any_rank(self, flags: list[int]) -> list[int]:
+        strategy = self._trainer.strategy
+        if self._trainer.world_size == 1 or not strategies.is_supported(strategy):
+            return flags
+        return ddp.largest(flags, None, strategy.root_device)
 
     def _optimizer_to_release(self) -> Optimizer | None:
         optimizers = self._trainer.optimizers
         if self._trainer.lightning_module.automatic_optimization:
             return optimizers[0]
-        marked = [each for each in optimizers if (stepper := stepper_of(each)) and stepper in _marks]
+        marked = [each for each in optimizers if each in _marks]
         if len(marked) > 1:
             raise RuntimeError("A backward can release for one optimizer only: do not nest releasing().")
-        if marked and (stepper := stepper_of(marked[0])) and stepper.latest.half_done:
+        if marked and marked[0] in self._steps:
             raise RuntimeError(
                 "A marked backward has already stepped this optimizer, and optimizer.step() has not been "
                 "called since. Mark only the last backward before each step."
             )
-        self._marked.update(map(id, marked))
+        self._marked.update(marked)
         return marked[0] if marked else None
 
-    def _release(
-        self,
-        situation: Situation,
-        stepper: Stepper,
-        loss: Tensor,
-        run: Callable[[], None],
-        new_collector: _Collectors,
-        last: bool,
-    ) -> None:
-        assert situation.graph is not None
-        self._prepare(situation, stepper)
-        self.reporter.released(situation, self._ddp)
-        params, clip = [param for param in situation.params if not is_lazy(param)], situation.clip
-        clipping = Clipping(limit=clip[1]) if clip and clip[0] == "value" else None
-        norm = None
-        if situation.needs_two_passes:
-            clipping, norm = self._measure(situation, loss, new_collector, clipping or Clipping())
-        if self._owner in compat.callbacks_of(self._trainer):  # else no batch end would hand the interrupt on
-            self.interrupts.begin()
-        update = stepper.begin_update(clipping, moments_only=not last)
-        if self._overflowed:
-            return
-        self.reporter.saw(engine.collect(run, params, new_collector(update.step), situation.graph.borrowed))
-        if norm is not None:
-            two_pass.check_repeated(norm, update.report().norms()[1])
-        if not last:
-            update.finish()
+    def _defer(self, situation: Situation, flags: list[int]) -> None:
+        self.reporter.deferred(situation, deferral.explain(flags, situation))
+        self.reporter.speak(situation)
 
-    def _measure(
-        self, situation: Situation, loss: Tensor, new_collector: _Collectors, clipping: Clipping
-    ) -> tuple[Clipping, Tensor]:
-        """Run the first of two passes. Returns how the second must load gradients, and their norm."""
-        scaler = scaling.scaler_of(self._trainer)
-        unscale = None if scaler is None else scaling.unscale_factor(scaler)
-        measurement = two_pass.Measurement(unscale)
-        trainable = [param for param in situation.trainable if not is_lazy(param)]
-        run = partial(torch.autograd.backward, loss, retain_graph=True, inputs=trainable)
-        undo_side_effects = two_pass.snapshot(
-            self._trainer.lightning_module, self._trainer.strategy.root_device
+    def _release(self, step: Step, last: bool, watched: bool) -> None:
+        situation, replicated = step.situation, self._ddp is not None
+        self._steps[situation.optimizer] = step
+        # Shards are stepped with collectives, so no rank can wait and see by itself.
+        if watched and situation.sharded and situation.graph is not None:
+            watched = False
+            self.findings.note_watched(situation.optimizer, situation.graph)
+        may_hold = watched and savings.may_hold_gradients(situation)
+        self.reporter.released(situation, self._ddp)
+        if may_hold and not situation.accumulates_in_moments:
+            step.hold(replicated)
+            return
+        self._hold_interrupts()
+        self.reporter.saw(step.release(last, watched, may_hold, replicated))
+        if not last:
+            del self._steps[situation.optimizer]
+            step.stop_watching()
+
+    def _hold_interrupts(self) -> None:
+        if self._owner in compat.callbacks_of(self._trainer):  # else no batch end would hand one on
+            self._interrupts.begin()
+
+    def _optimizer_step(
+        self, original: Callable[..., object], optimizer: Optimizer, *args: object, **kwargs: object
+    ) -> object:
+        self._inside_step = True
+        try:
+            result = original(optimizer, *args, **kwargs)
+        finally:
+            self._inside_step = False
+        self._finish(optimizer, steps=False)  # if the scaler has skipped the step
+        return result
+
+    def _step_begins(self, optimizer: Optimizer, args: tuple, kwargs: dict) -> tuple[tuple, dict] | None:
+        self._inside_step = True
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if closure is None:
+            self._finish(optimizer, steps=True)
+            return None
+
+        def closure_then_finish() -> object:
+            self._guard.pause(False)
+            loss = closure()
+            self._finish(optimizer, steps=True)
+            return loss
+
+        if len(args) > 1:
+            return (args[0], closure_then_finish, *args[2:]), kwargs
+        return args, kwargs | {"closure": closure_then_finish}
+
+    def _step_ends(self, *_: object) -> None:
+        self._inside_step = False
+        self._guard.pause(False)
+
+    def _finish(self, optimizer: Optimizer, steps: bool) -> None:
+        """The last moment before the optimizer's own arithmetic, if it `steps`."""
+        self._guard.pause(steps)
+        if (step := self._steps.pop(optimizer, None)) is None:
+            return
+        situation = step.situation
+        if problem := step.stop_watching():
+            self.findings.early_use = problem
+            if not step.holds:
+                self._too_late(
+                    f"{problem[0].upper()}{problem[1:]} after gradient release has taken the step."
+                )
+        if step.holds:
+            situation.graph = None  # the gradients on the parameters are this step's own
+            if any(flags := deferral.flags(situation)):
+                self._guard.discard(situation.params)
+                self.reporter.saw_gradients_on(situation.params)
+                self._defer(situation, flags)
+                return
+            if steps:
+                self._hold_interrupts()
+                step.step_held()
+            else:
+                for param in situation.params:
+                    param.grad = None
+        if not steps:
+            situation.stepper.latest.finish()
+        self.reporter.speak(situation)
+
+    def _abandon(self, optimizer: Optimizer) -> None:
+        """End a step whose `optimizer.step()` never came."""
+        if (step := self._steps.pop(optimizer, None)) is not None:
+            step.stop_watching()
+        if is_releasing(optimizer):
+            self._steppers[optimizer].latest.finish()
+
+    def _note_gradient_use(self, param: Tensor, place: str) -> None:
+        step = next((step for step in self._steps.values() if step.holds), None)
+        if step is not None and step.in_backward:
+            self.findings.read_late.add(id(param))
+        elif self._cleared_early:
+            if not self.findings.reads_last_gradients:
+                self.findings.reads_last_gradients = True
+                self._too_late(f"Code in {place} reached for the last step's gradient, which had been freed.")
+        elif not self.findings.gradient_use:
+            self.findings.gradient_use = place
+            self.findings.reads_last_gradients = True
+            if step is None:
+                self._too_late(f"Code in {place} reached for a gradient that gradient release had freed.")
+
+    def _too_late(self, what: str) -> None:
+        if self._options.strict:
+            raise RuntimeError(f"{what} With strict=True that is an error.")
+        warn(
+            f"{what} This one step differs from an ordinary one; from now on gradients are kept.",
+            on_any_rank=True,
         )
-        engine.collect(run, trainable, new_collector(measurement), held=())
-        norm = measurement.norm(trainable)
-        if unscale is not None:
-            self._overflowed = measurement.overflowed()
-            clipping = clipping._replace(unscale=unscale)
-        if not self._overflowed:  # else there is no second pass, and the first stands for the ordinary one
-            undo_side_effects()
-        if situation.clip is not None and situation.clips_by_norm:
-            clipping = clipping._replace(factor=two_pass.clip_factor(norm, situation.clip[1]))
-        return clipping, norm
+
+    def _scaled_step(
+        self, original: Callable[..., object], optimizer: Optimizer, *args: object, **kwargs: object
+    ) -> object:
+        step, scaler = self._steps.get(optimizer), scaling.scaler_of(self._trainer)
+        if step is not None and scaler is not None and step.overflowed is not None:
+            scaler.unscale_(optimizer)  # which Lightning leaves out for a fused optimizer
+        self._guard.pause(True)
+        return original(optimizer, *args, **kwargs)
 
     def _unscale(self, original: Callable[[Optimizer], None], optimizer: Optimizer) -> None:
-        overflowed, self._overflowed = self._overflowed, None
-        if overflowed is None:
-            return original(optimizer)
-        with scaling.stand_in_gradient(optimizer, overflowed, self._trainer.strategy.root_device):
-            return original(optimizer)
+        with self._guard.paused(), ExitStack() as stack:
+            if (step := self._steps.get(optimizer)) is not None and step.overflowed is not None:
+                device = self._trainer.strategy.root_device
+                stack.enter_context(scaling.stand_in_gradient(optimizer, step.overflowed, device))
+                step.overflowed = None
+            original(optimizer)
 
     def _clip(
         self,
@@ -215,25 +390,15 @@ class Session:
         clip_val: float = 0.0,
         gradient_clip_algorithm: str = "norm",
     ) -> None:
-        if not is_releasing(optimizer):
-            return original(optimizer, clip_val, gradient_clip_algorithm)
+        step = self._steps.get(unwrapped(optimizer))
         asked = ("value" if gradient_clip_algorithm == "value" else "norm", clip_val)
-        if clip_val > 0 and asked != Situation(self._trainer, optimizer, self._options).clip:
-            raise RuntimeError(
-                "clip_gradients was called after gradient release had taken this step, unclipped. Clip with "
-                "Trainer(gradient_clip_val=...), or do not mark this backward or hook as safe to release."
-            )
-        return None
-
-    def _prepare(self, situation: Situation, stepper: Stepper) -> None:
-        trainable = set(map(id, situation.trainable))
-        if not trainable <= self._prepared:
-            collectors.prepare(self._trainer.lightning_module, situation.optimizer, stepper)
-            self._prepared |= trainable
-
-    def _highest(self, cause: int) -> int:
-        """Ranks that disagreed would run different collectives, so they decide together."""
-        strategy = self._trainer.strategy
-        if self._trainer.world_size == 1 or not strategies.is_supported(strategy):
-            return cause
-        return ddp.largest([cause], None, strategy.root_device)[0]
+        if step is not None and clip_val > 0 and asked != step.situation.clip:
+            if not step.holds:
+                raise RuntimeError(
+                    "clip_gradients was called after gradient release had taken this step, unclipped. Clip with "
+                    "Trainer(gradient_clip_val=...), or do not mark this backward or hook as safe to release."
+                )
+            self.findings.gradient_use = "a call of clip_gradients"
+        if step is None or step.holds:
+            with self._guard.paused(), torch_private.unobserved() if step else nullcontext():
+                original(optimizer, clip_val, gradient_clip_algorithm)

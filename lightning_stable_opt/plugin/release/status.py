@@ -1,4 +1,4 @@
-"""What the user is told about release: one line at the start, one warning a cause, and `status`."""
+"""What the user is told about release: one message once a step has shown how things stand, and `status`."""
 
 from dataclasses import dataclass, replace
 
@@ -7,61 +7,95 @@ from torch import Tensor
 from lightning_stable_opt._messages import inform, warn
 from lightning_stable_opt.backward.collectors import gradient_bytes
 from lightning_stable_opt.plugin.release import savings
-from lightning_stable_opt.plugin.release.deferral import Situation
+from lightning_stable_opt.plugin.release.situation import Situation
 from lightning_stable_opt.plugin.strategies import Unwrapped
+
+_NOT_STARTED = "training has not started."
 
 
 @dataclass(frozen=True)
 class ReleaseStatus:
     """What `GradientRelease.status` holds. Bytes are those of this rank."""
 
-    active: bool = False  # whether the latest step was released; before the first, whether it will be
-    reason: str | None = "training has not started."  # why not, or why nothing is saved; and the remedy
+    active: bool = False  # whether the latest step was released; before the first, whether it is likely to be
+    reason: str | None = _NOT_STARTED  # the first of `reasons`
     backend: str | None = None
     gradient_bytes: int = 0  # of all trainable parameters
-    saved_bytes: int = 0  # an estimate
-    peak_gradient_bytes: int = 0  # the most that were alive at once in this fit
+    saved_bytes: int = 0  # an estimate of the gradient bytes that are no longer held
+    peak_gradient_bytes: int = 0  # the most that were alive at once, outside the steps that were watched
+    reasons: tuple[str, ...] = (_NOT_STARTED,)  # why not, or why nothing is saved; each with its remedy
 
 
 class Reporter:
     def __init__(self) -> None:
         self.status = ReleaseStatus()
         self._said: set[str] = set()
+        self._announced = False
         self._estimated_for: tuple = ()
-        self._estimate = savings.Estimate(0, 0, None)
+        self._estimate = savings.Estimate(0, 0, ())
 
-    def uses(self, backend: str) -> None:
-        self.status = replace(self.status, backend=backend)
-
-    def announce(self, manual: bool) -> None:
-        if self.status.reason is None:  # else a warning has said it all
-            scope = " for marked backwards" if manual else ""
-            inform(
-                f"Gradient release is on{scope} ({self.status.backend} back end), saving about "
-                f"{_human(self.status.saved_bytes)}."
-            )
-
-    def deferred(self, situation: Situation, reason: str) -> None:
-        total = sum(map(gradient_bytes, situation.trainable))
-        self.status = replace(self.status, active=False, reason=reason, gradient_bytes=total, saved_bytes=0)
-        if situation.options.strict:
-            raise RuntimeError(f"Gradient release is not possible, and strict=True: {reason}")
-        self._warn_once(f"Gradient release is off, and the ordinary step is used: {reason}")
+    def deferred(self, situation: Situation, causes: list[str]) -> None:
+        total, _, obstacles = self._estimated(situation, replicated=False)
+        self._set(situation, False, (*causes, *obstacles), total, 0)
 
     def released(self, situation: Situation, ddp: Unwrapped | None) -> None:
-        burst = 0 if situation.graph is None else situation.graph.burst_bytes
-        started = situation.graph is not None  # lazy modules have their sizes from then on
-        facts = situation.accumulates, burst, list(map(id, situation.trainable)), started
-        if facts != self._estimated_for:  # an estimate walks the whole model
-            self._estimated_for, self._estimate = facts, savings.estimate(situation, ddp is not None)
-        total, at_once, obstacle = self._estimate
+        total, at_once, obstacles = self._estimated(situation, ddp is not None)
         saved = total - at_once + (total if ddp is not None and ddp.had_second_copy else 0)
-        self.status = replace(
-            self.status, active=True, reason=obstacle, gradient_bytes=total, saved_bytes=saved
+        self._set(situation, True, obstacles, total, saved)
+        if situation.graph is not None:
+            self.saw(situation.graph.burst_bytes)  # hooks meet these one by one, but they were made together
+
+    def _estimated(self, situation: Situation, replicated: bool) -> savings.Estimate:
+        graph = situation.graph  # lazy modules have their sizes once there is one
+        facts = (
+            situation.accumulates,
+            graph and graph.burst_bytes,
+            list(map(id, situation.trainable)),
+            situation.held,
+            replicated,
         )
-        self.saw(burst)  # hooks meet these gradients one by one, but they were made together
-        if obstacle is not None:
-            self._warn_once(f"Gradient release is exact here, but saves no memory on gradients: {obstacle}")
+        if facts != self._estimated_for:  # an estimate walks the whole model
+            self._estimated_for, self._estimate = facts, savings.estimate(situation, replicated)
+        return self._estimate
+
+    def _set(
+        self, situation: Situation, active: bool, reasons: tuple[str, ...], total: int, saved: int
+    ) -> None:
+        backend = self.status.backend or situation.stepper.backend_name()
+        peak = self.status.peak_gradient_bytes
+        self.status = ReleaseStatus(active, next(iter(reasons), None), backend, total, saved, peak, reasons)
+
+    def speak(self, situation: Situation) -> None:
+        """Say how things stand, if that is news. Call this only once a step has shown it."""
+        status = self.status
+        reasons = status.reasons
+        listed = (
+            "".join(f"\n  {n}. {each}" for n, each in enumerate(reasons, 1))
+            if len(reasons) > 1
+            else f" {status.reason}"
+        )
+        if not status.active and situation.options.strict:
+            raise RuntimeError(f"Gradient release is not possible, and strict=True:{listed}")
+        if not self._said.issuperset(reasons):
+            self._said.update(reasons)
+            outcome = (
+                "is on, but saves no memory on gradients"
+                if status.active
+                else "is off, and the ordinary step is used"
+            )
+            warn(f"Gradient release {outcome}:{listed}")
+        elif not (reasons or self._announced):
+            self._announced = True
+            scope = " for marked backwards" if situation.manual else ""
+            means = (
+                f"{status.backend} back end"
+                if situation.stepper.reports_updates
+                else f"{status.backend}'s own step"
+            )
+            inform(
+                f"Gradient release is on{scope} ({means}): about {_human(status.saved_bytes)} of gradients "
+                "are no longer held."
+            )
 
     def saw(self, live_bytes: int) -> None:
         if live_bytes > self.status.peak_gradient_bytes:
@@ -69,11 +103,6 @@ class Reporter:
 
     def saw_gradients_on(self, params: list[Tensor]) -> None:
         self.saw(sum(gradient_bytes(param) for param in params if param.grad is not None))
-
-    def _warn_once(self, message: str) -> None:
-        if message not in self._said:
-            self._said.add(message)
-            warn(message)
 
 
 def _human(size: int) -> str:

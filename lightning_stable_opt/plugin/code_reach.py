@@ -1,0 +1,235 @@
+"""What a function may do, from its bytecode and that of all the code that it can reach by name.
+
+Each attribute name in a function is looked up on every object in its sight: its globals and closure, the
+objects that it may be passed, and whatever those lookups find. This errs towards finding too much. It runs
+none of the code, and needs no source file.
+"""
+
+import contextlib
+import dis
+import functools
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import islice
+from types import CodeType, FunctionType, MethodType, ModuleType
+
+import torch
+
+from lightning_stable_opt.torch_private import members_of
+
+# Code of these packages is judged by its name, since nearly all of it leads to a `.grad` in the end.
+_LIBRARIES = sys.stdlib_module_names | {
+    *("torch", "torchmetrics", "numpy", "lightning_stable_opt"),
+    *("lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities"),
+}
+_MOST_FUNCTIONS = 3000
+_MOST_ITEMS = 64  # of a list or dictionary
+_PLAIN = (str, bytes, int, float, bool, type(None))
+
+
+@dataclass
+class Reach:
+    attributes: set[str] = field(
+        default_factory=set
+    )  # that it reads or writes, and texts that could name one
+    calls: set[str] = field(default_factory=set)  # libraries' functions, and methods that were not found
+    backward_calls: int = 0  # the most in any one function
+    edits_groups: bool = False  # it assigns an item in a function that has `param_groups`
+    passes_false: bool = False  # the constant stands in a function that has `zero_grad`
+    branches: bool = False
+    has_weights: bool = False  # it names a parameter, or a layer that has some
+
+
+def is_library(function: object) -> bool:
+    """By where the code was written, which `functools.wraps` does not change."""
+    function = getattr(function, "__func__", function)
+    module = (
+        function.__globals__.get("__name__")
+        if isinstance(function, FunctionType)
+        else type(function).__module__
+    )
+    return str(module).partition(".")[0] in _LIBRARIES and not isinstance(function, functools.partial)
+
+
+def reach_of(functions: Iterable[object], arguments: list[object]) -> Reach:
+    """`arguments` are the objects that any of the functions may be given."""
+    walk = _Walk(arguments)
+    for function in functions:
+        walk.add(function, None, named=False)
+    while walk.pending and len(walk.seen) < _MOST_FUNCTIONS:
+        walk.read(*walk.pending.pop())
+    return walk.reach
+
+
+class _Walk:
+    def __init__(self, arguments: list[object]) -> None:
+        self.reach = Reach()
+        self.pending: list[tuple[FunctionType, object]] = []
+        self.seen: set[tuple[int, type]] = set()
+        self._arguments = arguments
+
+    def add(self, value: object, owner: object, named: bool = True) -> None:
+        """Take note of something that may be called. `named` is False where only a wrapper refers to it."""
+        if isinstance(value, MethodType):
+            self.add(value.__func__, value.__self__, named)
+        elif isinstance(value, staticmethod | classmethod):
+            self.add(value.__func__, owner, named)
+        elif isinstance(value, property):
+            self.add(value.fget, owner, named=False)
+        elif isinstance(value, functools.partial):
+            for part in (value.func, *value.args, *value.keywords.values()):
+                self.add(part, owner)
+        elif isinstance(value, FunctionType):
+            self._add_function(value, owner, named)
+        elif callable(value) and not isinstance(value, torch.nn.Module):
+            for method in _look_up(value, "__init__" if isinstance(value, type) else "__call__"):
+                if isinstance(method, FunctionType):
+                    self._add_function(method, value, named=False)
+
+    def _add_function(self, function: FunctionType, owner: object, named: bool) -> None:
+        if is_library(function) and named and is_library(getattr(function, "__wrapped__", function)):
+            self.reach.calls.add(function.__name__)
+        if (key := (id(function), type(owner))) in self.seen:
+            return
+        self.seen.add(key)
+        if not is_library(function):
+            self.pending.append((function, owner))
+            return
+        for _, inner in _closure(function):  # a decorator's wrapper, such as no_grad's
+            if isinstance(inner, FunctionType | MethodType):
+                self.add(inner, owner, named=False)
+
+    def read(self, function: FunctionType, owner: object) -> None:
+        code = _Code(function)
+        known = {id(each): each for each in (owner, *self._arguments)}
+        pending = [*known.values()]
+
+        def meet(value: object, holder: object, may_call: bool) -> None:
+            if may_call or isinstance(value, property):
+                self.add(value, holder)
+            if not isinstance(value, _PLAIN) and id(value) not in known:
+                known[id(value)] = value
+                self.reach.has_weights |= _has_weights(value)
+                if not isinstance(value, torch.Tensor):
+                    pending.append(value)
+                    for member in _members(value):
+                        meet(member, None, True)
+
+        for name, value in code.in_sight:
+            meet(value, None, name in code.used_whole)
+        while pending:
+            holder = pending.pop()
+            if isinstance(holder, torch.nn.Module) and any(
+                name.endswith(("modules", "children")) for name in code.names
+            ):
+                for member in _members(holder):
+                    meet(member, None, False)
+            for name in code.names - {"param_groups"}:  # whose use is judged by the keys that are named
+                for value in _look_up(holder, name):
+                    # `self.step += 1` does not call the optimizer's method of that name.
+                    is_namesake = isinstance(value, FunctionType) and is_library(value) and "grad" not in name
+                    meet(value, holder, name in (code.called if is_namesake else code.used_whole))
+        self.reach.calls |= {
+            name for name in code.called if not any(_look_up(each, name) for each in known.values())
+        }
+        code.add_to(self.reach)
+
+
+class _Code:
+    """What stands in one function's bytecode, and in that of the functions defined within it."""
+
+    def __init__(self, function: FunctionType) -> None:
+        self._steps = list(_instructions(function.__code__))
+        self.names: set[str] = set()  # of attributes
+        self.called: set[str] = set()  # those that are called as methods, or imported
+        self.used_whole: set[object] = {None}  # names that are used other than to get at an attribute
+        self.in_sight = [*_closure(function), *((None, value) for value in function.__defaults__ or ())]
+        self._clears = False
+        for at, step in enumerate(self._steps):
+            name = (
+                step.argval[-1]
+                if "LOAD_FAST_" in step.opname and isinstance(step.argval, tuple)
+                else step.argval
+            )
+            if not isinstance(name, str) or step.opname in ("LOAD_CONST", "LOAD_CLOSURE", "MAKE_CELL"):
+                continue
+            if not self._steps[(at + 1) % len(self._steps)].opname.endswith(("_ATTR", "_METHOD")):
+                self.used_whole.add(name)
+            if step.opname == "LOAD_GLOBAL":
+                self.in_sight.append((name, function.__globals__.get(name)))
+            elif step.opname == "IMPORT_NAME":
+                self.in_sight += ((name, sys.modules.get(each)) for each in (name, name.partition(".")[0]))
+            elif step.opname.endswith(("_ATTR", "_METHOD", "IMPORT_FROM")):
+                self._add_attribute(step, self._steps[at - 1], self._steps[at - 2])
+
+    def _add_attribute(
+        self, step: dis.Instruction, previous: dis.Instruction, earlier: dis.Instruction
+    ) -> None:
+        is_import = step.opname == "IMPORT_FROM"
+        if step.argval == "grad":
+            if is_import or previous.argval in ("autograd", "func"):
+                return  # a function, which leaves `.grad` alone
+            if step.opname == "STORE_ATTR" and earlier.opname == "LOAD_CONST" and earlier.argval is None:
+                self._clears = True
+                return
+        self.names.add(step.argval)
+        if is_import or step.opname.endswith("_METHOD") or "NULL" in step.argrepr:
+            self.called.add(step.argval)
+            self.used_whole.add(step.argval)
+
+    def add_to(self, reach: Reach) -> None:
+        names, operations = self.names, {step.opname for step in self._steps}
+        constants = [step.argval for step in self._steps if step.opname == "LOAD_CONST"]
+        reach.attributes |= names
+        if self.used_whole & {"getattr", "attrgetter"} or "param_groups" in names:
+            reach.attributes |= {each for each in constants if isinstance(each, str)}
+        reach.calls |= {"zero_grad"} if self._clears else set()
+        reach.backward_calls = max(
+            reach.backward_calls, sum(step.argval == "backward" for step in self._steps)
+        )
+        reach.edits_groups |= "param_groups" in names and bool(
+            "STORE_SUBSCR" in operations or names & {"update", "fill_"}
+        )
+        reach.branches |= any("JUMP" in name and "IF" in name for name in operations)
+        reach.passes_false |= any(each is False for each in constants) and "zero_grad" in names
+
+
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    yield from (step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG")
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _instructions(constant)
+
+
+def _closure(function: FunctionType) -> Iterator[tuple[str | None, object]]:
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # not yet assigned
+            yield name, cell.cell_contents
+
+
+def _look_up(holder: object, name: str) -> list[object]:
+    """Every definition of the name, since `super()` reaches the hidden ones. No property is run."""
+    if isinstance(holder, ModuleType):
+        tables: list[Mapping[str, object]] = [vars(holder)]
+    else:
+        tables = [vars(base) for base in (holder if isinstance(holder, type) else type(holder)).__mro__]
+        if isinstance(holder, torch.nn.Module):
+            tables += members_of(holder)
+        elif type(holder).__dictoffset__ and not isinstance(holder, type):
+            tables.append(object.__getattribute__(holder, "__dict__"))
+    return [table[name] for table in tables if name in table]
+
+
+def _members(value: object) -> Iterable[object]:
+    if isinstance(value, torch.nn.Module):
+        return {type(module): module for module in value.modules()}.values()
+    if isinstance(value, dict | list | tuple | set):
+        return list(islice(value.values() if isinstance(value, dict) else value, _MOST_ITEMS))
+    return ()
+
+
+def _has_weights(value: object) -> bool:
+    if isinstance(value, torch.nn.Module):
+        return any(param.requires_grad for param in value.parameters())
+    return isinstance(value, torch.nn.Parameter)

@@ -1,0 +1,56 @@
+"""What watching has taught about this model's steps, and when another step needs watching."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from lightning_stable_opt.backward.aliasing import Extents
+from lightning_stable_opt.backward.graph import Survey
+from lightning_stable_opt.optim.parameters import plain_name
+
+_MOST_WATCHES = 8  # a graph that grows with its input would otherwise be watched again and again
+
+
+@dataclass
+class Findings:
+    read_late: set[int] = field(default_factory=set)  # ids of weights that must wait until backward ends
+    gradient_use: str = ""  # the code that reached for a gradient
+    early_use: str = ""  # what was used between backward and the step
+    in_parts: str = ""  # a parameter whose gradient is not final when it first arrives
+    unrepeatable: bool = False  # a second backward gave other gradients
+    reads_last_gradients: bool = False  # so that they may not be cleared ahead of the forward
+    generators: set[torch.Generator] = field(default_factory=set)  # that backward draws from
+    sharing_a_version: set[int] = field(default_factory=set)
+    had_all_gradients: bool = False  # the run that is resumed did, so there is room for them
+    _extents: tuple[list[int], Extents] = ([], Extents([]))
+    _watched: dict[int, Counter[str]] = field(default_factory=dict)  # by optimizer
+    _watches: int = 0
+
+    def needs_watching(self, optimizer: object, graph: Survey) -> bool:
+        """The first step does, and one whose graph hides more than any that was watched."""
+        before = self._watched.get(id(optimizer))
+        return before is None or (self._watches < _MOST_WATCHES and bool(graph.opaque - before))
+
+    def note_watched(self, optimizer: object, graph: Survey) -> None:
+        self._watched[id(optimizer)] = self._watched.get(id(optimizer), Counter()) | graph.opaque
+        self._watches += 1
+        self.had_all_gradients = False
+
+    def extents_of(self, params: list[Tensor]) -> Extents:
+        """They are worked out again only when a parameter has moved."""
+        plain = [param for param in params if type(param) is torch.nn.Parameter]
+        if (addresses := [*map(id, params), *map(Tensor.data_ptr, plain)]) != self._extents[0]:
+            self._extents = addresses, Extents(params)
+        return self._extents[1]
+
+    def late_names(self, model: torch.nn.Module) -> list[str]:
+        return [name for name, param in _named(model) if id(param) in self.read_late]
+
+    def add_late_names(self, model: torch.nn.Module, names: list[str]) -> None:
+        self.read_late.update(id(param) for name, param in _named(model) if name in names)
+
+
+def _named(model: torch.nn.Module) -> list[tuple[str, Tensor]]:
+    return [(plain_name(name), param) for name, param in model.named_parameters()]

@@ -1,0 +1,105 @@
+"""The facts about one step that decide whether, and how, it is released."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from lightning.pytorch import Trainer
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_stable_opt.backward.aliasing import Extents
+from lightning_stable_opt.backward.graph import Survey
+from lightning_stable_opt.optim import shards
+from lightning_stable_opt.optim.parameters import parameters_in
+from lightning_stable_opt.optim.update import Stepper
+from lightning_stable_opt.plugin import scaling, user_hooks
+from lightning_stable_opt.plugin.release.findings import Findings
+
+
+class Options(NamedTuple):
+    """The arguments of `GradientRelease` that bear on a step."""
+
+    strict: bool
+    two_pass: bool
+    optimizer_accumulation: bool
+    harmless_hooks: tuple[str, ...]
+
+
+@dataclass
+class Situation:
+    """It is made anew for each step, since callbacks change a running Trainer."""
+
+    trainer: Trainer
+    optimizer: Optimizer
+    stepper: Stepper
+    options: Options
+    judge: user_hooks.Judge
+    findings: Findings
+    inside_step: bool = True  # whether the closure was left to the optimizer's step to call
+    graph: Survey | None = None  # None before training starts
+
+    @property
+    def manual(self) -> bool:
+        return not self.trainer.lightning_module.automatic_optimization
+
+    @property
+    def clip(self) -> tuple[str, float] | None:
+        """The Trainer's clipping: "norm" or "value", and the limit."""
+        if (limit := self.trainer.gradient_clip_val or 0) <= 0:
+            return None
+        return "value" if self.trainer.gradient_clip_algorithm == "value" else "norm", float(limit)
+
+    @property
+    def clips_by_norm(self) -> bool:
+        return self.clip is not None and self.clip[0] == "norm"
+
+    @property
+    def scaled(self) -> bool:
+        return scaling.scaler_of(self.trainer) is not None
+
+    @property
+    def needs_two_passes(self) -> bool:
+        """Whether no tensor can be stepped until all gradients have been seen."""
+        return self.clips_by_norm or self.scaled
+
+    @property
+    def accumulates(self) -> bool:
+        return self.trainer.accumulate_grad_batches > 1
+
+    @property
+    def accumulates_in_moments(self) -> bool:
+        return self.accumulates and self.options.optimizer_accumulation
+
+    @cached_property
+    def params(self) -> list[Tensor]:
+        return parameters_in(self.optimizer)
+
+    @cached_property
+    def trainable(self) -> list[Tensor]:
+        return [param for param in self.params if param.requires_grad]
+
+    @cached_property
+    def sharded(self) -> bool:
+        return shards.any_distributed(self.params)
+
+    @cached_property
+    def weights(self) -> Extents:
+        return self.findings.extents_of(self.trainable)
+
+    @cached_property
+    def hooks(self) -> list[user_hooks.Hook]:
+        return list(user_hooks.hooks_around(self.trainer, self.optimizer))
+
+    def unvouched(self, *names: str) -> list[user_hooks.Hook]:
+        """The user's hooks of these names that are not declared harmless."""
+        return [hook for hook in self.hooks if hook.name in names and not self.judge.is_vouched_for(hook)]
+
+    @cached_property
+    def held(self) -> set[int]:
+        """The ids of the parameters whose gradients must wait until backward ends."""
+        return self.findings.read_late | (self.graph.read_late if self.graph else set())
+
+    def names_in_training_step(self) -> set[str]:
+        hooks = (hook for hook in self.hooks if hook.name == "training_step")
+        return {name for hook in hooks for name in self.judge.reach(hook).attributes}
