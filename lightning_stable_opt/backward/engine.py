@@ -56,7 +56,6 @@ def collect(
 
 def drain(params: Sequence[Tensor], collector: Collector) -> None:
     """Hand over the gradients that no hook announced, such as those of earlier micro-batches."""
-    for param in params:
-        if param.grad is not None:
-            collector.add(param)
+    for param in [param for param in params if param.grad is not None]:  # a sink may put gradients back
+        collector.add(param)
     collector.finish()
