@@ -15,7 +15,8 @@ def is_flat(tensors: Sequence[Tensor], slots: Sequence[Slot]) -> bool:
         has_own_memory(tensor)
         and not tensor.is_neg()
         and (tensor.dtype, tensor.device) == (slot.encoding.dtype, weight.device)
-        and (slot.per == "tensor" or (tensor.shape == weight.shape and same_strides(tensor, weight)))
+        and (slot.per != "element" or (tensor.shape == weight.shape and same_strides(tensor, weight)))
+        and (slot.per != "block" or tensor.is_contiguous())
         for tensor, slot in zip(tensors, slots, strict=True)
     )
 
@@ -39,6 +40,13 @@ def is_dense(tensor: Tensor) -> bool:
             return False
         expected *= size
     return True
+
+
+def memory_order(tensor: Tensor) -> tuple[int, ...]:
+    """The dimensions from the outermost in memory to the innermost. Those of size 1 come last."""
+    if tensor.is_contiguous():
+        return tuple(range(tensor.ndim))
+    return tuple(sorted(range(tensor.ndim), key=lambda at: (tensor.shape[at] == 1, -tensor.stride(at))))
 
 
 def same_strides(one: Tensor, other: Tensor) -> bool:

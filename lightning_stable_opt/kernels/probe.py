@@ -11,8 +11,18 @@ import torch
 from torch import Tensor
 
 from lightning_stable_opt.kernels.rounding import noise_seed
-from lightning_stable_opt.kernels.spec import COMPENSATION, Backend, Batch, Clipping, Item, Kind, Scalars
+from lightning_stable_opt.kernels.spec import (
+    COMPENSATION,
+    SCALED,
+    Backend,
+    Batch,
+    Clipping,
+    Item,
+    Kind,
+    Scalars,
+)
 from lightning_stable_opt.kernels.torch_backend import TorchBackend
+from lightning_stable_opt.kernels.torch_backend.values import Values
 
 CLIPPING = Clipping(unscale=0.5, factor=0.7, limit=0.6)
 RAGGED = 2048 + 77  # a full block and part of another
@@ -31,22 +41,36 @@ def check(backend: Backend) -> None:
     kind = backend.kind
     first, *others = kind.algorithm.examples
     ragged, empty, spoilt = (sample(kind, first, size) for size in (RAGGED, 0, 3))
-    spoilt.tensors["grad"][1] = math.nan
+    spoilt.tensors["grad"][..., 1] = math.nan
     compare(backend, Batch.of(kind, [*(sample(kind, other, 130) for other in others), empty, ragged]))
     compare(backend, Batch.of(kind, [ragged, spoilt], CLIPPING), offset=1)
+    if kind.has_blocks:
+        compare(backend, Batch.of(kind, [sample(kind, first, 9 * width, rows=9) for width in (200, 256)]))
 
 
-def sample(kind: Kind, scalars: Scalars, size: int) -> Item:
-    """An item on the CPU with values near 1, which depend only on the arguments."""
+def sample(kind: Kind, scalars: Scalars, size: int, rows: int = 1) -> Item:
+    """An item on the CPU with values near 1, which depend only on the arguments. `rows` is for blocks."""
     generator = torch.Generator().manual_seed(size)
     tensors: dict[str, Tensor] = {}
+    coded: dict[str, Tensor] = {}
     for slot in kind.tensors:
-        shape = (size,) if slot.per == "element" else ()
+        if slot.per == "block":
+            columns = max(math.ceil(size / rows / SCALED), 1)
+            tensors[slot.key] = torch.zeros(rows, columns, dtype=slot.encoding.dtype, device=_CPU)
+            continue
+        shape = () if slot.per == "tensor" else (rows, size // rows) if kind.has_blocks else (size,)
         value = torch.randn(shape, generator=generator, dtype=torch.float32, device=_CPU)
         if slot.key == COMPENSATION.key:
             value *= tensors["weight"] * torch.finfo(kind.weight_dtype).eps / 8
-        tensors[slot.key] = (value if slot.signed else value.square() / 4).to(slot.encoding.dtype)
-    return Item(tensors, scalars, noise_seed(1, size), size)
+        value = value if slot.signed else value.square() / 4
+        tensors[slot.key] = value.to(slot.encoding.dtype)
+        if not slot.encoding.dtype.is_floating_point:
+            coded[slot.key] = value
+    item = Item(tensors, scalars, noise_seed(1, size), size)
+    if coded:
+        values = Values(TorchBackend(kind), item._replace(seed=0), None)
+        values.store_all(coded, skip=torch.tensor(False, device=_CPU))
+    return item
 
 
 def copy_to(batch: Batch, device: torch.device, offset: int = 0) -> Batch:
@@ -79,9 +103,11 @@ def compare(backend: Backend, batch: Batch, offset: int = 0) -> None:
             continue
         found, wanted = _values(ours, slot.key), _values(theirs, slot.key)
         close = found.isclose(wanted, rtol=_SLACK, atol=_SLACK, equal_nan=True)
-        adjacent = found.isclose(
-            wanted, rtol=torch.finfo(slot.encoding.dtype).eps, atol=_SLACK, equal_nan=True
-        )
+        if slot.encoding.dtype.is_floating_point:
+            eps = torch.finfo(slot.encoding.dtype).eps
+            adjacent = found.isclose(wanted, rtol=eps, atol=_SLACK, equal_nan=True)
+        else:
+            adjacent = (found - wanted + 1) % 256 <= 2
         wrong = int((~close).sum())
         if wrong > _FLIPS * len(close) or not (close | adjacent).all():
             raise Disagreement(f"under {name}, {wrong} of {len(close)} elements of {slot.key} are wrong")
@@ -91,5 +117,7 @@ def _values(batch: Batch, key: str) -> Tensor:
     """One tensor of every item, end to end. A weight counts with its compensation, which offsets a flip."""
     values = torch.cat([item.tensors[key].cpu().double().flatten() for item in batch.items])
     if key == "weight" and any(slot.key == COMPENSATION.key for slot in batch.kind.slots):
-        values += _values(batch, COMPENSATION.key)
+        slot = next(slot for slot in batch.kind.slots if slot.key == COMPENSATION.key)
+        load = TorchBackend.file_for(slot.encoding).load
+        values += torch.cat([load(item, slot, torch.float64).cpu().flatten() for item in batch.items])
     return values

@@ -23,13 +23,18 @@ def noise_seed(step: int, tensor: int) -> int:
     return x >> 32
 
 
+def random_bits(like: Tensor, seed: int, shift: int) -> Tensor:
+    """16 bits of each element's word."""
+    index = torch.arange(like.numel(), device=like.device).view(like.shape)
+    return index.mul_(STRIDE).add_(seed).bitwise_right_shift_(shift).bitwise_and_(0xFFFF).int()
+
+
 def round_stochastically(value: Tensor, dtype: torch.dtype, seed: int, shift: int) -> Tensor:
     """Return `value` in `dtype`. For 16-bit types it goes up or down so that the mean is `value`."""
     if dtype.itemsize > 2:
         return value.to(dtype)
     value = value.float()
-    index = torch.arange(value.numel(), device=value.device).view(value.shape)
-    noise = index.mul_(STRIDE).add_(seed).bitwise_right_shift_(shift).bitwise_and_(0xFFFF).int()
+    noise = random_bits(value, seed, shift)
     bits = value.view(torch.int32)
     if dtype is torch.bfloat16:
         rounded = ((bits + noise) & -0x10000).view(torch.float32)

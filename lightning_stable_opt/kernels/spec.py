@@ -49,7 +49,52 @@ class Floats:
     name: ClassVar[str] = "floats"
 
 
-Encoding = Floats
+SCALED = 128  # elements that share a scale
+
+
+@dataclass(frozen=True)
+class Int8:
+    """The encoding that stores each value in one byte, rounded stochastically.
+
+    A tensor is cut into rows in the order of its memory, and each row into blocks of `SCALED`. A slot's
+    scales are a bfloat16 matrix with an entry for each block, and their shape says how many rows there are.
+
+    - An unsigned slot keeps its square root as a float with 4 bits of mantissa. The code counts such floats
+      up from the scale, which is 255 below the block's largest, and never 0. The grid does not move with the
+      scale, so a value that has not changed is not rounded again.
+    - A signed slot counts in 127ths of the scale, its block's largest magnitude. If it has a `bound`, it
+      is first divided by that slot's stored root, so rounding cannot make their quotient large.
+    - The compensation counts in 254ths of the gap between its weight and the next, and needs no scale.
+    """
+
+    dtype: ClassVar[torch.dtype] = torch.int8
+    name: ClassVar[str] = "int8"
+
+    SUFFIX: ClassVar[str] = "_scale"
+    # Bits of float32.
+    LEAST_ROOT: ClassVar[int] = (127 - 60) << 23  # its square is well clear of the slow subnormals
+    MOST_ROOT: ClassVar[int] = ((127 + 64) << 23) - (1 << 19)  # the last whose square is finite
+    LEAST_SCALE: ClassVar[int] = (127 - 100) << 23
+    INFINITY: ClassVar[int] = 255 << 23
+    # Adding this leaves a number's code in bits 14 to 21 of the float, and its fraction below them.
+    FIXED_POINT: ClassVar[float] = 768.0
+
+    @classmethod
+    def least_power(cls, weight_dtype: torch.dtype) -> int:
+        """The bits of the weight below which the compensation's steps shrink no further."""
+        return max((127 + round(math.log2(torch.finfo(weight_dtype).tiny))) << 23, cls.LEAST_SCALE)
+
+    @classmethod
+    def slots(cls, plain: "tuple[Slot, ...]") -> "tuple[Slot, ...]":
+        """`plain` in this encoding, followed by the scales."""
+        scaled = [slot for slot in plain if slot.per == "element" and slot.key != COMPENSATION.key]
+        return (
+            *(slot._replace(encoding=cls()) if slot.per == "element" else slot for slot in plain),
+            *(Slot(slot.key + cls.SUFFIX, Floats(torch.bfloat16), "block", signed=False) for slot in scaled),
+        )
+
+
+Encoding = Floats | Int8
 
 
 class Slot(NamedTuple):
@@ -57,10 +102,11 @@ class Slot(NamedTuple):
 
     key: str
     encoding: Encoding
-    per: Literal["element", "tensor"] = "element"
+    per: Literal["element", "block", "tensor"] = "element"
     noise_shift: int = 0  # which 16 bits of an element's random word round it
     signed: bool = True
     required: bool = True  # whether saved state that lacks it is incomplete
+    bound: str = ""  # an unsigned slot, of whose square root this one is a small multiple at most
 
 
 # Kahan's: the true weight is weight + compensation. bfloat16 for float16 weights too, in which what is left
@@ -104,6 +150,10 @@ class Kind(NamedTuple):
         """Whether anything is rounded stochastically, and so needs a seed."""
         dtypes = self.weight_dtype, *(slot.encoding.dtype for slot in self.slots)
         return any(dtype.itemsize <= 2 for dtype in dtypes)
+
+    @property
+    def has_blocks(self) -> bool:
+        return bool(self.slots) and self.slots[-1].per == "block"
 
     @property
     def tensors(self) -> tuple[Slot, ...]:
@@ -165,6 +215,15 @@ class Batch(NamedTuple):
             Item(dict(zip(keys, self.tensors[place::count], strict=True)), *numbers)
             for place, numbers in enumerate(zip(self.scalars, self.seeds, self.totals, strict=True))
         ]
+
+    def rows(self) -> tuple[list[int], list[int], list[int]]:
+        """For a kind with blocks: each item's length if all were full, and a row's elements and blocks."""
+        shapes = [scales.shape for scales in self.tensors[-len(self.lengths) :]]
+        return (
+            [rows * columns * SCALED for rows, columns in shapes],
+            [length // (rows or 1) for length, (rows, _) in zip(self.lengths, shapes, strict=True)],
+            [columns for _, columns in shapes],
+        )
 
     def packed_scalars(self, typecode: Literal["f", "d"], before: Scalars = ()) -> tuple[array, list[int]]:
         """The scalars end to end, each set with `before` ahead of it, and where each item's set begins."""

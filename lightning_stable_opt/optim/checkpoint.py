@@ -18,7 +18,7 @@ from lightning_stable_opt.optim.peers import Peer, Refusal
 from lightning_stable_opt.optim.state import State
 from lightning_stable_opt.torch_private import local_shard
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # which adds 8-bit tensors; state without them is still written as version 1
 _VERSION, _HALF_DONE = "format_version", "half_done"
 HALF_DONE_WARNING = (
     "This checkpoint was saved after an error interrupted a step under gradient release: some or all "
@@ -28,10 +28,16 @@ HALF_DONE_WARNING = (
 
 
 def stamp(saved: StateDict, half_done: bool) -> StateDict:
+    version = 2 if has_codes(saved) else 1
     # In the groups too, because torch.distributed.checkpoint drops other top-level keys.
     for group in saved["param_groups"]:
-        group.update({_VERSION: FORMAT_VERSION, _HALF_DONE: half_done})
-    return saved | {_VERSION: FORMAT_VERSION}
+        group.update({_VERSION: version, _HALF_DONE: half_done})
+    return saved | {_VERSION: version}
+
+
+def has_codes(saved: StateDict) -> bool:
+    entries = filter(_is_a_parameters, saved["state"].values())
+    return any(state.is_coded(value) for entry in entries if "step" in entry for value in entry.values())
 
 
 def check_sizes(saved: list[Group], current: list[Group]) -> None:
@@ -106,25 +112,22 @@ class Reader:
 
     def _read_state(self, group: Group, param: Tensor, own: State) -> State:
         description = self.names.describe(param)
-        slots = state.slots_for(self.algorithm, group, param.dtype)
-        known = {"step", COMPENSATION.key, *(slot.key for slot in slots)}
+        slots = state.slots_of(self.algorithm, group, param)
+        known = {"step", COMPENSATION.key, *state.keys_of(slots)}
         result = {key: _copy(value, param) for key, value in own.items() if key not in known}
         if not known & own.keys():
             return result
-        for key in ("step", *(slot.key for slot in slots if slot.required)):
+        for key in ("step", *(slot.key for slot in slots if slot.required and slot.per != "block")):
             if own.get(key) is None:
                 raise ValueError(f"The saved optimizer state of {description} lacks {key!r}")
         result["step"] = checks.step_count(f"The saved step count of {description}", own["step"])
-        for slot in slots:
-            if (value := own.get(slot.key)) is not None:
-                state.check(slot, value, param, description)
-                if problem := _impossibility(slot, local_shard(value), group["skip_nonfinite"]):
-                    raise ValueError(
-                        f"The saved optimizer state {slot.key!r} of {description} {problem}, which no step "
-                        "produces. The checkpoint is damaged: resume from an earlier one."
-                    )
-                result[slot.key] = state.copy_for(slot, param, value)
-        return result
+        for slot in state.check_all(own, param, slots, description):
+            if problem := _impossibility(slot, local_shard(own[slot.key]), group["skip_nonfinite"]):
+                raise ValueError(
+                    f"The saved optimizer state {slot.key!r} of {description} {problem}, which no step "
+                    "produces. The checkpoint is damaged: resume from an earlier one."
+                )
+        return result | state.converted(own, param, slots)
 
 
 def _check_outline(saved: StateDict, current: list[Group]) -> None:
@@ -138,6 +141,12 @@ def _check_outline(saved: StateDict, current: list[Group]) -> None:
     if "state" not in saved or not groups:
         raise ValueError(f"An optimizer's state_dict has 'state' and 'param_groups'; this has {list(saved)}")
     check_sizes(groups, current)
+    has_state = any(map(_is_a_parameters, saved["state"].values()))
+    if has_state and any(group.get(_VERSION) == 2 for group in groups) and not has_codes(saved):
+        raise ValueError(
+            "This optimizer state was saved in 8 bits, but its codes have been cast to floats, as "
+            "torch.distributed.checkpoint does. Load it into an optimizer built with state_dtype=torch.int8."
+        )
     keys = [key for group in groups for key in group["params"]]
     if len(set(keys)) < len(keys):
         raise ValueError("The saved parameter groups list a parameter twice, so its state cannot be placed")
@@ -154,6 +163,8 @@ def _is_a_parameters(entry: object) -> bool:
 
 
 def _impossibility(slot: Slot, value: Tensor, skips_nonfinite: bool) -> str | None:
+    if state.is_coded(value) and slot.per == "element":
+        return None
     if not value.is_floating_point():
         return f"is {value.dtype}"
     if value.is_meta or not value.numel():

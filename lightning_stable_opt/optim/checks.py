@@ -16,7 +16,12 @@ Checks = Mapping[str, Check[object]]
 Group = dict[str, Any]  # as torch has it
 
 WEIGHT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-_STATE_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float64": torch.float64}
+_STATE_DTYPES = {
+    "float32": torch.float32,
+    "bfloat16": torch.bfloat16,
+    "float64": torch.float64,
+    "int8": torch.int8,
+}
 
 
 def number(low: float = 0.0, below: float = math.inf, high: float = math.inf) -> Check[float]:
@@ -69,8 +74,8 @@ def state_dtype(name: str, value: object) -> torch.dtype | None:
     dtype = _STATE_DTYPES.get(str(value).removeprefix("torch."))
     if value is not None and dtype is None:
         raise ValueError(
-            f"{name} must be None, float32, bfloat16 or float64 (squared gradients underflow in float16), "
-            f"got {value!r}"
+            f"{name} must be None, float32, bfloat16, float64 or int8 (squared gradients underflow in "
+            f"float16), got {value!r}"
         )
     return dtype
 

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_stable_opt._messages import warn
 from lightning_stable_opt.kernels import selection
-from lightning_stable_opt.kernels.spec import Algorithm, Clipping, Kind, Slot
-from lightning_stable_opt.optim import checks, state
+from lightning_stable_opt.kernels.spec import Algorithm, Clipping, Int8, Kind, Slot
+from lightning_stable_opt.optim import checks, state, tiling
 from lightning_stable_opt.optim.checks import Checks
 from lightning_stable_opt.optim.parameters import Names
 from lightning_stable_opt.optim.plan import Planner, Settings, Work
@@ -18,6 +19,7 @@ from lightning_stable_opt.optim.report import Report
 from lightning_stable_opt.optim.update import Phase, Stepper, Update
 from lightning_stable_opt.torch_private import never_compiled
 
+_WORTH_A_WORD = 2**20  # elements
 _grad = attrgetter("grad")
 
 
@@ -125,9 +127,10 @@ class FusedStepper(Stepper):
                 self._algorithm,
                 param.device,
                 param.dtype,
-                state.slots_for(self._algorithm, group, param.dtype),
+                state.slots_of(self._algorithm, options, param),
             )
-            for group in self._optimizer.param_groups
+            for number, group in enumerate(self._optimizer.param_groups)
+            for options in [self._read(number).options]
             for param in group["params"]
             if param.requires_grad
         }
@@ -141,5 +144,14 @@ def _prepare(
     param: Tensor, own: state.State, settings: Settings, names: Names
 ) -> tuple[tuple[Slot, ...], bool]:
     checks.parameter(param, names.describe, stepped=True)
-    slots = state.slots_for(settings.algorithm, settings.options, param.dtype)
+    slots = state.slots_of(settings.algorithm, settings.options, param)
+    if (
+        settings.options["state_dtype"] is Int8.dtype
+        and param.numel() >= _WORTH_A_WORD
+        and not tiling.choose(param)
+    ):
+        warn(
+            f"{names.describe(param)} keeps full state in spite of state_dtype=int8. A sharded tensor needs "
+            f"to be contiguous, with rows of at least {tiling.SHORTEST_ROW} elements that are cut only along dimension 1."
+        )
     return slots, state.conform(own, param, slots, names.describe(param))

@@ -36,13 +36,17 @@ def local_if_alike(tensor: Tensor, param: Tensor) -> Tensor | None:
     return local_shard(tensor) if is_one_number or placed_alike(tensor, param) else None
 
 
+def whole(tensor: Tensor) -> Tensor:
+    return tensor.full_tensor() if is_distributed(tensor) else tensor
+
+
 def placed_like(tensor: Tensor, param: Tensor) -> Tensor:
     """Spread `tensor` over the ranks as `param` is.
 
     This also sums the partial gradients that sequence parallelism leaves on replicated parameters.
     """
     if not is_distributed(param):
-        return tensor.full_tensor() if is_distributed(tensor) else tensor
+        return whole(tensor)
     if not is_distributed(tensor):
         from torch.distributed.tensor import distribute_tensor
 

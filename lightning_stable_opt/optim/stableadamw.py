@@ -86,7 +86,8 @@ class StableAdamW(FusedOptimizer):
         return_norms: False makes the values of `grad_norms` None.
         update_clipping: False sets η = lr, which is AdamW.
         gradient_release: States that hooks will drive the steps; `step()` warns once if none do.
-        state_dtype: The moments' dtype. Defaults to the weight's, but float32 for float16.
+        state_dtype: The moments' dtype. Defaults to the weight's, but float32 for float16. With
+            torch.int8 the moments and the Kahan compensation of all but small tensors take a byte each.
         skip_nonfinite: Leave a tensor and its moments alone when its gradient is NaN or infinite.
         backend: "auto", "torch", "numba" or "triton".
 

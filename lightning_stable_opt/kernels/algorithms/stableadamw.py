@@ -32,7 +32,10 @@ class _StableAdamW(Algorithm):
     can_step_moments_only = True
 
     def slots(self, options: Options, encoding: Encoding) -> tuple[Slot, ...]:
-        return Slot("exp_avg", encoding), Slot("exp_avg_sq", encoding, noise_shift=16, signed=False)
+        return (
+            Slot("exp_avg", encoding, bound="exp_avg_sq"),
+            Slot("exp_avg_sq", encoding, noise_shift=16, signed=False),
+        )
 
     def scalars(self, options: Options, step: int, fresh: bool) -> AdamScalars:
         beta1, beta2 = options["betas"]
@@ -75,7 +78,7 @@ def smallest_root(encoding: Encoding) -> float:
     by max(sqrt(v), min(|m|, this)), which is sqrt(v) wherever v has not underflowed.
     """
     stored, arithmetic = (
-        torch.finfo(encoding.dtype),
+        torch.finfo(encoding.dtype if encoding.dtype.is_floating_point else torch.float32),
         torch.finfo(torch.promote_types(encoding.dtype, torch.float32)),
     )
     return max(stored.tiny * stored.eps, arithmetic.tiny) ** 0.5

@@ -31,6 +31,7 @@ class NumbaBackend(Backend):
         self._schedule = _compiled_schedule()
         self._code = _compiled_block(kind)
         self._address = self._code.address
+        self._has_blocks = kind.has_blocks
         self._blank_rows: list[Tensor] = []
 
     @classmethod
@@ -62,6 +63,10 @@ class NumbaBackend(Backend):
     def _run(self, passes: int, batch: Batch, stats: Tensor) -> Tensor:
         numbers, starts = batch.packed_scalars("d")
         table = array("q", [*batch.lengths, *batch.totals, *batch.seeds, *starts, *batch.addresses])
+        if self._has_blocks:
+            padded, widths, columns = batch.rows()
+            table[: len(padded)] = array("q", padded)
+            table.fromlist(widths + columns)
         clipping = array("d", batch.clipping or ())  # an empty array's address is 0
         addresses = table.buffer_info()[0], numbers.buffer_info()[0], clipping.buffer_info()[0]
         threads = 1 if sum(batch.lengths) < schedule.PARALLEL_FROM else forking.usable_threads()

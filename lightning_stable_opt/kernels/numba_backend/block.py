@@ -20,7 +20,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from lightning_stable_opt.kernels import spec
-from lightning_stable_opt.kernels.numba_backend import schedule
+from lightning_stable_opt.kernels.numba_backend import rows, schedule
 from lightning_stable_opt.kernels.numba_backend.floats import ELEMENTS, Span, Turn
 from lightning_stable_opt.kernels.numba_backend.lanes import (
     F32,
@@ -35,7 +35,7 @@ from lightning_stable_opt.kernels.numba_backend.lanes import (
     splat,
 )
 from lightning_stable_opt.kernels.rounding import STRIDE
-from lightning_stable_opt.kernels.spec import COMPENSATION, Algorithm, Clipping, Encoding, Kind, Slot
+from lightning_stable_opt.kernels.spec import COMPENSATION, SCALED, Algorithm, Clipping, Encoding, Kind, Slot
 
 _WIDTH = 16  # a cache line of float32; LLVM splits it to suit the processor
 _T = TypeVar("_T")
@@ -56,9 +56,10 @@ class Emitter:
         self._formulas = file_for(kind.algorithm)
         self._phase, cell, items, numbers, self._clipping, self._out, self._factors, self._start = arguments
         self._slots = {slot.key: slot for slot in kind.tensors}
+        names = *schedule.HEADER, *self._slots, *(rows.HEADER if kind.has_blocks else ())
         self._row = {
             name: builder.load(builder.gep(self._pointer(cell, I64), [builder.mul(items, I64(column))]))
-            for column, name in enumerate((*schedule.HEADER, *self._slots))
+            for column, name in enumerate(names)
         }
         record = builder.add(numbers, builder.mul(self._row["scalars"], I64(8)))
         self._scalars = self._read(record, kind.algorithm.fields)
@@ -88,9 +89,8 @@ class Emitter:
         """
         builder, grad = self._builder, self._slots["grad"]
         room = cgutils.alloca_once(builder, ELEMENTS[grad.encoding.dtype], size=schedule.BLOCK)
-        before = builder.mul(
-            self._start, I64(grad.encoding.dtype.itemsize)
-        )  # loops count from the tensor's start
+        first = rows.first_element(builder, self._row, self._start) if self._kind.has_blocks else self._start
+        before = builder.mul(first, I64(grad.encoding.dtype.itemsize))  # loops count from the tensor's start
         self._slots["used"], self._row["used"] = grad, builder.sub(builder.ptrtoint(room, I64), before)
 
         def body(spans: dict[str, Span], numbers: dict[str, Lanes]) -> tuple[Lanes, ...]:
@@ -110,6 +110,7 @@ class Emitter:
             return abs(g), g * g, _call(self._formulas.own_sum, {"g": g, **spans, **numbers})
 
         keys = {"grad", *inspect.signature(self._formulas.own_sum).parameters} & self._slots.keys()
+        keys |= {self._slots[key].bound for key in keys if self._kind.has_blocks} - {""}
         absolute, squares, own = self._over_block(body, keys, self._scalars)
         self._write(self._out, {spec.USED_SQUARES: squares, spec.OWN_SUM: own})
         with self._builder.if_then(self._builder.not_(self._clips)):
@@ -118,7 +119,9 @@ class Emitter:
     def _decide(self) -> dict[str, Lanes]:
         builder = self._builder
         turn = Turn(builder, I64(0), ir.VectorType(F64, 1))
-        spans = {slot.key: self._span(slot.key, turn) for slot in self._kind.slots if slot.per == "tensor"}
+        spans = self._spans(
+            {slot.key: (self._row[slot.key], turn) for slot in self._kind.slots if slot.per == "tensor"}
+        )
         values = self._read(self._out, ("abs", "squares", "used_squares", "own_sum")) | self._scalars
         values["total"] = builder.sitofp(self._row["total"], F64)
         known = {
@@ -162,6 +165,8 @@ class Emitter:
         builder, start, length = self._builder, self._start, self._row["length"]
         end = builder.add(start, I64(schedule.BLOCK))
         end = builder.select(builder.icmp_signed("<", length, end), length, end)
+        if self._kind.has_blocks:
+            return self._loop_over_rows(body, keys, numbers, end)
         whole = builder.and_(end, I64(-_WIDTH))
         most = self._loop(body, keys, numbers, _WIDTH, start, whole)
         rest = self._loop(body, keys, numbers, 1, whole, end)
@@ -171,11 +176,8 @@ class Emitter:
         self, body: _Body, keys: Collection[str], numbers: dict[str, ir.Value], width: int, *bounds: ir.Value
     ) -> list[ir.Value]:
         builder = self._builder
-        real = ir.VectorType(F64 if self._kind.weight_dtype is torch.float64 else F32, width)
-        lanes = {
-            name: Lanes(builder, convert(builder, splat(builder, number, width), real.element))
-            for name, number in numbers.items()
-        }
+        real = self._real(width)
+        lanes = self._lanes(numbers, real)
         totals = [cgutils.alloca_once_value(builder, real([0.0] * width)) for _ in range(3)]
         paired = width > 1 and all(self._slots[key].encoding.dtype is torch.bfloat16 for key in keys)
         elements = [*range(0, width, 2), *range(1, width, 2)] if paired else range(width)
@@ -187,22 +189,59 @@ class Emitter:
         with cgutils.for_range_slice(builder, *bounds, I64(width)) as (index, _):
             words = builder.load(next_words)
             builder.store(builder.add(words, filled(words, width * STRIDE % 2**32)), next_words)
-            terms = body(
-                {key: self._span(key, Turn(builder, index, real, words, paired)) for key in sorted(keys)},
-                lanes,
-            )
+            turn = Turn(builder, index, real, words, paired)
+            terms = _run(body, self._spans({key: (self._row[key], turn) for key in sorted(keys)}), lanes)
             for total, term in zip(totals, terms, strict=False):
                 builder.store(builder.fadd(builder.load(total), term.vector), total)
         return [self._add_across(builder.load(total)) for total in totals[: len(terms)]]
+
+    def _loop_over_rows(
+        self, body: _Body, keys: Collection[str], numbers: dict[str, ir.Value], end: ir.Value
+    ) -> list[ir.Value]:
+        builder, real, narrow = self._builder, self._real(SCALED), self._real(_WIDTH)
+        lanes = self._lanes(numbers, real)
+        totals = [cgutils.alloca_once_value(builder, narrow([0.0] * _WIDTH)) for _ in range(3)]
+        sizes = {key: self._slots[key].encoding.dtype.itemsize for key in sorted(keys)}
+        offsets = ir.VectorType(I32, SCALED)([element * STRIDE % 2**32 for element in range(SCALED)])
+        with rows.each_block(builder, self._row, sizes, self._start, end) as block:
+            word = builder.trunc(builder.add(self._row["seed"], builder.mul(block.first, I64(STRIDE))), I32)
+            turn = Turn(builder, I64(0), real, builder.add(splat(builder, word, SCALED), offsets))
+            places = {key: (address, turn) for key, address in block.addresses.items()}
+            single = Turn(builder, block.number, self._real(1))
+            places |= {
+                slot.key: (self._row[slot.key], single) for slot in self._kind.slots if slot.per == "block"
+            }
+            spans = self._spans(places)
+            terms = _run(body, spans, lanes)
+            block.written.update(key for key in sizes if spans[key].written)
+            for total, term in zip(totals, terms, strict=False):
+                vector = term.vector
+                while vector.type.count > _WIDTH:
+                    vector = builder.fadd(*halves(builder, vector))
+                builder.store(builder.fadd(builder.load(total), vector), total)
+        return [self._add_across(builder.load(total)) for total in totals[: len(terms)]]
+
+    def _real(self, width: int) -> ir.VectorType:
+        return ir.VectorType(F64 if self._kind.weight_dtype is torch.float64 else F32, width)
+
+    def _lanes(self, numbers: dict[str, ir.Value], real: ir.VectorType) -> dict[str, Lanes]:
+        builder = self._builder
+        return {
+            name: Lanes(builder, convert(builder, splat(builder, number, real.count), real.element))
+            for name, number in numbers.items()
+        }
 
     def _add_across(self, vector: ir.Value) -> ir.Value:
         while vector.type.count > 1:
             vector = self._builder.fadd(*halves(self._builder, vector))
         return self._builder.extract_element(convert(self._builder, vector, F64), I32(0))
 
-    def _span(self, key: str, turn: Turn) -> Span:
-        slot: Slot = self._slots[key]
-        return self._file_for(slot.encoding).Span(slot, self._row[key], turn)
+    def _spans(self, places: dict[str, tuple[ir.Value, Turn]]) -> dict[str, Span]:
+        spans: dict[str, Span] = {}
+        for key, (address, turn) in places.items():
+            slot: Slot = self._slots[key]
+            spans[key] = self._file_for(slot.encoding).Span(slot, address, turn, spans)
+        return spans
 
     def _pointer(self, address: ir.Value, element: ir.Type = F64, index: int = 0) -> ir.Value:
         return self._builder.gep(self._builder.inttoptr(address, element.as_pointer()), [I64(index)])
@@ -213,6 +252,13 @@ class Emitter:
     def _write(self, address: ir.Value, values: dict[int, ir.Value]) -> None:
         for at, value in values.items():
             self._builder.store(value, self._pointer(address, index=at))
+
+
+def _run(body: _Body, spans: dict[str, Span], numbers: dict[str, Lanes]) -> tuple[Lanes, ...]:
+    terms = body(spans, numbers)
+    for span in spans.values():
+        span.flush()
+    return terms
 
 
 def _call(formula: Callable[..., _T], known: Mapping[str, Lanes | Span]) -> _T:

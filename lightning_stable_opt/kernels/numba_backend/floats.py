@@ -10,6 +10,7 @@ from numba.core import cgutils
 from lightning_stable_opt.kernels.numba_backend.lanes import (
     F32,
     F64,
+    I8,
     I16,
     I32,
     I64,
@@ -22,8 +23,9 @@ from lightning_stable_opt.kernels.numba_backend.lanes import (
 )
 from lightning_stable_opt.kernels.spec import Slot
 
-ELEMENTS = {torch.float32: F32, torch.float64: F64, torch.bfloat16: I16}
+ELEMENTS = {torch.float32: F32, torch.float64: F64, torch.bfloat16: I16, torch.int8: I8}
 _PREFETCH_BYTES = 1024  # the processor's own prefetcher stops at the end of each page
+_LINE_BYTES = 64
 _HIGH_HALF = -0x10000
 
 
@@ -42,10 +44,13 @@ class Turn(NamedTuple):
 
 
 class Span:
-    """The elements of one tensor that a turn of the loop works on."""
+    """The elements of one tensor that a turn of the loop works on. `peers` are the turn's other spans."""
 
-    def __init__(self, slot: Slot, address: ir.Value, turn: Turn) -> None:
-        self.slot, self._turn, self._builder = slot, turn, turn.builder
+    def __init__(self, slot: Slot, address: ir.Value, turn: Turn, peers: "dict[str, Span]") -> None:
+        self.slot, self._turn, self._builder, self._peers = slot, turn, turn.builder, peers
+        self.written = False
+        self.latest: Lanes | None = None  # what has been stored
+        self.pending: Lanes | None = None  # what waits for `flush`
         element = ELEMENTS[slot.encoding.dtype]
         self._bfloat16 = element == I16
         self._stored = ir.VectorType(I32, turn.real.count // 2) if turn.paired else self._of(element)
@@ -63,11 +68,22 @@ class Span:
         flag = self._builder.extract_element(wanted.vector, I32(0))
         return self._load(self._builder.select(flag, self._address, cached._address)).where(wanted, 0)
 
+    def flush(self) -> None:
+        """Called when the formula is done, for encodings that cannot write one slot before they know another."""
+
+    def _read(self, address: ir.Value) -> ir.Value:
+        if self._turn.real.count > 1:
+            for line in range(0, self._turn.real.count * self.slot.encoding.dtype.itemsize, _LINE_BYTES):
+                _prefetch(self._builder, address, line)
+        return self._builder.load(address, align=1)
+
+    def _noise(self) -> ir.Value:
+        builder, words = self._builder, self._turn.words
+        return builder.and_(builder.lshr(words, filled(words, self.slot.noise_shift)), filled(words, 0xFFFF))
+
     def _load(self, address: ir.Value) -> Lanes:
         builder, real = self._builder, self._turn.real
-        if real.count > 1:
-            _prefetch(builder, address)
-        vector = builder.load(address, align=1)
+        vector = self._read(address)
         if self._turn.paired:
             even = builder.shl(vector, filled(vector, 16))
             odd = builder.and_(vector, filled(vector, _HIGH_HALF))
@@ -89,10 +105,7 @@ class Span:
 
     def store(self, value: Lanes) -> None:
         """As `rounding.round_stochastically`."""
-        builder, words, shift = self._builder, self._turn.words, self.slot.noise_shift
-        self._store(
-            value, lambda bits: builder.and_(builder.lshr(words, filled(bits, shift)), filled(bits, 0xFFFF))
-        )
+        self._store(value, lambda _: self._noise())
 
     def _store(self, value: Lanes, increment: Callable[[ir.Value], ir.Value]) -> Lanes:
         """For bfloat16, add `increment(bits)` and cut the low half off."""
@@ -108,7 +121,8 @@ class Span:
             rounded = builder.bitcast(builder.and_(bits, filled(bits, _HIGH_HALF)), self._of(F32))
             vector = self._narrow(bits)
         builder.store(vector, self._address, align=1)
-        return Lanes(builder, convert(builder, rounded, self._turn.real.element))
+        self.written, self.latest = True, Lanes(builder, convert(builder, rounded, self._turn.real.element))
+        return self.latest
 
     def _narrow(self, bits: ir.Value) -> ir.Value:
         builder = self._builder
@@ -118,9 +132,9 @@ class Span:
         return builder.or_(builder.lshr(even, filled(even, 16)), builder.and_(odd, filled(odd, _HIGH_HALF)))
 
 
-def _prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
+def _prefetch(builder: ir.IRBuilder, address: ir.Value, offset: int) -> None:
     """This never faults, so it may reach past a tensor's end."""
-    ahead = builder.gep(builder.bitcast(address, cgutils.voidptr_t), [I64(_PREFETCH_BYTES)])
+    ahead = builder.gep(builder.bitcast(address, cgutils.voidptr_t), [I64(_PREFETCH_BYTES + offset)])
     kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, I32, I32, I32])
     function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
     builder.call(function, [ahead, I32(0), I32(3), I32(1)])  # for reading, into every level, as data

@@ -16,6 +16,7 @@ from lightning_stable_opt.kernels.spec import (
     Batch,
     stats_dtype,
 )
+from lightning_stable_opt.kernels.torch_backend.pieces import pieces
 from lightning_stable_opt.kernels.torch_backend.values import Result, Values
 
 
@@ -27,26 +28,27 @@ class TorchBackend(Backend):
         device, formulas = self.kind.device, self.file_for(self.kind.algorithm)
         stats = torch.zeros(len(batch.lengths), COLUMNS, dtype=stats_dtype(device), device=device)
         for item, row in zip(batch.items, stats, strict=True):
-            values = Values(self, item, batch.clipping)
-            grad, used = values.unclipped, values.grad
-            squares = grad.square().sum()
-            used_squares = squares if used is grad else used.square().sum()
-            row[:SUMS] = torch.stack(
-                [grad.abs().sum(), squares, used_squares, formulas.own_sum(item.scalars, values)]
-            )
+            for piece in pieces(item, self.kind.slots, writes=False):
+                values = Values(self, piece, batch.clipping)
+                grad, used = values.unclipped, values.grad
+                squares = grad.square().sum()
+                used_squares = squares if used is grad else used.square().sum()
+                row[:SUMS] += torch.stack(
+                    [grad.abs().sum(), squares, used_squares, formulas.own_sum(item.scalars, values)]
+                )
         return stats
 
     @torch.no_grad()
     def apply(self, batch: Batch, stats: Tensor) -> None:
         algorithm = self.kind.algorithm
         for item, row in zip(batch.items, stats, strict=True):
-            values = Values(self, item, batch.clipping)
-            result: Result = self.file_for(algorithm).update(item.scalars, values, row)
             skips = bool(item.scalars[algorithm.fields.index("skip_nonfinite")])
             skip = ~(row[USED_SQUARES] + row[OWN_SUM]).isfinite() & skips
-            for key, value in result.state.items():
-                values.store(key, value, skip)
-            _move_weight(values, result.change, skip)
+            for piece in pieces(item, self.kind.slots, writes=True):
+                values = Values(self, piece, batch.clipping)
+                result: Result = self.file_for(algorithm).update(item.scalars, values, row)
+                values.store_all(result.state, skip)
+                _move_weight(values, result.change, skip)
             row[SUMS:] = torch.stack([result.ratio, result.clipped & ~skip, skip])
 
 
@@ -58,5 +60,6 @@ def _move_weight(values: Values, change: Tensor, skip: Tensor) -> None:
     owed = values[COMPENSATION.key] + change
     target = values.item.tensors["weight"]
     nearest = (weight + owed).to(target.dtype)
-    values.store(COMPENSATION.key, (weight - nearest.to(weight.dtype)) + owed, skip)
+    lost = (weight - nearest.to(weight.dtype)) + owed
     target.copy_(torch.where(skip, target, nearest))
+    values.store(COMPENSATION.key, lost, skip)

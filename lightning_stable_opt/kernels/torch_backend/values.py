@@ -30,6 +30,13 @@ class Values:
         slot = self.slots[key]
         self._backend.file_for(slot.encoding).store(self.item, slot, value, skip)
 
+    def store_all(self, state: dict[str, Tensor], skip: Tensor) -> None:
+        """A slot may be encoded relative to its bound, so it is stored after that, and whenever that is."""
+        bounded = [key for key, slot in self.slots.items() if slot.bound in state]
+        later = {key: state[key] if key in state else self[key] for key in bounded}
+        for key in (*(key for key in state if key not in later), *later):
+            self.store(key, later[key] if key in later else state[key], skip)
+
 
 class Result(NamedTuple):
     """What an algorithm would write, before rounding."""

@@ -13,7 +13,7 @@ import torch
 import triton
 from torch import Tensor
 
-from lightning_stable_opt.kernels.spec import COLUMNS, SUMS, Backend, Batch, Kind
+from lightning_stable_opt.kernels.spec import COLUMNS, COMPENSATION, SUMS, Backend, Batch, Kind
 from lightning_stable_opt.kernels.triton_backend import floats, sums, table
 from lightning_stable_opt.kernels.triton_backend.table import Constants, Table, upload
 
@@ -53,22 +53,30 @@ class TritonBackend(Backend):
         """Where a kernel finds each scalar and each of these tensors. It is compiled for nothing else."""
         kind = self.kind
         scalars = {name: at for at, name in enumerate(kind.algorithm.fields, table.FIRST_SCALAR)}
-        slots = {}
-        for column, slot in enumerate(kind.tensors, table.FIRST_ADDRESS):
-            if slot.key in keys:
-                file, end = self.file_for(slot.encoding), column + 1
-                numbers = {
-                    "column": column,
-                    "noise_shift": slot.noise_shift,
-                    "dtype": file.DTYPES[slot.encoding.dtype],
-                }
-                slots[slot.key] = Constants(column, slot, decode=file.decode, encode=file.encode, **numbers)
+        columns = {slot.key: column for column, slot in enumerate(kind.tensors, table.FIRST_ADDRESS)}
+        slots = {key: self._slot_constants(key, columns) for key in columns if key in keys}
         shared = {
             "dtype": floats.DTYPES[kind.weight_dtype],
             "first_column": table.FIRST_ADDRESS,
-            "end_column": end,
+            "end_column": max(columns[key] for key in slots) + 1,
+            "has_blocks": kind.has_blocks,
         }
-        return Constants(scalars, slots, **scalars, **slots, **shared)
+        return Constants(scalars, slots, kind.has_blocks, **scalars, **slots, **shared)
+
+    def _slot_constants(self, key: str, columns: dict[str, int]) -> Constants:
+        """`beside` is the slot that this one may be encoded relative to."""
+        slots = {slot.key: slot for slot in self.kind.tensors}
+        slot, file = slots[key], self.file_for(slots[key].encoding)
+        beside = "weight" if key == COMPENSATION.key else slot.bound
+        values = {
+            "column": columns[key],
+            "noise_shift": slot.noise_shift,
+            "dtype": file.DTYPES[slot.encoding.dtype],
+            "beside": self._slot_constants(beside, columns) if beside else None,
+            "alone": not beside and all(other.bound != key for other in slots.values()),
+            **file.constants(self.kind, slot, columns),
+        }
+        return Constants(slot, values, load=file.load, store=file.store, **values)
 
     @classmethod
     def takes(cls, kind: Kind) -> bool:
@@ -76,8 +84,8 @@ class TritonBackend(Backend):
             kind.flat
             and kind.device.type == ("cpu" if _INTERPRETED else "cuda")
             and kind.weight_dtype in floats.DTYPES
-            and all(slot.encoding.dtype in (torch.float32, torch.bfloat16) for slot in kind.slots)
-            and len(kind.tensors) <= table.ROW - table.FIRST_ADDRESS
+            and all(slot.encoding.dtype in (torch.float32, torch.bfloat16, torch.int8) for slot in kind.slots)
+            and len(kind.tensors) <= table.END_OF_ADDRESSES - table.FIRST_ADDRESS
             and super().takes(kind)
         )
 

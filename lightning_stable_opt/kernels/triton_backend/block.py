@@ -8,20 +8,46 @@ for each block, so neither sizes nor addresses cause a compilation.
 import triton
 import triton.language as tl
 
-from lightning_stable_opt.kernels import rounding
 from lightning_stable_opt.kernels.triton_backend.floats import to_nearest, write
-from lightning_stable_opt.kernels.triton_backend.table import BLOCK, address_of, read_clipping, seed_of
+from lightning_stable_opt.kernels.triton_backend.table import (
+    BLOCK,
+    SCALED,
+    address_of,
+    read_clipping,
+    row_shape,
+    scaled_blocks,
+)
 
-STRIDE = tl.constexpr(rounding.STRIDE)
 # A block that is not wide is updated in pieces. Its elements each hold an address in registers, and the
 # hungrier arm of a kernel decides how many programs can run at once.
 _PIECE = tl.constexpr(512)
 
 
 @triton.jit
-def is_wide(addresses: tl.tensor, count: tl.tensor) -> tl.tensor:
+def is_wide(
+    addresses: tl.tensor, row: tl.tensor, start: tl.tensor, count: tl.tensor, KIND: tl.constexpr
+) -> tl.tensor:
     """`addresses` is the bitwise or of the tensors' addresses. A block is aligned if its tensor is."""
-    return ((addresses & 15) == 0) & (count == BLOCK)
+    wide = ((addresses & 15) == 0) & (count == BLOCK)
+    if getattr(KIND, "has_blocks"):
+        width, columns = row_shape(row)
+        wide &= (width == columns * SCALED) | (start + BLOCK <= width)  # no padding up to its end
+    return wide
+
+
+@triton.jit
+def elements(row: tl.tensor, start: tl.tensor, count: tl.tensor, KIND: tl.constexpr) -> tuple:
+    """Return the index and the mask for a block that need not be wide."""
+    if getattr(KIND, "has_blocks"):
+        width, columns = row_shape(row)
+        blocks, present = scaled_blocks(row)
+        within = (blocks % columns * SCALED)[:, None] + tl.arange(0, SCALED)[None, :]
+        index = tl.reshape((blocks // columns * width)[:, None] + within, (BLOCK,))
+        inside = tl.reshape(present[:, None] & (within < width), (BLOCK,))
+    else:
+        index = start + tl.arange(0, BLOCK)
+        inside = tl.arange(0, BLOCK) < count
+    return index, inside
 
 
 @triton.jit
@@ -38,8 +64,11 @@ def update_block(
     addresses = tl.full((), 0, tl.int64)
     for column in tl.static_range(getattr(KIND, "first_column"), getattr(KIND, "end_column")):
         addresses |= tl.load(row + column)
-    if is_wide(addresses, count):
+    if is_wide(addresses, row, start, count, KIND):
         update(row, record, start + tl.arange(0, BLOCK), None, scale, KIND)
+    elif getattr(KIND, "has_blocks"):
+        index, inside = elements(row, start, count, KIND)
+        update(row, record, index, inside, scale, KIND)
     else:
         done = count * 0
         while done < count:
@@ -54,17 +83,34 @@ def load(
 ) -> tl.tensor:
     """Return the elements of one of `Kind.tensors` at `index`, and 0 outside `mask`."""
     SLOT: tl.constexpr = getattr(KIND, key)
-    return getattr(SLOT, "decode")(address_of(row, KIND, key), index, mask, getattr(SLOT, "dtype"))
+    return getattr(SLOT, "load")(row, SLOT, getattr(SLOT, "beside"), index, mask)
 
 
 @triton.jit
 def store(
     row: tl.tensor, KIND: tl.constexpr, key: tl.constexpr, index: tl.tensor, mask: tl.tensor, value: tl.tensor
 ) -> None:
-    """Round stochastically and write. The compiler narrows the arithmetic to the bits that are kept."""
+    """Round stochastically and write."""
     SLOT: tl.constexpr = getattr(KIND, key)
-    noise = ((seed_of(row) + index * STRIDE).to(tl.int32) >> getattr(SLOT, "noise_shift")) & 0xFFFF
-    getattr(SLOT, "encode")(address_of(row, KIND, key), index, mask, value, noise, getattr(SLOT, "dtype"))
+    tl.static_assert(getattr(SLOT, "alone"), "a slot and its bound are written together, by store_pair")
+    getattr(SLOT, "store")(row, SLOT, index, mask, value, None)
+
+
+@triton.jit
+def store_pair(
+    row: tl.tensor,
+    KIND: tl.constexpr,
+    key: tl.constexpr,
+    index: tl.tensor,
+    mask: tl.tensor,
+    value: tl.tensor,
+    bound: tl.tensor,
+) -> None:
+    """`store` for a slot and for its bound, relative to which it may be encoded."""
+    SLOT: tl.constexpr = getattr(KIND, key)
+    BOUND: tl.constexpr = getattr(SLOT, "beside")
+    stored = getattr(BOUND, "store")(row, BOUND, index, mask, bound, None)
+    getattr(SLOT, "store")(row, SLOT, index, mask, value, stored)
 
 
 @triton.jit
@@ -84,7 +130,8 @@ def move_weight(
     """Write `w + owed` to the weight, and what rounding lost to the compensation, if there is one."""
     if getattr(KIND, "kahan_comp", None) is not None:
         new = to_nearest(w + owed, getattr(KIND, "dtype"))
-        store(row, KIND, "kahan_comp", index, mask, (w - new) + owed)
+        SLOT: tl.constexpr = getattr(KIND, "kahan_comp")
+        getattr(SLOT, "store")(row, SLOT, index, mask, (w - new) + owed, new)
         write(address_of(row, KIND, "weight"), index, mask, new, getattr(KIND, "dtype"))
     else:
         store(row, KIND, "weight", index, mask, w + owed)

@@ -7,17 +7,46 @@ import torch
 import triton
 import triton.language as tl
 
+from lightning_stable_opt.kernels.spec import Kind, Slot
+from lightning_stable_opt.kernels.triton_backend.table import noise_of
+
 DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
+
+
+def constants(kind: Kind, slot: Slot, columns: dict[str, int]) -> dict[str, object]:
+    return {}
+
+
+@triton.jit
+def load(
+    row: tl.tensor, SLOT: tl.constexpr, BESIDE: tl.constexpr, index: tl.tensor, mask: tl.tensor
+) -> tl.tensor:
+    return decode(tl.load(row + getattr(SLOT, "column")), index, mask, getattr(SLOT, "dtype"))
+
+
+@triton.jit
+def store(
+    row: tl.tensor, SLOT: tl.constexpr, index: tl.tensor, mask: tl.tensor, value: tl.tensor, beside: tl.tensor
+) -> tl.tensor:
+    value = stochastically(value, noise_of(row, SLOT, index), getattr(SLOT, "dtype"))
+    write(tl.load(row + getattr(SLOT, "column")), index, mask, value, getattr(SLOT, "dtype"))
+    return value
+
+
+@triton.jit
+def read(address: tl.tensor, index: tl.tensor, mask: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    pointer = address.to(tl.pointer_type(dtype))
+    if mask is None:
+        raw = tl.load(tl.multiple_of(pointer, 16) + index)
+    else:
+        raw = tl.load(pointer + index, mask=mask, other=0)
+    return raw
 
 
 @triton.jit
 def decode(address: tl.tensor, index: tl.tensor, mask: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Return the elements at `index`, and 0 outside `mask`."""
-    pointer = address.to(tl.pointer_type(tl.int16 if dtype == tl.bfloat16 else dtype))
-    if mask is None:
-        raw = tl.load(tl.multiple_of(pointer, 16) + index)
-    else:
-        raw = tl.load(pointer + index, mask=mask, other=0)
+    raw = read(address, index, mask, tl.int16 if dtype == tl.bfloat16 else dtype)
     if dtype == tl.bfloat16:
         value = (raw.to(tl.int32) << 16).to(tl.float32, bitcast=True)
     else:
@@ -40,18 +69,6 @@ def write(
         tl.store(tl.multiple_of(pointer, 16) + index, raw)
     else:
         tl.store(pointer + index, raw, mask=mask)
-
-
-@triton.jit
-def encode(
-    address: tl.tensor,
-    index: tl.tensor,
-    mask: tl.tensor,
-    value: tl.tensor,
-    noise: tl.tensor,
-    dtype: tl.constexpr,
-) -> None:
-    write(address, index, mask, stochastically(value, noise, dtype), dtype)
 
 
 @triton.jit

@@ -15,14 +15,13 @@ def measure(table: tl.tensor, items: tl.tensor, partials: tl.tensor, KIND: tl.co
     adapt, grad = scalar(record, KIND, "adapt") != 0, address_of(row, KIND, "grad")
     # Where Σw² is not wanted, a second load of the gradient stands in for the weight's and hits the cache.
     weight = tl.where(adapt, address_of(row, KIND, "weight"), grad)
-    lanes = tl.arange(0, BLOCK)
-    inside = lanes < count
-    if block.is_wide(grad | weight, count):
-        g = block.load(row, KIND, "grad", start + lanes, None)
-        w = floats.decode(weight, start + lanes, None, getattr(KIND, "dtype"))
+    index, inside = block.elements(row, start, count, KIND)
+    if block.is_wide(grad | weight, row, start, count, KIND):
+        g = block.load(row, KIND, "grad", start + tl.arange(0, BLOCK), None)
+        w = floats.decode(weight, start + tl.arange(0, BLOCK), None, getattr(KIND, "dtype"))
     else:
-        g = block.load(row, KIND, "grad", start + lanes, inside)
-        w = floats.decode(weight, start + lanes, inside, getattr(KIND, "dtype"))
+        g = block.load(row, KIND, "grad", index, inside)
+        w = floats.decode(weight, index, inside, getattr(KIND, "dtype"))
     g, u = block.clip(g, record, KIND)
     sums.write_block_sums(partials, g, u, tl.where(adapt, w * w, 0.0), inside)
 

@@ -12,14 +12,15 @@ MEASURED = ("grad", "exp_avg_sq")
 @triton.jit(do_not_specialize=["items"])
 def measure(table: tl.tensor, items: tl.tensor, partials: tl.tensor, KIND: tl.constexpr) -> None:
     _, row, record, start, count = locate(table, items)
-    lanes = tl.arange(0, BLOCK)
-    inside = lanes < count
-    if block.is_wide(address_of(row, KIND, "grad") | address_of(row, KIND, "exp_avg_sq"), count):
-        g = block.load(row, KIND, "grad", start + lanes, None)
-        v = block.load(row, KIND, "exp_avg_sq", start + lanes, None)
+    index, inside = block.elements(row, start, count, KIND)
+    if block.is_wide(
+        address_of(row, KIND, "grad") | address_of(row, KIND, "exp_avg_sq"), row, start, count, KIND
+    ):
+        g = block.load(row, KIND, "grad", start + tl.arange(0, BLOCK), None)
+        v = block.load(row, KIND, "exp_avg_sq", start + tl.arange(0, BLOCK), None)
     else:
-        g = block.load(row, KIND, "grad", start + lanes, inside)
-        v = block.load(row, KIND, "exp_avg_sq", start + lanes, inside)
+        g = block.load(row, KIND, "grad", index, inside)
+        v = block.load(row, KIND, "exp_avg_sq", index, inside)
     g, u = block.clip(g, record, KIND)
     square, eps_sq = u * u, scalar(record, KIND, "eps_sq")
     v = scalar(record, KIND, "beta2") * v + scalar(record, KIND, "one_minus_beta2") * square
@@ -62,6 +63,5 @@ def _update(
     lr, decay = scalar(record, KIND, "lr") * scale, scalar(record, KIND, "decay") * scale
     change = -1.0 * (decay * w + tl.div_rn(lr * m, denominator))
 
-    block.store(row, KIND, "exp_avg", index, mask, m)
-    block.store(row, KIND, "exp_avg_sq", index, mask, v)
+    block.store_pair(row, KIND, "exp_avg", index, mask, m, v)
     block.move_weight(row, KIND, index, mask, w, change + lost)

@@ -5,6 +5,9 @@ It starts with a row of 16 int64 for each item:
     0 first block    2 elements over all shards    4 where its record is
     1 elements       3 seed                        5... the addresses of `Kind.tensors`
 
+Where the state has scales, 1 counts every scaled block as full, and 14 and 15 hold the elements and the
+scaled blocks in one row of the tensor.
+
 Then comes a record of float32 for each distinct set of scalars: whether there is clipping, the fields of
 `Clipping`, and the scalars. Each item is cut into blocks from its own start, and a program takes one block.
 
@@ -22,10 +25,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from lightning_stable_opt.kernels import rounding, spec
 from lightning_stable_opt.kernels.spec import Batch, Clipping, cache_name
 
 BLOCK = tl.constexpr(2048)
-ROW, FIRST_ADDRESS, FIRST_SCALAR = 16, 5, 4
+SCALED, STRIDE = tl.constexpr(spec.SCALED), tl.constexpr(rounding.STRIDE)
+ROW, FIRST_ADDRESS, END_OF_ADDRESSES, FIRST_SCALAR = 16, 5, 14, 4
 
 _NO_CLIPPING = (False, *Clipping())
 
@@ -57,16 +62,19 @@ def upload(batch: Batch) -> Table:
     """Describe `batch` on its device, without waiting for the device."""
     count, block, device = len(batch.lengths), BLOCK.value, batch.kind.device
     records, starts = batch.packed_scalars("f", (True, *batch.clipping) if batch.clipping else _NO_CLIPPING)
+    lengths, *rows = batch.rows() if batch.kind.has_blocks else (batch.lengths,)
     # An empty item needs a program too, to write its stats.
-    *firsts, blocks = accumulate([(length + block - 1) // block or 1 for length in batch.lengths], initial=0)
+    *firsts, blocks = accumulate([(length + block - 1) // block or 1 for length in lengths], initial=0)
     places = [2 * ROW * count + start for start in starts]
-    columns = array("q", [*firsts, *batch.lengths, *batch.totals, *batch.seeds, *places, *batch.addresses])
+    columns = array("q", [*firsts, *lengths, *batch.totals, *batch.seeds, *places, *batch.addresses])
 
     # A new pinned buffer each time: torch's host allocator hands it out again only once the copy has run.
     size = ROW * count + (len(records) + 1) // 2
     host = torch.empty(size, dtype=torch.int64, device="cpu", pin_memory=device.type != "cpu")
     words = host.numpy()
     np.ndarray((len(columns) // count, count), np.int64, words, strides=(8, 8 * ROW)).flat[:] = columns
+    for column, values in enumerate(rows, END_OF_ADDRESSES):
+        words[column : ROW * count : ROW] = values
     np.ndarray(len(records), np.float32, words, offset=8 * ROW * count)[:] = records
     return Table(host.to(device, non_blocking=True), count, blocks)
 
@@ -105,8 +113,22 @@ def total_of(row: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def seed_of(row: tl.tensor) -> tl.tensor:
-    return tl.load(row + 3)
+def noise_of(row: tl.tensor, SLOT: tl.constexpr, index: tl.tensor) -> tl.tensor:
+    """16 random bits for each element. The compiler narrows the arithmetic to the bits that are kept."""
+    return ((tl.load(row + 3) + index * STRIDE).to(tl.int32) >> getattr(SLOT, "noise_shift")) & 0xFFFF
+
+
+@triton.jit
+def scaled_blocks(row: tl.tensor) -> tuple:
+    """Return the numbers of this program's scaled blocks, and which of them the item has."""
+    blocks = (tl.program_id(0) - tl.load(row)) * (BLOCK // SCALED) + tl.arange(0, BLOCK // SCALED)
+    return blocks, blocks * SCALED < tl.load(row + 1)
+
+
+@triton.jit
+def row_shape(row: tl.tensor) -> tuple:
+    """Return how many elements and scaled blocks one row of the item's tensors has."""
+    return tl.load(row + 14), tl.load(row + 15)
 
 
 @triton.jit

@@ -1,0 +1,132 @@
+"""The `Int8` encoding, which `spec` describes. Where there are scales, a turn of the loop is one block."""
+
+import torch
+from llvmlite import ir
+from numba.core import cgutils
+
+from lightning_stable_opt.kernels.numba_backend import floats
+from lightning_stable_opt.kernels.numba_backend.lanes import F32, I8, I16, I32, Lanes, convert, filled, splat
+from lightning_stable_opt.kernels.spec import COMPENSATION, Int8
+
+
+class Span(floats.Span):
+    _written_roots: Lanes | None = None
+
+    def load(self) -> Lanes:
+        builder = self._builder
+        if self.pending is not None:
+            return self.pending
+        if self.slot.key == COMPENSATION.key:
+            weight = self._peers["weight"]
+            step = self._real(self._power_of(weight)) * (torch.finfo(weight.slot.encoding.dtype).eps / 254)
+            value = self._signed_codes() * step
+        elif not self.slot.signed:
+            value = self._roots() * self._roots()
+        else:
+            step = self._real(self._scale()) * (1 / 127)
+            value = self._signed_codes() * self._real(self._spread(step.vector))
+            if self.slot.bound:
+                value = value * self._bound()._roots()
+        return Lanes(builder, convert(builder, value.vector, self._turn.real.element))
+
+    def store(self, value: Lanes) -> None:
+        self.pending = value
+
+    def flush(self) -> None:
+        """A bounded slot is encoded after its bound, and anew whenever that changes."""
+        if self.slot.bound:
+            bound = self._bound()
+            if self.pending is not None or bound.pending is not None:
+                value = self._narrowed(self.load())
+                if bound.pending is not None:
+                    bound._store_roots(bound._narrowed(bound.pending))
+                self._store_linear(value / bound._roots())
+        elif self.pending is None or any(peer.slot.bound == self.slot.key for peer in self._peers.values()):
+            return
+        elif self.slot.key == COMPENSATION.key:
+            weight = self._peers["weight"]
+            power = self._power_of(weight)
+            inverse = self._real(self._builder.sub(filled(power, 254 << 23), power))
+            per_unit = 254 / torch.finfo(weight.slot.encoding.dtype).eps
+            self._store_steps(self._narrowed(self.pending) * inverse * per_unit)
+        else:
+            (self._store_linear if self.slot.signed else self._store_roots)(self._narrowed(self.pending))
+
+    def _store_roots(self, value: Lanes) -> None:
+        builder = self._builder
+        bits = self._limit("umin", self._bits(value.sqrt()), Int8.MOST_ROOT)
+        kept = builder.lshr(builder.add(bits, builder.shl(self._noise(), filled(bits, 3))), filled(bits, 19))
+        top = self._largest(kept)
+        floor = self._limit("smax", builder.sub(top, filled(top, 255)), Int8.LEAST_ROOT >> 19)
+        codes = self._limit("smax", builder.sub(kept, self._spread(floor)), 0)
+        self._write(codes, builder.shl(floor, filled(floor, 19)))
+        self._written_roots = self._decode_roots(codes, builder.shl(floor, filled(floor, 19)))
+
+    def _store_linear(self, value: Lanes) -> None:
+        builder = self._builder
+        top = self._largest(self._bits(abs(value)))
+        top = self._limit("umin", self._limit("smax", top, Int8.LEAST_SCALE), Int8.INFINITY)
+        scale = builder.and_(builder.add(top, filled(top, 0xFFFF)), filled(top, -0x10000))
+        inverse = self._real(scale).like(127) / self._real(scale)
+        self._store_steps(value * self._real(self._spread(inverse.vector)), scale)
+
+    def _store_steps(self, steps: Lanes, scale: ir.Value | None = None) -> None:
+        builder, bits = self._builder, self._bits(steps + Int8.FIXED_POINT)
+        bits = builder.add(bits, builder.lshr(self._noise(), filled(bits, 2)))
+        self._write(builder.lshr(bits, filled(bits, 14)), scale)
+
+    def _write(self, codes: ir.Value, scale: ir.Value | None) -> None:
+        builder, self.written = self._builder, True
+        builder.store(builder.trunc(codes, self._of(I8)), self._address, align=1)
+        if scale is not None:
+            half = builder.trunc(builder.lshr(scale, filled(scale, 16)), ir.VectorType(I16, 1))
+            builder.store(half, self._peers[self.slot.key + Int8.SUFFIX]._address, align=1)
+
+    def _roots(self) -> Lanes:
+        if self._written_roots is not None:
+            return self._written_roots
+        return self._decode_roots(self._builder.zext(self._read(self._address), self._of(I32)), self._scale())
+
+    def _decode_roots(self, codes: ir.Value, floor: ir.Value) -> Lanes:
+        builder = self._builder
+        return self._real(builder.add(builder.shl(codes, filled(codes, 19)), self._spread(floor)))
+
+    def _signed_codes(self) -> Lanes:
+        return Lanes(self._builder, self._builder.sitofp(self._read(self._address), self._of(F32)))
+
+    def _scale(self) -> ir.Value:
+        return self._bits(self._narrowed(self._peers[self.slot.key + Int8.SUFFIX].load()))
+
+    def _bound(self) -> "Span":
+        bound = self._peers[self.slot.bound]
+        assert isinstance(bound, Span)
+        return bound
+
+    def _power_of(self, weight: floats.Span) -> ir.Value:
+        bits = self._bits(weight.latest or weight.load())
+        bits = self._builder.and_(bits, filled(bits, Int8.INFINITY))
+        return self._limit("smax", bits, Int8.least_power(weight.slot.encoding.dtype))
+
+    def _largest(self, bits: ir.Value) -> ir.Value:
+        kind = ir.FunctionType(I32, [bits.type])
+        name = f"llvm.vector.reduce.smax.v{bits.type.count}i32"
+        function = cgutils.get_or_insert_function(self._builder.module, kind, name)
+        return splat(self._builder, self._builder.call(function, [bits]), 1)
+
+    def _limit(self, name: str, bits: ir.Value, limit: int) -> ir.Value:
+        kind = ir.FunctionType(bits.type, [bits.type] * 2)
+        name = f"llvm.{name}.v{bits.type.count}i32"
+        function = cgutils.get_or_insert_function(self._builder.module, kind, name)
+        return self._builder.call(function, [bits, filled(bits, limit)])
+
+    def _spread(self, single: ir.Value) -> ir.Value:
+        return splat(self._builder, self._builder.extract_element(single, I32(0)), self._turn.real.count)
+
+    def _narrowed(self, value: Lanes) -> Lanes:
+        return Lanes(self._builder, convert(self._builder, value.vector, F32))
+
+    def _bits(self, value: Lanes) -> ir.Value:
+        return self._builder.bitcast(value.vector, ir.VectorType(I32, value.vector.type.count))
+
+    def _real(self, bits: ir.Value) -> Lanes:
+        return Lanes(self._builder, self._builder.bitcast(bits, ir.VectorType(F32, bits.type.count)))
