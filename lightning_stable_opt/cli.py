@@ -2,12 +2,14 @@
 
 import argparse
 import io
+import re
 import sys
 import warnings
 from collections.abc import Sequence
+from dataclasses import fields
 from pathlib import Path
 
-from lightning_stable_opt.config import ConfigError, load_config
+from lightning_stable_opt.config import ConfigError, load_config, memory
 from lightning_stable_opt.config.check import summarise
 from lightning_stable_opt.optim.stableadamw import SPIKE_RMS
 from lightning_stable_opt.plot import PlotError, plot
@@ -43,7 +45,18 @@ def _parser() -> argparse.ArgumentParser:
     )
     check.add_argument("--steps", type=_positive, metavar="N", help="optimizer steps that the Trainer takes")
     check.add_argument("--steps-per-epoch", type=_positive, metavar="N", help="optimizer steps in one epoch")
-    check.set_defaults(run=_check)
+    check.add_argument(
+        "--parameters", type=_count, metavar="N", help="also print the memory; as in 124M or 7B"
+    )
+    check.add_argument(
+        "--precision", choices=memory.PRECISIONS, metavar="NAME", help="the Trainer's: %(choices)s"
+    )
+    check.add_argument("--devices", type=_positive, metavar="N", help="in all; default: 1")
+    check.add_argument("--strategy", choices=memory.STRATEGIES, help="for several devices; default: ddp")
+    check.add_argument(
+        "--largest", type=_count, metavar="N", help="elements of the largest tensor, or FSDP2 unit"
+    )
+    check.set_defaults(run=_check, refuse=check.error)
 
     about = "Draw a run's loss, gradient norms, update RMS or trust ratios, and layers."
     draw = commands.add_parser("plot", help=about, description=about)
@@ -62,7 +75,25 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _count(text: str) -> int:
+    match = re.fullmatch(r"(\d+\.?\d*(?:E\d\d?)?)([KMBT]?)", re.sub("[_,](?=\\d{3})", "", text.upper()))
+    count = float(match[1]) * 1000 ** " KMBT".index(match[2] or " ") if match else 0
+    if not 1 <= count < 10**18:
+        raise argparse.ArgumentTypeError(f"expected a count such as 350000, 124M or 1.5B, not {text!r}")
+    return round(count)
+
+
+def _setup(arguments: argparse.Namespace) -> memory.Setup | None:
+    given = {each.name: value for each in fields(memory.Setup) if (value := getattr(arguments, each.name))}
+    if given and not arguments.parameters:
+        arguments.refuse(f"--{next(iter(given))} needs --parameters")
+    if arguments.largest and arguments.largest > arguments.parameters:
+        arguments.refuse("--largest cannot be more than --parameters")
+    return memory.Setup(**given) if given else None
+
+
 def _check(arguments: argparse.Namespace) -> int:
+    setup = _setup(arguments)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         config = load_config(arguments.file, arguments.overrides)
@@ -72,6 +103,8 @@ def _check(arguments: argparse.Namespace) -> int:
 
             callbacks.wanted(config, None, [])
         print(summarise(config, arguments.steps, arguments.steps_per_epoch))
+        if setup:
+            print(f"\n{memory.describe(config, setup)}")
     for message in dict.fromkeys(str(warning.message) for warning in caught):
         print(f"warning: {message}", file=sys.stderr)
     return 0

@@ -32,6 +32,8 @@ def stamp(saved: StateDict, half_done: bool) -> StateDict:
     # In the groups too, because torch.distributed.checkpoint drops other top-level keys.
     for group in saved["param_groups"]:
         group.update({_VERSION: version, _HALF_DONE: half_done})
+        if group["state_dtype"] is not None:  # by name, since it also refuses a dtype
+            group["state_dtype"] = str(group["state_dtype"]).removeprefix("torch.")
     return saved | {_VERSION: version}
 
 

@@ -152,6 +152,7 @@ def _prepare(
     ):
         warn(
             f"{names.describe(param)} keeps full state in spite of state_dtype=int8. A sharded tensor needs "
-            f"to be contiguous, with rows of at least {tiling.SHORTEST_ROW} elements that are cut only along dimension 1."
+            f"to be contiguous, with rows of at least {tiling.SHORTEST_ROW} elements, and "
+            "to be sharded only along dimension 0 and once along dimension 1."
         )
     return slots, state.conform(own, param, slots, names.describe(param))

@@ -1,4 +1,4 @@
-"""Between plain values and 8-bit state, outside a step: when `state_dtype`, a layout or a mesh has changed."""
+"""Between plain values and 8-bit state, when `state_dtype`, a layout or a mesh has changed."""
 
 import torch
 from torch import Tensor

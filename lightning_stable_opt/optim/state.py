@@ -53,7 +53,7 @@ def check(slot: Slot, value: object, param: Tensor, description: str, shape: tup
 
 
 def check_all(state: State, param: Tensor, slots: tuple[Slot, ...], description: str) -> list[Slot]:
-    """Check what `state` holds for these slots, in whichever encoding. Returns the slots as they are there."""
+    """Check what `state` holds for these slots, in whichever encoding. Returns the slots that it has."""
     found = [slot for slot in _values_among(slots) if state.get(slot.key) is not None]
     for slot in found:
         check(slot, state[slot.key], param, description)

@@ -108,7 +108,8 @@ LAYER_METRICS = {"stableadamw": {*NORMS, "rms"}, "lars": {*NORMS, "trust_ratio"}
 
 USAGE = {
     "": "[-h] {check,plot} ...",
-    "check": "[-h] [--steps N] [--steps-per-epoch N] file [key=value ...]",
+    "check": "[-h] [--steps N] [--steps-per-epoch N] [--parameters N] [--precision NAME] [--devices N] "
+    "[--strategy {ddp,fsdp2}] [--largest N] file [key=value ...]",
     "plot": "[-h] [--output FILE] [--spike-threshold RMS] logdir",
 }
 

@@ -19,6 +19,7 @@ SHARED = {
     "kahan_sum: false": {"kahan_sum": False},
     "state_dtype: float32": {"state_dtype": torch.float32},
     "state_dtype: bfloat16": {"state_dtype": torch.bfloat16},
+    "state_dtype: int8": {"state_dtype": torch.int8},
     "state_dtype: float64": {"state_dtype": torch.float64},
     "skip_nonfinite: false": {"skip_nonfinite": False},
 }

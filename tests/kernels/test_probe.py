@@ -9,7 +9,7 @@ from lightning_stable_opt.kernels import probe
 from lightning_stable_opt.kernels.algorithms.norms import NORMS
 from lightning_stable_opt.kernels.spec import ABS, Batch, Kind
 from lightning_stable_opt.kernels.torch_backend import TorchBackend
-from tests.kernels.kinds import ADAM, BF16, DEVICE, F16, F32, LARS, kind_of
+from tests.kernels.kinds import ADAM, BF16, DEVICE, F16, F32, I8, LARS, kind_of
 
 KINDS = {rule: kind_of(rule, BF16, BF16, True) for rule in (ADAM, LARS)}
 KIND = KINDS[ADAM]
@@ -23,7 +23,7 @@ def triton_backend():
     return triton_backend
 
 
-@pytest.mark.parametrize("state", [None, F32, BF16], ids=str)
+@pytest.mark.parametrize("state", [None, F32, BF16, I8], ids=str)
 @pytest.mark.parametrize(
     ("weight", "compensated"), [(F32, False), *product([BF16, F16], [False, True])], ids=str
 )
@@ -85,6 +85,14 @@ def test_a_wrong_update_is_caught(fault):
     probe.check(Faulty(KINDS[rule], lambda item: item))
     with pytest.raises(probe.Disagreement):
         probe.check(Faulty(KINDS[rule], distort))
+
+
+@pytest.mark.parametrize("key", ["exp_avg", "exp_avg_sq", "exp_avg_scale", "exp_avg_sq_scale", "kahan_comp"])
+def test_codes_or_scales_that_are_not_written_are_caught(key):
+    kind = kind_of(ADAM, BF16, I8, True)
+    probe.check(Faulty(kind, lambda item: item))
+    with pytest.raises(probe.Disagreement):
+        probe.check(Faulty(kind, with_tensor(key, torch.clone)))
 
 
 def test_a_wrong_norm_is_caught():

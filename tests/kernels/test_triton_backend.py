@@ -20,7 +20,7 @@ from lightning_stable_opt.kernels.spec import (
     Clipping,
 )
 from lightning_stable_opt.kernels.torch_backend import TorchBackend
-from tests.kernels.kinds import ADAM, BF16, CPU, DEVICE, F16, F32, LARS, kind_of
+from tests.kernels.kinds import ADAM, BF16, CPU, DEVICE, F16, F32, I8, LARS, kind_of
 
 pytest.importorskip("triton")
 
@@ -71,6 +71,9 @@ def test_takes_only_what_it_has_kernels_for():
         ((BF16, BF16, True), SGD),
         ((F16, F32), SGD),
         ((F16, None, True), SGD),
+        ((F32, I8), ADAM._replace(update_clipping=False)),
+        ((BF16, I8, True), ADAM._replace(update_clipping=False)),
+        ((F16, I8, True), SGD),
     ],
 )
 def test_bits_are_the_torch_back_ends_where_no_sum_scales_the_step(dtypes, rule):
@@ -137,8 +140,9 @@ def test_alignment_changes_no_bit_and_neighbours_stay(rule, place):
 
 
 @both_rules
-def test_the_rest_of_a_batch_changes_no_bit(rule):
-    kind, sizes = kind_of(rule), (0, BLOCK, 1, 0, 2 * BLOCK + 1, 3, 0)
+@pytest.mark.parametrize("state", [F32, I8], ids=str)
+def test_the_rest_of_a_batch_changes_no_bit(rule, state):
+    kind, sizes = kind_of(rule, F32, state), (0, BLOCK, 1, 0, 2 * BLOCK + 1, 3, 0)
     items, stats = stepped(batch_of(kind, rule, *sizes))
     for place, size in enumerate(sizes):
         alone, row = stepped(batch_of(kind, rule, size))

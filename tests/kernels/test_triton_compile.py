@@ -20,7 +20,7 @@ import torch
 from lightning_stable_opt.kernels import probe
 from lightning_stable_opt.kernels.algorithms.norms import NORMS
 from lightning_stable_opt.kernels.spec import COLUMNS, Batch, Kind
-from tests.kernels.kinds import ADAM, BF16, CPU, F32, LARS, kind_of
+from tests.kernels.kinds import ADAM, BF16, CPU, F16, F32, I8, LARS, kind_of
 
 triton = pytest.importorskip("triton")
 
@@ -61,10 +61,10 @@ def test_every_variant_compiles_once_with_wide_accesses_and_no_atomics(target, t
 def check_facts(facts):
     kernels = [variant["kernel"] for variant in facts.values()]
     assert {kernel: kernels.count(kernel) for kernel in kernels} == {
-        "stableadamw_measure": 6,
-        "stableadamw_apply": 10,
-        "lars_measure": 3,
-        "lars_apply": 15,
+        "stableadamw_measure": 8,
+        "stableadamw_apply": 13,
+        "lars_measure": 5,
+        "lars_apply": 17,
         "norms_measure": 3,
         "sums_reduce": 1,
     }
@@ -72,7 +72,10 @@ def check_facts(facts):
         assert variant["builds"] == 1, f"{name} was compiled again for other sizes, rules or addresses"
         assert variant["atomics"] == variant["spills"] == 0, name
         assert not variant["fuses"], name
-        if variant["kernel"] != "sums_reduce":
+        if variant["has_blocks"]:
+            # A thread's eight codes are half a wide access, so only weights and gradients count here.
+            assert variant["wide_loads"] >= 1, name
+        elif variant["kernel"] != "sums_reduce":
             loads, stores = variant["wide_needed"]
             assert variant["wide_loads"] >= loads and variant["wide_stores"] >= stores, name
             assert variant["wide_for_tensors"] == [loads, stores], name
@@ -143,6 +146,8 @@ def compile_all(target):
             kinds += [
                 kind_of(rule, weight, state, compensated, CPU) for rule in (LARS, ADAM)[: 2 if state else 1]
             ]
+    coded = [(ADAM, F32, 0), (ADAM, BF16, 0), (ADAM, BF16, 1), (LARS, F32, 0), (LARS, F16, 1)]
+    kinds += [kind_of(rule, weight, I8, compensated, CPU) for rule, weight, compensated in coded]
     for kind in kinds:
         exercise(triton_backend.TritonBackend(kind), kind)
 
@@ -158,6 +163,7 @@ def compile_all(target):
             wide = [len(re.findall(AMD_IR.format(access), build.asm["llir"])) for access in ("load", "store")]
         facts[f"{kernel}{variant.constants}"] = {
             "kernel": kernel,
+            "has_blocks": kind.has_blocks,
             "builds": len(recorder.builds),
             "fuses": build.metadata.enable_fp_fusion,
             "sums": build.asm["ttgir"].count('"tt.reduce"'),

@@ -81,7 +81,7 @@ def saved_by(build, shapes=None, edit=lambda saved: None):
 
 OURS = OPTIMIZERS["stableadamw"]
 REFUSED = {
-    "format version 2": lambda: saved_by(OURS, edit=lambda saved: saved.update(format_version=2)),
+    "format version 3": lambda: saved_by(OURS, edit=lambda saved: saved.update(format_version=3)),
     "format version 7": lambda: saved_by(OURS, edit=lambda s: s["param_groups"][0].update(format_version=7)),
     r"sizes \[2\]": lambda: saved_by(OURS, [(37, 19), (19,)]),
     r"'exp_avg'.*\(4201,\)": lambda: saved_by(OURS, [(37, 19), (19,), (3, 4, 2, 2), (), (4201,)]),

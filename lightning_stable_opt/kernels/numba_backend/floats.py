@@ -69,7 +69,7 @@ class Span:
         return self._load(self._builder.select(flag, self._address, cached._address)).where(wanted, 0)
 
     def flush(self) -> None:
-        """Called when the formula is done, for encodings that cannot write one slot before they know another."""
+        """Called after the formula, for encodings that cannot write one slot until they know another."""
 
     def _read(self, address: ir.Value) -> ir.Value:
         if self._turn.real.count > 1:

@@ -1,0 +1,59 @@
+"""The `Int8` encoding itself, and Numba's kernels for it against the torch back end."""
+
+import pytest
+import torch
+
+from lightning_stable_opt.kernels import probe
+from lightning_stable_opt.kernels.numba_backend import NumbaBackend
+from lightning_stable_opt.kernels.rounding import noise_seed
+from lightning_stable_opt.kernels.spec import Batch
+from lightning_stable_opt.kernels.torch_backend import TorchBackend
+from lightning_stable_opt.kernels.torch_backend.values import Values
+from tests.kernels.kinds import ADAM, BF16, CPU, F32, I8, LARS, kind_of
+
+NEVER = torch.tensor(False)
+
+
+@pytest.mark.parametrize("rule", [ADAM, LARS], ids=["adam", "lars"])
+@pytest.mark.parametrize(
+    ("weight", "compensated"), [(F32, False), (torch.float64, False), (BF16, False), (BF16, True)], ids=str
+)
+def test_numba_agrees_with_torch(rule, weight, compensated):
+    kind = kind_of(rule, weight, I8, compensated, CPU)
+    probe.check(NumbaBackend(kind))
+    # Rows that end early, across several of the schedule's blocks, and through the clipped copy.
+    items = [probe.sample(kind, rule, 70 * width, rows=70) for width in (41, 129, 200)]
+    probe.compare(NumbaBackend(kind), Batch.of(kind, items, probe.CLIPPING))
+
+
+def stored(seed, **state):
+    kind = kind_of(ADAM, F32, I8, device=CPU)
+    values = Values(TorchBackend(kind), probe.sample(kind, ADAM, 200)._replace(seed=seed), None)
+    values.store_all(state, NEVER)
+    return values
+
+
+def test_rounding_is_close_and_unbiased():
+    root = torch.logspace(-4, 0, 200)[None]
+    m = root * torch.linspace(-1, 1, 200)
+    draws = [stored(noise_seed(step, 0), exp_avg=m, exp_avg_sq=root**2) for step in range(400)]
+    for errors, step in (
+        (torch.cat([each["exp_avg_sq"].sqrt() - root for each in draws]) / root, 1 / 16),
+        (torch.cat([each["exp_avg"] - m for each in draws]) / root, 1.2 / 127),
+    ):
+        assert errors.abs().max() <= step
+        assert errors.mean(0).abs().max() <= step / 8
+
+
+def test_a_second_moment_is_never_stored_as_zero():
+    v = torch.zeros(1, 200)
+    v[0, 0] = 1
+    assert (stored(0, exp_avg=v, exp_avg_sq=v)["exp_avg_sq"] > 0).all()
+
+
+def test_storing_the_second_moment_alone_keeps_the_first():
+    before = stored(0)
+    after = stored(0, exp_avg_sq=4 * before["exp_avg_sq"])
+    assert after["exp_avg_sq"].equal(4 * before["exp_avg_sq"])
+    step = before["exp_avg_sq"].sqrt() * before.item.tensors["exp_avg_scale"].max() / 126
+    assert ((after["exp_avg"] - before["exp_avg"]).abs() <= step).all()
