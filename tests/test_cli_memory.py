@@ -31,7 +31,7 @@ class Net(OptimizerConfigMixin, L.LightningModule):
     def training_step(self, batch):
         return self.layers(torch.ones(2, 256, dtype=self.layers[0].weight.dtype)).float().square().mean()
 
-    def on_after_backward(self):
+    def on_train_batch_end(self, *_):
         self.held = sum(param.grad.nbytes for param in self.parameters() if param.grad is not None)
 
 

@@ -102,10 +102,11 @@ def compare(backend: Backend, batch: Batch, offset: int = 0) -> None:
         if slot.key == COMPENSATION.key:
             continue
         found, wanted = _values(ours, slot.key), _values(theirs, slot.key)
-        close = found.isclose(wanted, rtol=_SLACK, atol=_SLACK, equal_nan=True)
+        floor = 0 if slot.per == "block" else _SLACK  # scales are not near 1
+        close = found.isclose(wanted, rtol=_SLACK, atol=floor, equal_nan=True)
         if slot.encoding.dtype.is_floating_point:
             eps = torch.finfo(slot.encoding.dtype).eps
-            adjacent = found.isclose(wanted, rtol=eps, atol=_SLACK, equal_nan=True)
+            adjacent = found.isclose(wanted, rtol=eps, atol=floor, equal_nan=True)
         else:
             adjacent = (found - wanted + 1) % 256 <= 2
         wrong = int((~close).sum())

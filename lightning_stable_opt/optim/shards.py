@@ -50,7 +50,8 @@ def placed_like(tensor: Tensor, param: Tensor) -> Tensor:
     if not is_distributed(tensor):
         from torch.distributed.tensor import distribute_tensor
 
-        return distribute_tensor(tensor, param.device_mesh, param.placements)
+        # Every rank has the whole tensor. A scatter from one would fail on uneven shards of a 2-D mesh.
+        return distribute_tensor(tensor, param.device_mesh, param.placements, src_data_rank=None)
     if tensor.placements == param.placements:
         return tensor
     return tensor.redistribute(placements=param.placements)

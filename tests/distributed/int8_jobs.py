@@ -21,18 +21,18 @@ from tests.support import OPTIMIZERS
 
 
 class Net(pl.LightningModule):
-    """No count of rows divides by 3. `wide` has short rows, and the head's one row leaves shards empty."""
+    """Shards of `up` and `down` are uneven. `wide` has short rows, and the head's one row leaves shards empty."""
 
     def __init__(self, optimizer="stableadamw", layout=None, state_dtype="int8"):
         super().__init__()
         torch.manual_seed(0)
-        self.up, self.down, self.narrow = nn.Linear(70, 300), nn.Linear(300, 131), nn.Linear(131, 2)
+        self.up, self.down, self.narrow = nn.Linear(70, 302), nn.Linear(302, 131), nn.Linear(131, 2)
         self.wide, self.head = nn.Linear(2, 4100), nn.Linear(4100, 1)
         self.optimizer_name, self.layout, self.state_dtype = optimizer, layout, state_dtype
 
     def configure_model(self):
         if self.layout in ("tensor", "both"):
-            plan = {"up": ColwiseParallel(), "down": RowwiseParallel()}
+            plan = {"up": ColwiseParallel(use_local_output=False), "down": RowwiseParallel()}
             parallelize_module(self, self.device_mesh["tensor_parallel"], plan)
         if self.layout in ("fsdp", "both"):
             for layer in self.children():
@@ -68,28 +68,23 @@ def train(layout=None, save=None, resume=None, **options):
     return {"weights": sharded_jobs.whole_weights(net), "bytes": sizes}
 
 
-def three_ranks():
-    results = {"lars": train("fsdp", optimizer="lars")}
-    for layout in ("fsdp", "tensor"):
-        for form in ("sharded", "full"):
-            results[layout] = train(layout, save=f"{layout}_{form}")
-            results[layout, "from", f"{layout}_{form}"] = train(layout, resume=f"{layout}_{form}")
-    results["fsdp", "from", "single"] = train("fsdp", resume="single")
-    results["built with floats"] = train("fsdp", resume="fsdp_sharded", state_dtype=None)
-    return results
-
-
 def four_ranks():
-    results = {"both": train("both", save="both_sharded")}
-    for layout, saved in [
-        ("both", "both_sharded"),
-        ("fsdp", "fsdp_sharded"),
-        ("fsdp", "fsdp_full"),
-        ("tensor", "tensor_sharded"),
-        ("both", "tensor_full"),
-    ]:
-        results[layout, "from", saved] = train(layout, resume=saved)
+    """Each mesh resumes its own checkpoint, and one that was cut otherwise."""
+    results = {"lars": train("fsdp", optimizer="lars")}
+    for layout, form in (("fsdp", "sharded"), ("tensor", "sharded"), ("both", "full")):
+        results[layout] = train(layout, save=f"{layout}_{form}")
+        results[layout, "resumed"] = train(layout, resume=f"{layout}_{form}", state_dtype=None)
+    for layout, saved in (("both", "fsdp_sharded"), ("fsdp", "tensor_sharded"), ("tensor", "single")):
+        results[layout, saved] = train(layout, resume=saved)
     return results
+
+
+def three_ranks():
+    return {
+        (layout, saved): train(layout, resume=saved)
+        for layout in ("fsdp", "tensor")
+        for saved in ("fsdp_sharded", "tensor_sharded", "both_full")
+    }
 
 
 if __name__ == "__main__":

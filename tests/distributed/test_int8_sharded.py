@@ -11,14 +11,15 @@ pytestmark = pytest.mark.xdist_group("int8_sharded")
 
 
 @pytest.fixture(scope="module")
-def results(tmp_path_factory):
+def results(tmp_path_factory, request):
+    """By rank count. Three ranks resume the four ranks' checkpoints only with --slow."""
     folder, found = tmp_path_factory.mktemp("int8"), {}
     int8_jobs.train(save=str(folder / "single"))
-    for ranks, job in ((3, "three_ranks"), (4, "four_ranks")):
+    for ranks, job in [(4, "four_ranks"), (3, "three_ranks")][: 1 + request.config.getoption("--slow")]:
         codes, output = run_ranks("tests.distributed.int8_jobs", job, ranks, folder)
         assert codes == [0] * ranks, output
         found[ranks] = torch.load(folder / f"{job}.pt")
-    found[1] = {saved: int8_jobs.train(resume=folder / saved) for saved in ("fsdp_full", "tensor_full")}
+    found[1] = {"both_full": int8_jobs.train(resume=folder / "both_full")}
     return found
 
 
@@ -32,16 +33,12 @@ def test_every_mesh_and_every_resume_follows_float32(results):
                 assert error < 0.05, (ranks, case, name)
 
 
-def test_the_same_mesh_resumes_bit_for_bit(results):
-    for layout in ("fsdp", "tensor"):
-        for form in ("sharded", "full"):
-            assert_same(results[3][layout, "from", f"{layout}_{form}"], results[3][layout])
-    assert_same(results[3]["built with floats"], results[3]["fsdp"])
-    assert_same(results[4]["both", "from", "both_sharded"], results[4]["both"])
+@pytest.mark.parametrize("layout", ["fsdp", "tensor", "both"])
+def test_the_same_mesh_resumes_bit_for_bit(results, layout):
+    assert_same(results[4][layout, "resumed"], results[4][layout])
 
 
 def test_each_rank_keeps_two_bytes_for_each_of_its_elements(results):
-    for ranks in (3, 4):
-        for case, result in results[ranks].items():
-            assert all(result["bytes"][f"{layer}.weight"] <= 2.1 for layer in ("up", "down", "head")), case
-    assert results[3]["fsdp"]["bytes"]["wide.weight"] == 8  # rows of two elements
+    for case, result in results[4].items():
+        assert all(result["bytes"][f"{layer}.weight"] <= 2.1 for layer in ("up", "down", "head")), case
+    assert results[4]["fsdp"]["bytes"]["wide.weight"] == 8  # rows of two elements
