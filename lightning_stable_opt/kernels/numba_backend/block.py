@@ -180,9 +180,8 @@ class Emitter:
         lanes = self._lanes(numbers, real)
         totals = [cgutils.alloca_once_value(builder, real([0.0] * width)) for _ in range(3)]
         paired = width > 1 and all(self._slots[key].encoding.dtype is torch.bfloat16 for key in keys)
-        elements = [*range(0, width, 2), *range(1, width, 2)] if paired else range(width)
         first_word = builder.trunc(builder.add(self._row["seed"], builder.mul(bounds[0], I64(STRIDE))), I32)
-        offsets = ir.VectorType(I32, width)([element * STRIDE % 2**32 for element in elements])
+        offsets = _word_offsets(width, paired)
         next_words = cgutils.alloca_once_value(
             builder, builder.add(splat(builder, first_word, width), offsets)
         )
@@ -202,10 +201,11 @@ class Emitter:
         lanes = self._lanes(numbers, real)
         totals = [cgutils.alloca_once_value(builder, narrow([0.0] * _WIDTH)) for _ in range(3)]
         sizes = {key: self._slots[key].encoding.dtype.itemsize for key in sorted(keys)}
-        offsets = ir.VectorType(I32, SCALED)([element * STRIDE % 2**32 for element in range(SCALED)])
+        paired = self._kind.weight_dtype is torch.bfloat16
+        offsets = _word_offsets(SCALED, paired)
         with rows.each_block(builder, self._row, sizes, self._start, end) as block:
             word = builder.trunc(builder.add(self._row["seed"], builder.mul(block.first, I64(STRIDE))), I32)
-            turn = Turn(builder, I64(0), real, builder.add(splat(builder, word, SCALED), offsets))
+            turn = Turn(builder, I64(0), real, builder.add(splat(builder, word, SCALED), offsets), paired)
             places = {key: (address, turn) for key, address in block.addresses.items()}
             single = Turn(builder, block.number, self._real(1))
             places |= {
@@ -252,6 +252,12 @@ class Emitter:
     def _write(self, address: ir.Value, values: dict[int, ir.Value]) -> None:
         for at, value in values.items():
             self._builder.store(value, self._pointer(address, index=at))
+
+
+def _word_offsets(width: int, paired: bool) -> ir.Value:
+    """What each lane adds to the random word of a turn's first element."""
+    elements = [*range(0, width, 2), *range(1, width, 2)] if paired else range(width)
+    return ir.VectorType(I32, width)([element * STRIDE % 2**32 for element in elements])
 
 
 def _run(body: _Body, spans: dict[str, Span], numbers: dict[str, Lanes]) -> tuple[Lanes, ...]:

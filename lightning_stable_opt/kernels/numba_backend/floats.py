@@ -32,8 +32,8 @@ _HIGH_HALF = -0x10000
 class Turn(NamedTuple):
     """One turn of a loop.
 
-    Where all its tensors are bfloat16 they are `paired`: read as 32-bit words, with the even elements in
-    the first half of the lanes and the odd ones in the second. That takes no shuffles.
+    Where all its floats are bfloat16 its tensors are `paired`: read two elements a word, with the even ones
+    in the first half of the lanes and the odd ones in the second. That takes no shuffles.
     """
 
     builder: ir.IRBuilder
@@ -53,7 +53,8 @@ class Span:
         self.pending: Lanes | None = None  # what waits for `flush`
         element = ELEMENTS[slot.encoding.dtype]
         self._bfloat16 = element == I16
-        self._stored = ir.VectorType(I32, turn.real.count // 2) if turn.paired else self._of(element)
+        pairs = ir.VectorType(ir.IntType(16 * slot.encoding.dtype.itemsize), turn.real.count // 2)
+        self._stored = pairs if turn.paired else self._of(element)
         first = turn.builder.gep(turn.builder.inttoptr(address, element.as_pointer()), [turn.index])
         self._address = turn.builder.bitcast(first, self._stored.as_pointer())
 

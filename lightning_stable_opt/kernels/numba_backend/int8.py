@@ -5,7 +5,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from lightning_stable_opt.kernels.numba_backend import floats
-from lightning_stable_opt.kernels.numba_backend.lanes import F32, I8, I16, I32, Lanes, convert, filled, splat
+from lightning_stable_opt.kernels.numba_backend.lanes import F32, I16, I32, Lanes, convert, filled, halves, pick, splat
 from lightning_stable_opt.kernels.spec import COMPENSATION, Int8
 
 
@@ -55,12 +55,14 @@ class Span(floats.Span):
     def _store_roots(self, value: Lanes) -> None:
         builder = self._builder
         bits = self._limit("umin", self._bits(value.sqrt()), Int8.MOST_ROOT)
-        kept = builder.lshr(builder.add(bits, builder.shl(self._noise(), filled(bits, 3))), filled(bits, 19))
+        bits = builder.add(bits, builder.shl(self._noise(), filled(bits, 3)))
+        kept = builder.and_(bits, filled(bits, -1 << 19))
         top = self._largest(kept)
-        floor = self._limit("smax", builder.sub(top, filled(top, 255)), Int8.LEAST_ROOT >> 19)
-        codes = self._limit("smax", builder.sub(kept, self._spread(floor)), 0)
-        self._write(codes, builder.shl(floor, filled(floor, 19)))
-        self._written_roots = self._decode_roots(codes, builder.shl(floor, filled(floor, 19)))
+        floor = self._limit("smax", builder.sub(top, filled(top, 255 << 19)), Int8.LEAST_ROOT)
+        floors = self._spread(floor)
+        kept = self._limit("smax", kept, floors)
+        self._write(builder.sub(kept, floors), 19, floor)
+        self._written_roots = self._real(kept)
 
     def _store_linear(self, value: Lanes) -> None:
         builder = self._builder
@@ -73,11 +75,19 @@ class Span(floats.Span):
     def _store_steps(self, steps: Lanes, scale: ir.Value | None = None) -> None:
         builder, bits = self._builder, self._bits(steps + Int8.FIXED_POINT)
         bits = builder.add(bits, builder.lshr(self._noise(), filled(bits, 2)))
-        self._write(builder.lshr(bits, filled(bits, 14)), scale)
+        self._write(bits, 14, scale)
 
-    def _write(self, codes: ir.Value, scale: ir.Value | None) -> None:
+    def _write(self, bits: ir.Value, shift: int, scale: ir.Value | None) -> None:
+        """The codes are the eight bits from `shift` up."""
         builder, self.written = self._builder, True
-        builder.store(builder.trunc(codes, self._of(I8)), self._address, align=1)
+        if self._turn.paired:
+            even, odd = halves(builder, bits)
+            even = builder.and_(builder.lshr(even, filled(even, shift)), filled(even, 0xFF))
+            odd = builder.and_(builder.lshr(odd, filled(odd, shift - 8)), filled(odd, ~0xFF))
+            codes = builder.or_(even, odd)
+        else:
+            codes = builder.lshr(bits, filled(bits, shift))
+        builder.store(builder.trunc(codes, self._stored), self._address, align=1)
         if scale is not None:
             half = builder.trunc(builder.lshr(scale, filled(scale, 16)), ir.VectorType(I16, 1))
             builder.store(half, self._peers[self.slot.key + Int8.SUFFIX]._address, align=1)
@@ -85,14 +95,20 @@ class Span(floats.Span):
     def _roots(self) -> Lanes:
         if self._written_roots is not None:
             return self._written_roots
-        return self._decode_roots(self._builder.zext(self._read(self._address), self._of(I32)), self._scale())
-
-    def _decode_roots(self, codes: ir.Value, floor: ir.Value) -> Lanes:
-        builder = self._builder
-        return self._real(builder.add(builder.shl(codes, filled(codes, 19)), self._spread(floor)))
+        builder, codes = self._builder, self._codes(signed=False)
+        return self._real(builder.add(builder.shl(codes, filled(codes, 19)), self._spread(self._scale())))
 
     def _signed_codes(self) -> Lanes:
-        return Lanes(self._builder, self._builder.sitofp(self._read(self._address), self._of(F32)))
+        return Lanes(self._builder, self._builder.sitofp(self._codes(signed=True), self._of(F32)))
+
+    def _codes(self, signed: bool) -> ir.Value:
+        builder, stored = self._builder, self._read(self._address)
+        extend, shift = (builder.sext, builder.ashr) if signed else (builder.zext, builder.lshr)
+        words = extend(stored, ir.VectorType(I32, stored.type.count))
+        if not self._turn.paired:
+            return words
+        even = shift(builder.shl(words, filled(words, 24)), filled(words, 24))
+        return pick(builder, even, shift(words, filled(words, 8)), range(self._turn.real.count))
 
     def _scale(self) -> ir.Value:
         return self._bits(self._narrowed(self._peers[self.slot.key + Int8.SUFFIX].load()))
@@ -113,11 +129,11 @@ class Span(floats.Span):
         function = cgutils.get_or_insert_function(self._builder.module, kind, name)
         return splat(self._builder, self._builder.call(function, [bits]), 1)
 
-    def _limit(self, name: str, bits: ir.Value, limit: int) -> ir.Value:
+    def _limit(self, name: str, bits: ir.Value, limit: ir.Value | int) -> ir.Value:
         kind = ir.FunctionType(bits.type, [bits.type] * 2)
         name = f"llvm.{name}.v{bits.type.count}i32"
         function = cgutils.get_or_insert_function(self._builder.module, kind, name)
-        return self._builder.call(function, [bits, filled(bits, limit)])
+        return self._builder.call(function, [bits, filled(bits, limit) if isinstance(limit, int) else limit])
 
     def _spread(self, single: ir.Value) -> ir.Value:
         return splat(self._builder, self._builder.extract_element(single, I32(0)), self._turn.real.count)
