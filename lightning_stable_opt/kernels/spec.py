@@ -60,7 +60,7 @@ class Int8:
     scales are a bfloat16 matrix with an entry for each block, and their shape says how many rows there are.
 
     - An unsigned slot keeps its square root as a float with 4 bits of mantissa. The code counts such floats
-      up from the scale, which is 255 below the block's largest, and never 0. The grid does not move with the
+      up from the scale, which is about 255 below the block's largest, and never 0. The grid does not move with the
       scale, so a value that has not changed is not rounded again.
     - A signed slot counts in 127ths of the scale, its block's largest magnitude. If it has a `bound`, it
       is first divided by that slot's stored root, so rounding cannot make their quotient large.
@@ -74,6 +74,9 @@ class Int8:
     # Bits of float32.
     LEAST_ROOT: ClassVar[int] = (127 - 60) << 23  # its square is well clear of the slow subnormals
     MOST_ROOT: ClassVar[int] = ((127 + 64) << 23) - (1 << 19)  # the last whose square is finite
+    # Half a number's bits plus this, cut to 4 bits of mantissa, is up to three steps above its root. So a
+    # block's scale need not wait for the roots.
+    ABOVE_ROOT: ClassVar[int] = (127 << 22) + (1 << 19)
     LEAST_SCALE: ClassVar[int] = (127 - 100) << 23
     INFINITY: ClassVar[int] = 255 << 23
     # Adding this leaves a number's code in bits 14 to 21 of the float, and its fraction below them.

@@ -5,8 +5,10 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from lightning_stable_opt.kernels.numba_backend import floats
-from lightning_stable_opt.kernels.numba_backend.lanes import F32, I16, I32, Lanes, convert, filled, halves, pick, splat
+from lightning_stable_opt.kernels.numba_backend.lanes import F32, I16, I32, Lanes, convert, filled, halves, pick
 from lightning_stable_opt.kernels.spec import COMPENSATION, Int8
+
+_FEW = 16
 
 
 class Span(floats.Span):
@@ -57,7 +59,9 @@ class Span(floats.Span):
         bits = self._limit("umin", self._bits(value.sqrt()), Int8.MOST_ROOT)
         bits = builder.add(bits, builder.shl(self._noise(), filled(bits, 3)))
         kept = builder.and_(bits, filled(bits, -1 << 19))
-        top = self._largest(kept)
+        top = self._largest(self._bits(value))
+        top = builder.add(builder.lshr(top, filled(top, 1)), filled(top, Int8.ABOVE_ROOT))
+        top = self._limit("umin", builder.and_(top, filled(top, -1 << 19)), Int8.MOST_ROOT)
         floor = self._limit("smax", builder.sub(top, filled(top, 255 << 19)), Int8.LEAST_ROOT)
         floors = self._spread(floor)
         kept = self._limit("smax", kept, floors)
@@ -74,7 +78,7 @@ class Span(floats.Span):
 
     def _store_steps(self, steps: Lanes, scale: ir.Value | None = None) -> None:
         builder, bits = self._builder, self._bits(steps + Int8.FIXED_POINT)
-        bits = builder.add(bits, builder.lshr(self._noise(), filled(bits, 2)))
+        bits = builder.add(bits, builder.and_(self._noise(), filled(bits, 0x3FFF)))
         self._write(bits, 14, scale)
 
     def _write(self, bits: ir.Value, shift: int, scale: ir.Value | None) -> None:
@@ -89,6 +93,7 @@ class Span(floats.Span):
             codes = builder.lshr(bits, filled(bits, shift))
         builder.store(builder.trunc(codes, self._stored), self._address, align=1)
         if scale is not None:
+            scale = pick(builder, scale, scale, [0])
             half = builder.trunc(builder.lshr(scale, filled(scale, 16)), ir.VectorType(I16, 1))
             builder.store(half, self._peers[self.slot.key + Int8.SUFFIX]._address, align=1)
 
@@ -124,10 +129,13 @@ class Span(floats.Span):
         return self._limit("smax", bits, Int8.least_power(weight.slot.encoding.dtype))
 
     def _largest(self, bits: ir.Value) -> ir.Value:
-        kind = ir.FunctionType(I32, [bits.type])
-        name = f"llvm.vector.reduce.smax.v{bits.type.count}i32"
-        function = cgutils.get_or_insert_function(self._builder.module, kind, name)
-        return splat(self._builder, self._builder.call(function, [bits]), 1)
+        """In each of a few lanes. A trip through a scalar register would hold up the whole block."""
+        builder = self._builder
+        while bits.type.count > _FEW:
+            bits = self._limit("umax", *halves(builder, bits))
+        for distance in (8, 4, 2, 1):
+            bits = self._limit("umax", bits, pick(builder, bits, bits, [at ^ distance for at in range(_FEW)]))
+        return bits
 
     def _limit(self, name: str, bits: ir.Value, limit: ir.Value | int) -> ir.Value:
         kind = ir.FunctionType(bits.type, [bits.type] * 2)
@@ -135,8 +143,8 @@ class Span(floats.Span):
         function = cgutils.get_or_insert_function(self._builder.module, kind, name)
         return self._builder.call(function, [bits, filled(bits, limit) if isinstance(limit, int) else limit])
 
-    def _spread(self, single: ir.Value) -> ir.Value:
-        return splat(self._builder, self._builder.extract_element(single, I32(0)), self._turn.real.count)
+    def _spread(self, few: ir.Value) -> ir.Value:
+        return pick(self._builder, few, few, [at % few.type.count for at in range(self._turn.real.count)])
 
     def _narrowed(self, value: Lanes) -> Lanes:
         return Lanes(self._builder, convert(self._builder, value.vector, F32))

@@ -50,7 +50,8 @@ def _linear(value: Tensor, noise: Tensor, columns: int) -> tuple[Tensor, Tensor]
 def _tiny_floats(value: Tensor, noise: Tensor, columns: int) -> tuple[Tensor, Tensor]:
     bits = value.sqrt().abs().view(torch.int32).clamp_max(Int8.MOST_ROOT)
     kept = (bits + (noise << 3)) >> 19
-    floor = (_largest(kept, columns) - 255).clamp_min(Int8.LEAST_ROOT >> 19)
+    top = (_largest(value.abs().view(torch.int32), columns) >> 1) + Int8.ABOVE_ROOT
+    floor = ((top.clamp_max(Int8.MOST_ROOT) >> 19) - 255).clamp_min(Int8.LEAST_ROOT >> 19)
     return (kept - _spread(floor, kept)).clamp_min(0).to(torch.int8), floor << 19
 
 
@@ -60,7 +61,7 @@ def _roots(item: Item, key: str) -> Tensor:
 
 
 def _round(steps: Tensor, noise: Tensor) -> Tensor:
-    return (((steps + Int8.FIXED_POINT).view(torch.int32) + (noise >> 2)) >> 14).to(torch.int8)
+    return (((steps + Int8.FIXED_POINT).view(torch.int32) + (noise & 0x3FFF)) >> 14).to(torch.int8)
 
 
 def _power_of(weight: Tensor) -> Tensor:

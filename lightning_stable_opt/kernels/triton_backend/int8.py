@@ -11,7 +11,7 @@ from lightning_stable_opt.kernels.triton_backend.table import BLOCK, SCALED, noi
 DTYPES = {torch.int8: tl.int8}
 _LEAST_ROOT, _MOST_ROOT = tl.constexpr(spec.Int8.LEAST_ROOT), tl.constexpr(spec.Int8.MOST_ROOT)
 _LEAST_SCALE, _INFINITY = tl.constexpr(spec.Int8.LEAST_SCALE), tl.constexpr(spec.Int8.INFINITY)
-_FIXED_POINT = tl.constexpr(spec.Int8.FIXED_POINT)
+_ABOVE_ROOT, _FIXED_POINT = tl.constexpr(spec.Int8.ABOVE_ROOT), tl.constexpr(spec.Int8.FIXED_POINT)
 
 
 def constants(kind: spec.Kind, slot: spec.Slot, columns: dict[str, int]) -> dict[str, object]:
@@ -60,7 +60,8 @@ def store(
     else:
         bits = tl.minimum(tl.sqrt_rn(value).to(tl.int32, bitcast=True) & 0x7FFFFFFF, _MOST_ROOT)
         kept = (bits + (noise << 3)) >> 19
-        floor = tl.maximum(_largest(kept, mask) - 255, _LEAST_ROOT >> 19)
+        top = (_largest(value.to(tl.int32, bitcast=True) & 0x7FFFFFFF, mask) >> 1) + _ABOVE_ROOT
+        floor = tl.maximum((tl.minimum(top, _MOST_ROOT) >> 19) - 255, _LEAST_ROOT >> 19)
         _write_scales(row, SLOT, floor << 19)
         floors = _spread(floor)
         codes = tl.maximum(kept - floors, 0)
@@ -95,7 +96,7 @@ def _write_scales(row: tl.tensor, SLOT: tl.constexpr, bits: tl.tensor) -> None:
 
 @triton.jit
 def _round(steps: tl.tensor, noise: tl.tensor) -> tl.tensor:
-    return ((steps + _FIXED_POINT).to(tl.int32, bitcast=True) + (noise >> 2)) >> 14
+    return ((steps + _FIXED_POINT).to(tl.int32, bitcast=True) + (noise & 0x3FFF)) >> 14
 
 
 @triton.jit
