@@ -2,6 +2,7 @@
 
 import argparse
 import warnings
+from importlib.util import find_spec
 
 import optimi
 import pytorch_optimizer
@@ -36,6 +37,26 @@ def lars_field(gpu):
     }
 
 
+def smallest_field(gpu):
+    """Our smallest mode has bfloat16 weights, and the others keep float32."""
+    field = {
+        "ours": lambda p: StableAdamW(narrowed(p), state_dtype=torch.int8, kahan_sum=False, **ADAM),
+        "torch fused": lambda p: torch.optim.AdamW(p, fused=True, **ADAM),
+    }
+    if find_spec("bitsandbytes"):
+        import bitsandbytes
+
+        field["bitsandbytes"] = lambda p: bitsandbytes.optim.AdamW8bit(p, **ADAM)
+    return field
+
+
+def narrowed(params):
+    result = [param.detach().bfloat16().requires_grad_() for param in params]
+    for narrow, param in zip(result, params, strict=True):
+        narrow.grad = param.grad.bfloat16()
+    return result
+
+
 CASES = {
     "adam-resnet": ("StableAdamW", "ResNet-50", stableadamw_field, shapes.resnet50, torch.float32),
     "adam-gpt2": ("StableAdamW", "GPT-2 124M", stableadamw_field, shapes.gpt2, torch.float32),
@@ -45,6 +66,13 @@ CASES = {
         "1000 small tensors",
         stableadamw_field,
         shapes.small_tensors,
+        torch.float32,
+    ),
+    "adam-gpt2-int8": (
+        "StableAdamW, bfloat16 and int8",
+        "GPT-2 124M",
+        smallest_field,
+        shapes.gpt2,
         torch.float32,
     ),
     "lars-resnet": ("LARS", "ResNet-50", lars_field, shapes.resnet50, torch.float32),

@@ -189,7 +189,10 @@ class Emitter:
             words = builder.load(next_words)
             builder.store(builder.add(words, filled(words, width * STRIDE % 2**32)), next_words)
             turn = Turn(builder, index, real, words, paired)
-            terms = _run(body, self._spans({key: (self._row[key], turn) for key in sorted(keys)}), lanes)
+            spans = self._spans({key: (self._row[key], turn) for key in sorted(keys)})
+            terms = body(spans, lanes)
+            for span in spans.values():
+                span.flush()
             for total, term in zip(totals, terms, strict=False):
                 builder.store(builder.fadd(builder.load(total), term.vector), total)
         return [self._add_across(builder.load(total)) for total in totals[: len(terms)]]
@@ -197,28 +200,37 @@ class Emitter:
     def _loop_over_rows(
         self, body: _Body, keys: Collection[str], numbers: dict[str, ir.Value], end: ir.Value
     ) -> list[ir.Value]:
-        builder, real, narrow = self._builder, self._real(SCALED), self._real(_WIDTH)
-        lanes = self._lanes(numbers, real)
-        totals = [cgutils.alloca_once_value(builder, narrow([0.0] * _WIDTH)) for _ in range(3)]
+        """The body runs on a few vectors at a time, which lets the processor overlap divisions with the rest.
+
+        What it stores in an encoding with scales is then written for the whole block.
+        """
+        builder, paired = self._builder, self._kind.weight_dtype is torch.bfloat16
+        width = _WIDTH * (2 if paired else 1)
+        lanes = self._lanes(numbers, self._real(width))
+        totals = [cgutils.alloca_once_value(builder, self._real(width)([0.0] * width)) for _ in range(3)]
         sizes = {key: self._slots[key].encoding.dtype.itemsize for key in sorted(keys)}
-        paired = self._kind.weight_dtype is torch.bfloat16
-        offsets = _word_offsets(SCALED, paired)
-        with rows.each_block(builder, self._row, sizes, self._start, end) as block:
+        scales = [slot.key for slot in self._kind.slots if slot.per == "block"]
+
+        def spans_of(block: rows.Block, offset: int, count: int) -> dict[str, Span]:
             word = builder.trunc(builder.add(self._row["seed"], builder.mul(block.first, I64(STRIDE))), I32)
-            turn = Turn(builder, I64(0), real, builder.add(splat(builder, word, SCALED), offsets), paired)
-            places = {key: (address, turn) for key, address in block.addresses.items()}
+            words = builder.add(splat(builder, word, count), _word_offsets(count, paired, offset))
+            turn = Turn(builder, I64(offset), self._real(count), words, paired)
             single = Turn(builder, block.number, self._real(1))
-            places |= {
-                slot.key: (self._row[slot.key], single) for slot in self._kind.slots if slot.per == "block"
-            }
-            spans = self._spans(places)
-            terms = _run(body, spans, lanes)
-            block.written.update(key for key in sizes if spans[key].written)
-            for total, term in zip(totals, terms, strict=False):
-                vector = term.vector
-                while vector.type.count > _WIDTH:
-                    vector = builder.fadd(*halves(builder, vector))
-                builder.store(builder.fadd(builder.load(total), vector), total)
+            places = {key: (address, turn) for key, address in block.addresses.items()}
+            return self._spans(places | {key: (self._row[key], single) for key in scales})
+
+        with rows.each_block(builder, self._row, sizes, self._start, end) as block:
+            parts = [spans_of(block, offset, width) for offset in range(0, SCALED, width)]
+            for spans in parts:
+                terms = body(spans, lanes)
+                for total, term in zip(totals, terms, strict=False):
+                    builder.store(builder.fadd(builder.load(total), term.vector), total)
+            whole = spans_of(block, 0, SCALED)
+            for key in sizes:
+                whole[key].take_over([spans[key] for spans in parts])
+            for span in whole.values():
+                span.flush()
+            block.written.update(key for key in sizes if whole[key].written)
         return [self._add_across(builder.load(total)) for total in totals[: len(terms)]]
 
     def _real(self, width: int) -> ir.VectorType:
@@ -254,17 +266,10 @@ class Emitter:
             self._builder.store(value, self._pointer(address, index=at))
 
 
-def _word_offsets(width: int, paired: bool) -> ir.Value:
+def _word_offsets(width: int, paired: bool, first: int = 0) -> ir.Value:
     """What each lane adds to the random word of a turn's first element."""
     elements = [*range(0, width, 2), *range(1, width, 2)] if paired else range(width)
-    return ir.VectorType(I32, width)([element * STRIDE % 2**32 for element in elements])
-
-
-def _run(body: _Body, spans: dict[str, Span], numbers: dict[str, Lanes]) -> tuple[Lanes, ...]:
-    terms = body(spans, numbers)
-    for span in spans.values():
-        span.flush()
-    return terms
+    return ir.VectorType(I32, width)([(first + element) * STRIDE % 2**32 for element in elements])
 
 
 def _call(formula: Callable[..., _T], known: Mapping[str, Lanes | Span]) -> _T:

@@ -72,6 +72,23 @@ class Span:
     def flush(self) -> None:
         """Called after the formula, for encodings that cannot write one slot until they know another."""
 
+    def take_over(self, parts: "list[Span]") -> None:
+        """Stand for the spans that make up this one, after the formula has run on each."""
+        self.written = parts[0].written
+        self.latest = self._joined([part.latest for part in parts if part.latest])
+        self.pending = self._joined([part.pending for part in parts if part.pending])
+
+    def _joined(self, parts: list[Lanes]) -> Lanes | None:
+        builder, vectors = self._builder, [part.vector for part in parts]
+        if self._turn.paired:
+            vectors = [
+                half for side in zip(*(halves(builder, v) for v in vectors), strict=True) for half in side
+            ]
+        while len(vectors) > 1:
+            pairs = zip(vectors[::2], vectors[1::2], strict=True)
+            vectors = [pick(builder, one, other, range(2 * one.type.count)) for one, other in pairs]
+        return Lanes(builder, vectors[0]) if vectors else None
+
     def _read(self, address: ir.Value) -> ir.Value:
         if self._turn.real.count > 1:
             for line in range(0, self._turn.real.count * self.slot.encoding.dtype.itemsize, _LINE_BYTES):

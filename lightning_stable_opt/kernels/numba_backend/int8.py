@@ -5,7 +5,16 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from lightning_stable_opt.kernels.numba_backend import floats
-from lightning_stable_opt.kernels.numba_backend.lanes import F32, I16, I32, Lanes, convert, filled, halves, pick
+from lightning_stable_opt.kernels.numba_backend.lanes import (
+    F32,
+    I16,
+    I32,
+    Lanes,
+    convert,
+    filled,
+    halves,
+    pick,
+)
 from lightning_stable_opt.kernels.spec import COMPENSATION, Int8
 
 _FEW = 16
