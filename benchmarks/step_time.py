@@ -69,7 +69,7 @@ CASES = {
         torch.float32,
     ),
     "adam-gpt2-int8": (
-        "StableAdamW, bfloat16 and int8",
+        "StableAdamW, ours in bfloat16 and int8",
         "GPT-2 124M",
         smallest_field,
         shapes.gpt2,

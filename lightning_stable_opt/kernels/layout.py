@@ -46,7 +46,7 @@ def memory_order(tensor: Tensor) -> tuple[int, ...]:
     """The dimensions from the outermost in memory to the innermost. Those of size 1 come last."""
     if tensor.is_contiguous():
         return tuple(range(tensor.ndim))
-    return tuple(sorted(range(tensor.ndim), key=lambda at: (tensor.shape[at] == 1, -tensor.stride(at))))
+    return tuple(sorted(range(tensor.ndim), key=lambda at: (tensor.shape[at] == 1, -tensor.stride()[at])))
 
 
 def same_strides(one: Tensor, other: Tensor) -> bool:

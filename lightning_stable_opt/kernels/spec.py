@@ -60,8 +60,8 @@ class Int8:
     scales are a bfloat16 matrix with an entry for each block, and their shape says how many rows there are.
 
     - An unsigned slot keeps its square root as a float with 4 bits of mantissa. The code counts such floats
-      up from the scale, which is about 255 below the block's largest, and never 0. The grid does not move with the
-      scale, so a value that has not changed is not rounded again.
+      up from the scale, which is about 255 below the block's largest, and never 0. The grid does not move
+      with the scale, so a value that has not changed is not rounded again.
     - A signed slot counts in 127ths of the scale, its block's largest magnitude. If it has a `bound`, it
       is first divided by that slot's stored root, so rounding cannot make their quotient large.
     - The compensation counts in 254ths of the gap between its weight and the next, and needs no scale.

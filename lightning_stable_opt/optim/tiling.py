@@ -64,8 +64,9 @@ def read(saved: object, param: Tensor) -> Tiling | None:
     match saved:
         case [int(width), int(part), int(parts), [*order]] if min(width, part, parts) > 0:
             fits = param.numel() % width == 0 and part * parts >= width
-            if fits and len(order) == param.ndim and all(at in order for at in range(param.ndim)):
-                return Tiling(width, part, parts, tuple(order))
+            dimensions = tuple(at for at in order if isinstance(at, int))
+            if fits and sorted(dimensions) == list(range(param.ndim)):
+                return Tiling(width, part, parts, dimensions)
     return None
 
 

@@ -21,7 +21,7 @@ from tests.support import OPTIMIZERS
 
 
 class Net(pl.LightningModule):
-    """Shards of `up` and `down` are uneven. `wide` has short rows, and the head's one row leaves shards empty."""
+    """`up` and `down` have uneven shards, `wide` has short rows, and `head` leaves shards empty."""
 
     def __init__(self, optimizer="stableadamw", layout=None, state_dtype="int8"):
         super().__init__()
