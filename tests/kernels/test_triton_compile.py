@@ -61,7 +61,7 @@ def test_every_variant_compiles_once_with_wide_accesses_and_no_atomics(target, t
 def check_facts(facts):
     kernels = [variant["kernel"] for variant in facts.values()]
     assert {kernel: kernels.count(kernel) for kernel in kernels} == {
-        "stableadamw_measure": 8,
+        "stableadamw_measure": 9,
         "stableadamw_apply": 13,
         "lars_measure": 5,
         "lars_apply": 17,

@@ -25,7 +25,6 @@ from lightning_stable_opt.kernels.spec import Slot
 
 ELEMENTS = {torch.float32: F32, torch.float64: F64, torch.bfloat16: I16, torch.int8: I8}
 _PREFETCH_BYTES = 1024  # the processor's own prefetcher stops at the end of each page
-_LINE_BYTES = 64
 _HIGH_HALF = -0x10000
 
 
@@ -91,8 +90,7 @@ class Span:
 
     def _read(self, address: ir.Value) -> ir.Value:
         if self._turn.real.count > 1:
-            for line in range(0, self._turn.real.count * self.slot.encoding.dtype.itemsize, _LINE_BYTES):
-                _prefetch(self._builder, address, line)
+            _prefetch(self._builder, address)
         return self._builder.load(address, align=1)
 
     def _noise(self) -> ir.Value:
@@ -150,9 +148,9 @@ class Span:
         return builder.or_(builder.lshr(even, filled(even, 16)), builder.and_(odd, filled(odd, _HIGH_HALF)))
 
 
-def _prefetch(builder: ir.IRBuilder, address: ir.Value, offset: int) -> None:
+def _prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
     """This never faults, so it may reach past a tensor's end."""
-    ahead = builder.gep(builder.bitcast(address, cgutils.voidptr_t), [I64(_PREFETCH_BYTES + offset)])
+    ahead = builder.gep(builder.bitcast(address, cgutils.voidptr_t), [I64(_PREFETCH_BYTES)])
     kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, I32, I32, I32])
     function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
     builder.call(function, [ahead, I32(0), I32(3), I32(1)])  # for reading, into every level, as data
