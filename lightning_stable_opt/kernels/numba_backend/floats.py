@@ -10,6 +10,7 @@ from numba.core import cgutils
 from lightning_stable_opt.kernels.numba_backend.lanes import (
     F32,
     F64,
+    I8,
     I16,
     I32,
     I64,
@@ -22,7 +23,7 @@ from lightning_stable_opt.kernels.numba_backend.lanes import (
 )
 from lightning_stable_opt.kernels.spec import Slot
 
-ELEMENTS = {torch.float32: F32, torch.float64: F64, torch.bfloat16: I16}
+ELEMENTS = {torch.float32: F32, torch.float64: F64, torch.bfloat16: I16, torch.int8: I8}
 _PREFETCH_BYTES = 1024  # the processor's own prefetcher stops at the end of each page
 _HIGH_HALF = -0x10000
 
@@ -30,8 +31,8 @@ _HIGH_HALF = -0x10000
 class Turn(NamedTuple):
     """One turn of a loop.
 
-    Where all its tensors are bfloat16 they are `paired`: read as 32-bit words, with the even elements in
-    the first half of the lanes and the odd ones in the second. That takes no shuffles.
+    Where all its floats are bfloat16 its tensors are `paired`: read two elements a word, with the even ones
+    in the first half of the lanes and the odd ones in the second. That takes no shuffles.
     """
 
     builder: ir.IRBuilder
@@ -42,13 +43,17 @@ class Turn(NamedTuple):
 
 
 class Span:
-    """The elements of one tensor that a turn of the loop works on."""
+    """The elements of one tensor that a turn of the loop works on. `peers` are the turn's other spans."""
 
-    def __init__(self, slot: Slot, address: ir.Value, turn: Turn) -> None:
-        self.slot, self._turn, self._builder = slot, turn, turn.builder
+    def __init__(self, slot: Slot, address: ir.Value, turn: Turn, peers: "dict[str, Span]") -> None:
+        self.slot, self._turn, self._builder, self._peers = slot, turn, turn.builder, peers
+        self.written = False
+        self.latest: Lanes | None = None  # what has been stored
+        self.pending: Lanes | None = None  # what waits for `flush`
         element = ELEMENTS[slot.encoding.dtype]
         self._bfloat16 = element == I16
-        self._stored = ir.VectorType(I32, turn.real.count // 2) if turn.paired else self._of(element)
+        pairs = ir.VectorType(ir.IntType(16 * slot.encoding.dtype.itemsize), turn.real.count // 2)
+        self._stored = pairs if turn.paired else self._of(element)
         first = turn.builder.gep(turn.builder.inttoptr(address, element.as_pointer()), [turn.index])
         self._address = turn.builder.bitcast(first, self._stored.as_pointer())
 
@@ -63,11 +68,38 @@ class Span:
         flag = self._builder.extract_element(wanted.vector, I32(0))
         return self._load(self._builder.select(flag, self._address, cached._address)).where(wanted, 0)
 
+    def flush(self) -> None:
+        """Called after the formula, for encodings that cannot write one slot until they know another."""
+
+    def take_over(self, parts: "list[Span]") -> None:
+        """Stand for the spans that make up this one, after the formula has run on each."""
+        self.written = parts[0].written
+        self.latest = self._joined([part.latest for part in parts if part.latest])
+        self.pending = self._joined([part.pending for part in parts if part.pending])
+
+    def _joined(self, parts: list[Lanes]) -> Lanes | None:
+        builder, vectors = self._builder, [part.vector for part in parts]
+        if self._turn.paired:
+            vectors = [
+                half for side in zip(*(halves(builder, v) for v in vectors), strict=True) for half in side
+            ]
+        while len(vectors) > 1:
+            pairs = zip(vectors[::2], vectors[1::2], strict=True)
+            vectors = [pick(builder, one, other, range(2 * one.type.count)) for one, other in pairs]
+        return Lanes(builder, vectors[0]) if vectors else None
+
+    def _read(self, address: ir.Value) -> ir.Value:
+        if self._turn.real.count > 1:
+            _prefetch(self._builder, address)
+        return self._builder.load(address, align=1)
+
+    def _noise(self) -> ir.Value:
+        builder, words = self._builder, self._turn.words
+        return builder.and_(builder.lshr(words, filled(words, self.slot.noise_shift)), filled(words, 0xFFFF))
+
     def _load(self, address: ir.Value) -> Lanes:
         builder, real = self._builder, self._turn.real
-        if real.count > 1:
-            _prefetch(builder, address)
-        vector = builder.load(address, align=1)
+        vector = self._read(address)
         if self._turn.paired:
             even = builder.shl(vector, filled(vector, 16))
             odd = builder.and_(vector, filled(vector, _HIGH_HALF))
@@ -89,10 +121,7 @@ class Span:
 
     def store(self, value: Lanes) -> None:
         """As `rounding.round_stochastically`."""
-        builder, words, shift = self._builder, self._turn.words, self.slot.noise_shift
-        self._store(
-            value, lambda bits: builder.and_(builder.lshr(words, filled(bits, shift)), filled(bits, 0xFFFF))
-        )
+        self._store(value, lambda _: self._noise())
 
     def _store(self, value: Lanes, increment: Callable[[ir.Value], ir.Value]) -> Lanes:
         """For bfloat16, add `increment(bits)` and cut the low half off."""
@@ -108,7 +137,8 @@ class Span:
             rounded = builder.bitcast(builder.and_(bits, filled(bits, _HIGH_HALF)), self._of(F32))
             vector = self._narrow(bits)
         builder.store(vector, self._address, align=1)
-        return Lanes(builder, convert(builder, rounded, self._turn.real.element))
+        self.written, self.latest = True, Lanes(builder, convert(builder, rounded, self._turn.real.element))
+        return self.latest
 
     def _narrow(self, bits: ir.Value) -> ir.Value:
         builder = self._builder
