@@ -6,6 +6,7 @@ its 8-bit optimizer gets the last row.
 """
 
 import argparse
+from importlib import import_module
 from importlib.util import find_spec
 
 import common
@@ -60,10 +61,19 @@ def accuracy(config, dtype, args):
     return 100 * float(trainer.callback_metrics["val_accuracy"])
 
 
+def fine_tuned_loss(config, dtype, args):
+    import pretrained
+
+    model = with_weights_in(dtype, pretrained.FineTuner(config))
+    trainer = trials.fit(model, *pretrained.loaders(args.steps, 2), max_epochs=1)
+    return float(trainer.callback_metrics["val_loss"])
+
+
 # The file, the score with its heading and digits, and bitsandbytes' class with its own names for options.
 TASKS = {
     "language": ("stableadamw.yaml", validation_loss, "Validation loss", 3, "AdamW8bit", {}),
     "digits": ("lars.yaml", accuracy, "Validation accuracy, %", 1, "LARS8bit", {"trust_coeff": "max_unorm"}),
+    "distilgpt2": (None, fine_tuned_loss, "Validation loss", 3, "AdamW8bit", {}),
 }
 
 
@@ -71,14 +81,19 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--task", choices=list(TASKS), default="language")
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=400, help="for the language model")
+    parser.add_argument("--steps", type=int, default=400, help="for the language models")
+    parser.add_argument(
+        "--only", default="", metavar="TEXT", help="beside float32, the modes with this in their name"
+    )
     parser.add_argument("--epochs", type=int, default=30, help="for the digits")
     args = parser.parse_args()
 
     file, score, heading, digits, peer, renamed = TASKS[args.task]
-    base = load_config(common.CONFIGS / file).resolved
+    base = load_config(common.CONFIGS / file).resolved if file else import_module("pretrained").config()
     runs = {
-        name: (base | {"optimizer": base["optimizer"] | own}, dtype) for name, (dtype, own) in MODES.items()
+        name: (base | {"optimizer": base["optimizer"] | own}, dtype)
+        for name, (dtype, own) in MODES.items()
+        if name == "float32" or args.only in name
     }
     if find_spec("bitsandbytes"):
         options = {renamed.get(key, key): value for key, value in base["optimizer"].items() if key != "name"}

@@ -24,6 +24,7 @@ _own_groups: "weakref.WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup]" =
 class Order(NamedTuple):
     buckets: list[list[Tensor]]  # the same on every rank
     absent: set[int]  # ids of the parameters that only other ranks use, so that this one need not wait
+    reached: set[int]  # ids of those that any rank's graph reaches
     may_wait: bool = True  # whether a rank may stop in mid-backward for a bucket that others have yet to send
 
 
@@ -64,7 +65,9 @@ def agree(
     absent = {id(params[index]) for _, index in reached if mine[index] <= 1 and params[index].grad is None}
     # Where graphs differ, the rank that we would wait for may itself wait in a collective of the user's.
     may_wait = highest == -minus_lowest or not own_code
-    return agreed[3 : 3 + len(flags)], Order(_buckets(order), absent, may_wait)
+    return agreed[3 : 3 + len(flags)], Order(
+        _buckets(order), absent, {id(params[index]) for _, index in reached}, may_wait
+    )
 
 
 def own_group(parent: dist.ProcessGroup, device: torch.device) -> dist.ProcessGroup:

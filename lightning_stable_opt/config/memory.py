@@ -10,7 +10,6 @@ from lightning_stable_opt.backward.ddp import BUCKET_BYTES
 from lightning_stable_opt.config.build import build_optimizer
 from lightning_stable_opt.config.errors import ConfigError, first_line
 from lightning_stable_opt.config.schema import Config, OptimizerConfig, RunLength
-from lightning_stable_opt.config.substitution import substitute
 from lightning_stable_opt.optim.base import FusedOptimizer
 
 # By Lightning's names: the dtype of weights and gradients.
@@ -39,7 +38,7 @@ class Setup:
 
 
 def describe(config: Config, setup: Setup) -> str:
-    chosen = substitute(config)[0] if config.gradient_release else config.optimizer
+    chosen = config.optimizer
     dtype = PRECISIONS[setup.precision]
     largest = setup.largest or round(_LARGEST_SHARE * setup.parameters)
     replicated = setup.devices > 1 and setup.strategy == "ddp"

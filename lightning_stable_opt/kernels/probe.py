@@ -44,6 +44,10 @@ def check(backend: Backend) -> None:
     spoilt.tensors["grad"][..., 1] = math.nan
     compare(backend, Batch.of(kind, [*(sample(kind, other, 130) for other in others), empty, ragged]))
     compare(backend, Batch.of(kind, [ragged, spoilt], CLIPPING), offset=1)
+    factors = torch.tensor([0.3, 0.9], dtype=torch.float64, device=_CPU)
+    compare(
+        backend, Batch.of(kind, [sample(kind, first, size) for size in (130, 7)])._replace(factors=factors)
+    )
     if kind.has_blocks:
         compare(backend, Batch.of(kind, [sample(kind, first, 9 * width, rows=9) for width in (200, 256)]))
 
@@ -86,7 +90,8 @@ def copy_to(batch: Batch, device: torch.device, offset: int = 0) -> Batch:
         )
         for item in batch.items
     ]
-    return Batch.of(batch.kind._replace(device=device), items, batch.clipping)
+    factors = None if batch.factors is None else batch.factors.to(device)
+    return Batch.of(batch.kind._replace(device=device), items, batch.clipping)._replace(factors=factors)
 
 
 def compare(backend: Backend, batch: Batch, offset: int = 0) -> None:

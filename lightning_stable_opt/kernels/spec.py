@@ -117,6 +117,15 @@ class Slot(NamedTuple):
 COMPENSATION = Slot("kahan_comp", Floats(torch.bfloat16), noise_shift=WEIGHT_SHIFT, required=False)
 
 
+class MicroBatch(NamedTuple):
+    """A tensor's part in a step whose gradients are accumulated in the state."""
+
+    earlier: int  # how many of this step's gradients it has had
+    last: bool  # whether its weight moves now
+    size: int  # the number of micro-batches in the step
+    has_gradient: bool = True  # False where zeros stand in, so that the weight can move
+
+
 class Algorithm(ABC):
     """The declaration of an update rule. Nothing outside its own files asks which one it is."""
 
@@ -137,6 +146,25 @@ class Algorithm(ABC):
     def ratio_name(self, options: Options) -> str | None:
         """What the RATIO column holds for this group, as the logs call it."""
         return None
+
+    def obstacle_to_accumulating(self, options: Options) -> str | None:
+        """Why this group cannot accumulate micro-batches in its state, and what to change."""
+        return f"{self.name} has no rule for it"
+
+    def for_micro_batch(self, part: MicroBatch) -> "Algorithm":
+        """The algorithm that takes this part of a step, over the same slots."""
+        return self
+
+    def micro_batch_scalars(self, options: Options, step: int, fresh: bool, part: MicroBatch) -> Scalars:
+        raise NotImplementedError
+
+    def adjust_sums(self, stats: Tensor, earlier: Tensor, coherence: Tensor) -> None:
+        """Make a micro-batch's sums stand for the whole step's, in place.
+
+        `earlier` holds each item's own sums of the step so far. `coherence` is its last accumulated gradient's
+        norm, as a share of the sum of that gradient's parts' norms.
+        """
+        raise NotImplementedError
 
 
 class Kind(NamedTuple):
@@ -196,6 +224,7 @@ class Batch(NamedTuple):
     seeds: list[int]
     scalars: list[Scalars]
     clipping: Clipping | None
+    factors: Tensor | None = None  # on the device; each item's takes the place of `clipping.factor`
 
     @classmethod
     def of(cls, kind: Kind, items: Sequence[Item], clipping: Clipping | None = None) -> "Batch":
@@ -232,7 +261,9 @@ class Batch(NamedTuple):
         """The scalars end to end, each set with `before` ahead of it, and where each item's set begins."""
         numbers, starts, latest, start = array(typecode), [], None, 0
         for scalars in self.scalars:
-            if scalars is not latest:  # items that share a set mostly follow one another
+            if (
+                scalars is not latest or self.factors is not None
+            ):  # those that share a set mostly follow each other
                 latest, start = scalars, len(numbers)
                 numbers.fromlist([*before, *scalars])
             starts.append(start)

@@ -5,9 +5,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_stable_opt import torch_private
-from lightning_stable_opt.kernels.spec import Clipping
+from lightning_stable_opt.kernels.algorithms.lars import obstacle_for_momentum
+from lightning_stable_opt.kernels.spec import SQUARES, Clipping, MicroBatch
 from lightning_stable_opt.optim import norms, trial
 from lightning_stable_opt.optim.checks import Group
+from lightning_stable_opt.optim.one_pass import OnePass
 from lightning_stable_opt.optim.parameters import Places
 from lightning_stable_opt.optim.report import Report
 from lightning_stable_opt.optim.update import Stepper, Update, stepper_of
@@ -40,6 +42,7 @@ class _Adapter(Stepper):
         self._optimizer = optimizer  # a cycle, which `restore` ends
         self._places = Places(self.names)
         self._measures = in_trainer
+        self._undamped: set[int] = set()
         self.obstacle, self._state_share = trial.run(optimizer, step_some, step_follows=in_trainer)
         self.hook = None if self.obstacle else optimizer.register_step_post_hook(_finish)
 
@@ -48,10 +51,59 @@ class _Adapter(Stepper):
 
     def apply(self, params: list[Tensor], grads: list[Tensor], update: Update) -> list[Report]:
         optimizer = self._optimizer
-        reports = [norms.measure(params, grads, clipping=update.clipping)] if self._measures else []
         numbers = [self._places.find(param, optimizer.param_groups)[0] for param in params]
-        step_some(optimizer, numbers, params, grads, update.clipping)
+        if update.one_pass is not None:
+            return [self._apply_in_one_pass(numbers, params, grads, update.one_pass, update.clipping)]
+        reports = [norms.measure(params, grads, clipping=update.clipping)] if self._measures else []
+        used = [_clipped(grad, update.clipping) for grad in grads] if update.clipping else grads
+        step_some(optimizer, numbers, params, used)
         return reports
+
+    @torch.no_grad()
+    def _apply_in_one_pass(
+        self,
+        numbers: list[int],
+        params: list[Tensor],
+        grads: list[Tensor],
+        one_pass: OnePass,
+        clipping: Clipping | None,
+    ) -> Report:
+        report, factors = one_pass.measure(params, grads)
+        finite = report.stats[:, SQUARES].isfinite()
+        for at, (number, param, grad) in enumerate(zip(numbers, params, grads, strict=True)):
+            part = one_pass.micro_batch(param)
+            if not (finite.is_cpu and finite[at] and (factors is None or factors[at] == 1)):
+                if finite.is_cpu and not finite[at] and part is None:
+                    continue
+                # A GPU cannot be asked without waiting, so there a gradient that is not finite counts as zero.
+                grad = (grad * (finite[at] if factors is None else factors[at] * finite[at])).nan_to_num_(
+                    0, 0, 0
+                )
+            grad = _clipped(grad, clipping) if clipping else grad
+            step_some(
+                self._optimizer, [number], [param], [grad], self._changes(param, part) if part else None
+            )
+        return report
+
+    def _changes(self, param: Tensor, part: MicroBatch) -> Group:
+        """The options with which torch's SGD adds a micro-batch to its buffer. It moves on the last alone."""
+        changes: Group = {"momentum": 1.0} if part.earlier else {}
+        if not part.earlier and self._optimizer.state[param].get("momentum_buffer") is None:
+            self._undamped.add(id(param))  # torch's first buffer is the whole gradient
+        changes |= {"dampening": 0.0} if id(param) in self._undamped else {}
+        if not part.last:
+            return changes | {"lr": 0.0, "weight_decay": 0.0}
+        self._undamped.discard(id(param))
+        return changes
+
+    def obstacle_to_accumulating(self) -> str | None:
+        groups, kind = self._optimizer.param_groups, type(self._optimizer)
+        if kind is torch.optim.SGD:
+            return next(filter(None, map(obstacle_for_momentum, groups)), None)
+        if kind is torch.optim.AdamW:
+            same = ", ".join(f"{key}={groups[0][key]}" for key in ("betas", "eps", "weight_decay"))
+            return f"torch's AdamW has no rule for it: use StableAdamW(..., {same}, update_clipping=False), which equals it"
+        return f"{kind.__name__} has no rule for it: use StableAdamW, LARS, or SGD with momentum"
 
     def backend_name(self) -> str:
         return type(self._optimizer).__name__
@@ -70,7 +122,7 @@ def step_some(
     numbers: list[int],
     params: list[Tensor],
     grads: list[Tensor],
-    clipping: Clipping | None = None,
+    changes: Group | None = None,
 ) -> None:
     """Step `params`, which belong to the groups with these `numbers`, and leave no gradient on them.
 
@@ -81,11 +133,11 @@ def step_some(
     whole, shown = list(groups), dict[int, Group]()
     try:
         for number, param, grad in zip(numbers, params, grads, strict=True):
-            group = shown.setdefault(number, whole[number] | {"params": []})
+            group = shown.setdefault(number, whole[number] | (changes or {}) | {"params": []})
             group["params"].append(param)
             # Autograd may still need a gradient's memory, and of torch's steps only Nesterov's writes to it.
             may_write = group.get("nesterov") or not trial.is_torchs(optimizer)
-            param.grad = _clipped(grad, clipping) if clipping else grad.clone() if may_write else grad
+            param.grad = grad.clone() if may_write else grad
         groups[:] = shown.values()  # in place, since an optimizer that wraps another shares its list
         torch_private.step_without_hooks(optimizer)
     finally:

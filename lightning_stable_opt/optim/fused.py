@@ -10,9 +10,10 @@ from torch.optim import Optimizer
 
 from lightning_stable_opt._messages import warn
 from lightning_stable_opt.kernels import selection
-from lightning_stable_opt.kernels.spec import Algorithm, Clipping, Int8, Kind, Slot
+from lightning_stable_opt.kernels.spec import Algorithm, Clipping, Int8, Kind, MicroBatch, Slot
 from lightning_stable_opt.optim import checks, state, tiling
-from lightning_stable_opt.optim.checks import Checks
+from lightning_stable_opt.optim.checks import Checks, Group
+from lightning_stable_opt.optim.one_pass import OnePass
 from lightning_stable_opt.optim.parameters import Names, Places
 from lightning_stable_opt.optim.plan import Planner, Settings, Work
 from lightning_stable_opt.optim.report import Report
@@ -32,22 +33,40 @@ class FusedStepper(Stepper):
         self._checks = checks.while_running(options)
         self._planner = Planner(_prepare)
         self._places = Places(self.names)
-        self._settings: dict[int, Settings] = {}  # by group, read once for each update
+        self._settings: dict[
+            tuple[int, MicroBatch | None], Settings
+        ] = {}  # by group, read once for each update
 
-    def begin_update(self, clipping: Clipping | None = None, moments_only: bool = False) -> Update:
+    def begin_update(
+        self, clipping: Clipping | None = None, moments_only: bool = False, one_pass: OnePass | None = None
+    ) -> Update:
         self._settings.clear()
-        return super().begin_update(clipping, moments_only)
+        return super().begin_update(clipping, moments_only, one_pass)
 
     def apply(self, params: list[Tensor], grads: list[Tensor], update: Update) -> list[Report]:
-        states, work = self._optimizer.state, Work(params, params, grads, [], [], [])
+        states, work, one_pass = (
+            self._optimizer.state,
+            Work(params, params, grads, [], [], []),
+            update.one_pass,
+        )
         for param in params:
             number, place = self._places.find(param, self._optimizer.param_groups)
-            if number not in self._settings:
-                self._settings[number] = self._read(number, update.moments_only)
+            part = one_pass.micro_batch(param) if one_pass else None
+            if (number, part) not in self._settings:
+                # Under exact=False nothing else keeps an overflow or a bad micro-batch out of the moments.
+                changes: Group = (
+                    {"lr": 0.0} if update.moments_only else {"skip_nonfinite": True} if one_pass else {}
+                )
+                self._settings[number, part] = self._read(number, changes, part)
             work.states.append(states[param])
-            work.settings.append(self._settings[number])
-            work.numbers.append(number << 32 | place)
-        return self._planner.step(work, update.clipping, self.names)
+            work.settings.append(self._settings[number, part])
+            work.numbers.append((part.earlier << 48 if part else 0) | number << 32 | place)
+        if one_pass is None:
+            return self._planner.step(work, update.clipping, self.names)
+        _, factors = one_pass.measure(params, grads)
+        return self._planner.step(
+            work, update.clipping, self.names, factors, one_pass.adjust if one_pass.window else None
+        )
 
     @never_compiled
     def step(self, only: Tensor | None = None) -> None:
@@ -84,16 +103,14 @@ class FusedStepper(Stepper):
             work.settings.extend(repeat(self._read(number), len(params)))
             work.numbers.extend(compress(count(number << 32 | place), present))
 
-    def _read(self, number: int, moments_only: bool = False) -> Settings:
+    def _read(self, number: int, changes: Group | None = None, part: MicroBatch | None = None) -> Settings:
         try:
             options = checks.checked(self._optimizer.param_groups[number], self._checks)
         except ValueError as error:
             raise ValueError(
                 f"{error}, in group {number}. Check the scheduler, or what else changed it."
             ) from None
-        return Settings(
-            self._algorithm, options | {"lr": 0.0} if moments_only else options, self._optimizer.backend
-        )
+        return Settings(self._algorithm, options | (changes or {}), self._optimizer.backend, part)
 
     @torch.no_grad()
     def create_state(self) -> None:
@@ -120,15 +137,20 @@ class FusedStepper(Stepper):
 
     def state_to_come(self) -> float:
         coming = gradients = 0
-        for group in self._optimizer.param_groups:
+        for number, group in enumerate(self._optimizer.param_groups):
             for param in (param for param in group["params"] if param.requires_grad):
                 gradients += param.nbytes
                 if not self._optimizer.state.get(param):
-                    slots = state.slots_for(self._algorithm, group, param.dtype)
+                    slots = state.slots_of(self._algorithm, self._read(number).options, param)
                     coming += param.numel() * sum(
                         s.encoding.dtype.itemsize for s in slots if s.per == "element"
                     )
         return coming / max(gradients, 1)
+
+    def obstacle_to_accumulating(self) -> str | None:
+        return next(
+            filter(None, map(self._algorithm.obstacle_to_accumulating, self._optimizer.param_groups)), None
+        )
 
     def ratio_name(self) -> str | None:
         return next(filter(None, map(self._algorithm.ratio_name, self._optimizer.param_groups)), None)

@@ -22,6 +22,7 @@ from lightning_stable_opt.kernels.spec import (
     Batch,
     Clipping,
     Kind,
+    MicroBatch,
     Options,
     Scalars,
     Slot,
@@ -39,8 +40,11 @@ _outline = attrgetter("outline")
 class Settings(dict[int, Scalars]):
     """A group's checked options. As a mapping, it gives the scalars for a tensor that has taken n steps."""
 
-    def __init__(self, algorithm: Algorithm, options: Options, backend: str) -> None:
-        self.algorithm, self.options, self.backend = algorithm, options, backend
+    def __init__(
+        self, algorithm: Algorithm, options: Options, backend: str, part: MicroBatch | None = None
+    ) -> None:
+        algorithm = algorithm.for_micro_batch(part) if part else algorithm
+        self.algorithm, self.options, self.backend, self.part = algorithm, options, backend, part
         # All that a plan depends on. With 16-bit weights, every option that bears on the state shows.
         self.outline = (
             algorithm,
@@ -53,9 +57,10 @@ class Settings(dict[int, Scalars]):
         return self.setdefault(taken, self.for_step(taken, fresh=False))
 
     def for_step(self, taken: int, fresh: bool) -> Scalars:
-        return self.algorithm.scalars(
-            self.options, checks.step_count("A tensor's step count", taken) + 1, fresh
-        )
+        step = checks.step_count("A tensor's step count", taken) + 1
+        if self.part is not None:
+            return self.algorithm.micro_batch_scalars(self.options, step, fresh, self.part)
+        return self.algorithm.scalars(self.options, step, fresh)
 
 
 class Work(NamedTuple):
@@ -103,22 +108,35 @@ class Planner:
 
     def __init__(self, prepare: Prepare) -> None:
         self._prepare = prepare
-        self._plans: dict[tuple[int, ...], _Plan] = {}
+        self._plans: dict[tuple[object, ...], _Plan] = {}
         self._planned = 0
 
-    def step(self, work: Work, clipping: Clipping | None, names: Names) -> list[Report]:
+    def step(
+        self,
+        work: Work,
+        clipping: Clipping | None,
+        names: Names,
+        factors: Tensor | None = None,
+        between_passes: Callable[[Algorithm, Report], None] | None = None,
+    ) -> list[Report]:
+        """`factors` has one for each gradient. `between_passes` may change the sums."""
         jobs, sharded = self._jobs(work, clipping, names)
-        if sharded:
+        if factors is not None:
+            jobs = _with_factors(jobs, work.params, factors)
+        if sharded or between_passes:
             reports = _measure(work, jobs)
             for (params, backend, batch), report in zip(jobs, reports, strict=True):
+                if between_passes:
+                    between_passes(batch.kind.algorithm, report)
                 backend.apply(batch, report.stats)
                 torch.autograd.graph.increment_version(batch.tensors[: len(params)])
         else:
             reports = [Report(params, backend.step(batch)) for params, backend, batch in jobs]
         # Autograd cannot see a raw write. Told of it, it raises where it would use a weight that has changed.
         torch.autograd.graph.increment_version(work.params)
-        for state in work.states:
-            state["step"] += 1
+        if not (work.settings and (part := work.settings[0].part) and not part.last):
+            for state in work.states:
+                state["step"] += 1
         return reports
 
     def measure(self, work: Work, clipping: Clipping | None, names: Names) -> list[Report]:
@@ -126,7 +144,7 @@ class Planner:
         return _measure(work, self._jobs(work, clipping, names)[0])
 
     def _jobs(self, work: Work, clipping: Clipping | None, names: Names) -> tuple[list[_Job], bool]:
-        key = tuple(map(id, work.params))
+        key = *map(id, work.params), work.settings[0].algorithm if work.settings else None
         plan = self._plans.get(key)
         if plan is not None and not plan.sharded and (jobs := _fill(plan, work, clipping, names, ())):
             return jobs, False
@@ -206,6 +224,17 @@ def _fill(
         batch = Batch(part.kind, tensors, addresses, part.lengths, totals, seeds, scalars, clipping)
         jobs.append((work.params, part.backend, batch))
     return jobs
+
+
+def _with_factors(jobs: list[_Job], params: list[Tensor], factors: Tensor) -> list[_Job]:
+    parts = [factors]
+    if len(jobs) > 1:
+        each = dict(zip(map(id, params), factors.unbind(), strict=True))
+        parts = [torch.stack([each[id(param)] for param in members]) for members, _, _ in jobs]
+    return [
+        (members, backend, batch._replace(factors=part.to(batch.kind.device)))
+        for (members, backend, batch), part in zip(jobs, parts, strict=True)
+    ]
 
 
 def _seed(taken: int, number: int) -> int:

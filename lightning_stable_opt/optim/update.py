@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_stable_opt.kernels.spec import Clipping
+from lightning_stable_opt.optim.one_pass import OnePass
 from lightning_stable_opt.optim.parameters import Names
 from lightning_stable_opt.optim.report import Report, Skips
 from lightning_stable_opt.torch_private import never_compiled
@@ -28,11 +29,17 @@ class Update:
     """One update of one optimizer. `moments_only` leaves the weights where they are."""
 
     def __init__(
-        self, stepper: "Stepper", phase: Phase, clipping: Clipping | None = None, moments_only: bool = False
+        self,
+        stepper: "Stepper",
+        phase: Phase,
+        clipping: Clipping | None = None,
+        moments_only: bool = False,
+        one_pass: OnePass | None = None,
     ) -> None:
         self.phase = phase
         self.clipping = clipping
         self.moments_only = moments_only
+        self.one_pass = one_pass
         self._stepper: Stepper = weakref.proxy(stepper)  # a cycle would keep a deleted model's memory
         self._stepped: set[int] = set()
         self._reports: list[Report] = []
@@ -61,6 +68,12 @@ class Update:
                 "a second gradient for the same step. If it is shared between checkpointed blocks, pass "
                 "use_reentrant=False to checkpoint(). Otherwise release only in a step's last backward."
             )
+
+    def end_backward(self) -> None:
+        if self.one_pass is not None:
+            for param in self.one_pass.left_out():
+                self.step([param], [torch.zeros_like(param)])
+            self.one_pass.end(self.report())
 
     def record(self, reports: list[Report], stepped: list[Tensor]) -> None:
         self._reports += reports
@@ -106,9 +119,11 @@ class Stepper(ABC):
         self.latest = Update(self, Phase.DONE)
         self.awaits_hooks = False  # the optimizer was told to expect release, and none has been set up
 
-    def begin_update(self, clipping: Clipping | None = None, moments_only: bool = False) -> Update:
+    def begin_update(
+        self, clipping: Clipping | None = None, moments_only: bool = False, one_pass: OnePass | None = None
+    ) -> Update:
         self.latest.finish()
-        self.latest = Update(self, Phase.OPEN, clipping, moments_only)
+        self.latest = Update(self, Phase.OPEN, clipping, moments_only, one_pass)
         return self.latest
 
     @abstractmethod
@@ -122,6 +137,10 @@ class Stepper(ABC):
     @abstractmethod
     def state_to_come(self) -> float:
         """The bytes of state that the next step will create, for each byte of gradient."""
+
+    @abstractmethod
+    def obstacle_to_accumulating(self) -> str | None:
+        """Why micro-batches cannot be accumulated in the state, and what to change."""
 
     def ratio_name(self) -> str | None:
         """What the reports' RATIO column holds, as the logs call it."""

@@ -50,6 +50,13 @@ def is_accumulating(trainer: Trainer) -> bool:
     return trainer.lightning_module.automatic_optimization and trainer.fit_loop._should_accumulate()
 
 
+def micro_batches_in_step(trainer: Trainer) -> int:
+    """An epoch's last step may have fewer than the others, which shows only if the data has a length."""
+    size = trainer.accumulate_grad_batches
+    first = trainer.fit_loop.epoch_loop.batch_idx // size * size
+    return int(max(min(size, trainer.num_training_batches - first), 1))
+
+
 def writes_row(trainer: Trainer) -> bool:
     """Whether what is logged in this batch goes to the loggers."""
     due = trainer._logger_connector.should_update_logs or bool(trainer.fast_dev_run)  # type: ignore[attr-defined]

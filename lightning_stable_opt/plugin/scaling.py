@@ -19,11 +19,18 @@ def unscale_factor(scaler: torch.amp.GradScaler) -> float:
     return float(torch.tensor(scaler.get_scale(), dtype=torch.float64).reciprocal().float())
 
 
+def unscale_on_device(scaler: torch.amp.GradScaler, device: torch.device) -> torch.Tensor:
+    """As `unscale_factor`, without waiting for the device."""
+    return scaler.scale(torch.ones((), device=device)).reciprocal()
+
+
 @contextmanager
-def stand_in_gradient(optimizer: Optimizer, overflowed: bool, device: torch.device) -> Iterator[None]:
+def stand_in_gradient(
+    optimizer: Optimizer, overflowed: torch.Tensor | bool, device: torch.device
+) -> Iterator[None]:
     """Show the scaler one gradient in place of those released, so that it skips and rescales as usual."""
     param = torch.zeros(1, dtype=torch.float32, device=device)
-    param.grad = torch.full_like(param, math.inf if overflowed else 0.0)
+    param.grad = param.masked_fill(torch.as_tensor(overflowed, device=device), math.inf)
     optimizer.param_groups.append({"params": [param]})
     try:
         yield

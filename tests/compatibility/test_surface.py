@@ -54,7 +54,8 @@ SIGNATURES = {
         gradient_release=False, state_dtype=None, skip_nonfinite=True, backend='auto'
     """,
     "GradientRelease": """
-        *, strict=False, two_pass=False, optimizer_accumulation=False, log_norms=True, harmless_hooks=()
+        *, exact=True, strict=False, two_pass=False, optimizer_accumulation=False, log_norms=True,
+        harmless_hooks=()
     """,
     "GradNormMonitor": "*, per_layer=False, spike_threshold=2.3, prefix='gradient_norms'",
     "load_config": "source, overrides=()",

@@ -5,7 +5,7 @@ from lightning_stable_opt.config.source import Document
 from lightning_stable_opt.config.source.section import Section, is_number
 
 # This layer cannot import the callbacks. A test keeps these in step with their signatures.
-RELEASE_FLAGS = ("strict", "two_pass", "optimizer_accumulation", "log_norms")
+RELEASE_FLAGS = ("exact", "strict", "two_pass", "optimizer_accumulation", "log_norms")
 RELEASE_KEYS = (*RELEASE_FLAGS, "harmless_hooks")
 MONITOR_KEYS = ("per_layer", "spike_threshold", "prefix")
 
@@ -41,6 +41,11 @@ def _switch(*places: tuple[Section, str]) -> tuple[bool | None, Section]:
 def _release_arguments(section: Section) -> dict[str, object]:
     section.allow_only(RELEASE_KEYS)
     arguments: dict[str, object] = {key: section.flag(key) for key in RELEASE_FLAGS if key in section.values}
+    if arguments.get("exact") is False:
+        for other in filter(arguments.get, ("two_pass", "optimizer_accumulation")):
+            raise section.error(
+                other, f"choose either exact: false or {other}: true. They solve the same problem."
+            )
     if "harmless_hooks" in section:
         arguments["harmless_hooks"] = section.texts("harmless_hooks")
     return arguments

@@ -2,7 +2,17 @@
 
 from typing import NamedTuple
 
-from lightning_stable_opt.kernels.spec import Algorithm, Encoding, Options, Slot
+from torch import Tensor
+
+from lightning_stable_opt.kernels.spec import (
+    USED_SQUARES,
+    Algorithm,
+    Encoding,
+    MicroBatch,
+    Options,
+    Scalars,
+    Slot,
+)
 
 
 class LarsScalars(NamedTuple):
@@ -17,9 +27,10 @@ class LarsScalars(NamedTuple):
     adapt: bool
     trust_clip: bool
     skip_nonfinite: bool
+    cap: float  # the rate that trust clipping compares with, which is `lr` except where no weight moves
 
 
-_EXAMPLE = LarsScalars(0.5, 0.1, 0.9, 0.9, 0.8, 0.4, 0.01, True, True, True, True)
+_EXAMPLE = LarsScalars(0.5, 0.1, 0.9, 0.9, 0.8, 0.4, 0.01, True, True, True, True, cap=0.5)
 
 
 class _Lars(Algorithm):
@@ -46,13 +57,47 @@ class _Lars(Algorithm):
             adapt=_adapts(options),
             trust_clip=options["trust_clip"],
             skip_nonfinite=options["skip_nonfinite"],
+            cap=options["lr"],
         )
 
     def ratio_name(self, options: Options) -> str | None:
         return "trust_ratio" if _adapts(options) else None
 
+    def obstacle_to_accumulating(self, options: Options) -> str | None:
+        return obstacle_for_momentum(options)
+
+    def micro_batch_scalars(self, options: Options, step: int, fresh: bool, part: MicroBatch) -> Scalars:
+        """The buffer decays once in a step, and takes in a direction for each gradient. For SGD that is exact.
+
+        LARS needs the norm of the whole gradient, and takes size·coherence·‖g‖ for it. So each micro-batch is
+        scaled by its own norm, and a bad one can make no more than its part of a step.
+        """
+        scalars = self.scalars(options, step, fresh)
+        scalars = scalars._replace(
+            keep=1.0 if part.earlier else scalars.keep, lr=scalars.lr if part.last else 0.0
+        )
+        if not scalars.adapt:
+            return scalars._replace(weight_decay=scalars.weight_decay * part.last)
+        return scalars._replace(
+            take=scalars.take * part.has_gradient,
+            weight_decay=scalars.weight_decay / part.size,
+            trust_coeff=scalars.trust_coeff / part.size,
+            eps=scalars.eps / part.size,
+        )
+
+    def adjust_sums(self, stats: Tensor, earlier: Tensor, coherence: Tensor) -> None:
+        stats[:, USED_SQUARES] *= coherence.square()
+
 
 LARS = _Lars()
+
+
+def obstacle_for_momentum(options: Options) -> str | None:
+    if options["nesterov"]:
+        return "Nesterov's step needs the whole gradient beside the buffer: pass nesterov=False"
+    return (
+        None if options["momentum"] else "without momentum there is no buffer to accumulate in: pass momentum"
+    )
 
 
 def _adapts(options: Options) -> bool:

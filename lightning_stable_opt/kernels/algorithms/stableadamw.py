@@ -3,8 +3,9 @@
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
-from lightning_stable_opt.kernels.spec import Algorithm, Encoding, Options, Slot
+from lightning_stable_opt.kernels.spec import OWN_SUM, Algorithm, Encoding, MicroBatch, Options, Scalars, Slot
 
 _TINY = torch.finfo(torch.float32).tiny
 
@@ -20,6 +21,8 @@ class AdamScalars(NamedTuple):
     eps_sq: float
     update_clipping: bool
     skip_nonfinite: bool
+    # Only a step's last micro-batch has this: see `micro_batch_scalars`.
+    cross: float = 0.0
 
 
 _EXAMPLE = AdamScalars(0.25, 0.125, 0.8, 0.9, 0.2, 0.1, 0.01, 1e-4, update_clipping=True, skip_nonfinite=True)
@@ -27,7 +30,7 @@ _EXAMPLE = AdamScalars(0.25, 0.125, 0.8, 0.9, 0.2, 0.1, 0.01, 1e-4, update_clipp
 
 class _StableAdamW(Algorithm):
     name = "stableadamw"
-    fields = AdamScalars._fields
+    fields: tuple[str, ...] = AdamScalars._fields[:-1]
     examples = _EXAMPLE, _EXAMPLE._replace(update_clipping=False, lr=0.1)
     can_step_moments_only = True
 
@@ -58,8 +61,37 @@ class _StableAdamW(Algorithm):
     def ratio_name(self, options: Options) -> str:
         return "rms"
 
+    def obstacle_to_accumulating(self, options: Options) -> None:
+        return None
 
-STABLEADAMW = _StableAdamW()
+    def for_micro_batch(self, part: MicroBatch) -> Algorithm:
+        return CLOSING if part.last else self
+
+    def micro_batch_scalars(self, options: Options, step: int, fresh: bool, part: MicroBatch) -> Scalars:
+        """Both moments decay once in a step, and take in each of its k gradients. That is exact for m.
+
+        The square of their sum also has cross terms, for which v takes in `cross`·m² = (1 − 1/k)·m² at the end.
+        The RMS adds up the same terms, each divided by the v of its moment.
+        """
+        scalars = self.scalars(options, step, fresh)
+        if part.earlier:
+            scalars = scalars._replace(beta1=1.0, beta2=1.0)
+        if part.last:
+            return scalars._replace(cross=1 - 1 / (part.earlier + part.has_gradient))
+        return scalars._replace(lr=0.0, decay=0.0)
+
+    def adjust_sums(self, stats: Tensor, earlier: Tensor, coherence: Tensor) -> None:
+        stats[:, OWN_SUM] += earlier
+
+
+class _Closing(_StableAdamW):
+    """The same formulas, compiled with the cross terms. Its measure pass reads m as well."""
+
+    fields = AdamScalars._fields
+    examples = _EXAMPLE._replace(cross=0.75), _EXAMPLE._replace(beta1=1.0, beta2=1.0, cross=0.5)
+
+
+STABLEADAMW, CLOSING = _StableAdamW(), _Closing()
 
 
 def decay_of(options: Options) -> float:

@@ -3,7 +3,7 @@
 import threading
 import weakref
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 
 import numba
@@ -17,7 +17,7 @@ from torch import Tensor
 from lightning_stable_opt.kernels import forking
 from lightning_stable_opt.kernels.numba_backend import block, floats, schedule
 from lightning_stable_opt.kernels.numba_backend.compiling import compiled
-from lightning_stable_opt.kernels.spec import COLUMNS, Backend, Batch, Kind, cache_name
+from lightning_stable_opt.kernels.spec import COLUMNS, Backend, Batch, Clipping, Kind, cache_name
 
 # Numba's fallback thread pool aborts the process if two threads enter it.
 _pool_lock = threading.Lock()
@@ -74,7 +74,7 @@ class NumbaBackend(Backend):
             padded, widths, columns = batch.rows()
             table[: len(padded)] = array("q", padded)
             table.fromlist(widths + columns)
-        clipping = array("d", batch.clipping or ())  # an empty array's address is 0
+        clipping = array("d", _clipping_of_each(batch))  # an empty array's address is 0
         addresses = table.buffer_info()[0], numbers.buffer_info()[0], clipping.buffer_info()[0]
         threads = 1 if sum(batch.lengths) < schedule.PARALLEL_FROM else forking.usable_threads()
         arguments = self._address, passes, threads, len(starts), *addresses, stats.data_ptr()
@@ -91,6 +91,16 @@ class NumbaBackend(Backend):
                 if ours != theirs:
                     numba.set_num_threads(theirs)
         return stats
+
+
+def _clipping_of_each(batch: Batch) -> Sequence[float]:
+    if batch.factors is None:
+        return batch.clipping * len(batch.lengths) if batch.clipping else ()
+    factors = batch.factors.tolist()
+    if batch.clipping is None and factors.count(1) == len(factors):
+        return ()
+    unscale, _, limit = batch.clipping or Clipping()
+    return [number for factor in factors for number in (unscale, factor, limit)]
 
 
 def _zeros(rows: int) -> Tensor:
@@ -110,7 +120,7 @@ def _compiled_schedule() -> Callable[..., None]:
 @cache
 def _compiled_block(kind: Kind) -> "numba.core.ccallback.CFunc":
     # The function holds a name in place of the kind, since Numba's cache takes a closure's values as its key.
-    name = f"{kind.algorithm.name}_{cache_name(kind.tensors)}"
+    name = f"{kind.algorithm.name}_{cache_name(kind.tensors, kind.algorithm.fields)}"
     _kinds[name] = kind
 
     def function(

@@ -22,13 +22,14 @@ def decide(
     nesterov: Lanes,
     adapt: Lanes,
     trust_clip: Lanes,
+    cap: Lanes,
 ) -> Decision:
     weight_norm, grad_norm = own_sum.sqrt(), used_squares.sqrt()
     trust = trust_coeff * weight_norm / (grad_norm + weight_decay * weight_norm + eps)
     trust = trust.where((weight_norm > 0) & (grad_norm > 0), 1)
     clips = (adapt > 0) & (trust_clip > 0)
-    capped = clips & (trust >= lr)
-    trust = trust.like(1).where(capped, (trust / lr).where(clips, trust))
+    capped = clips & (trust >= cap)
+    trust = trust.like(1).where(capped, (trust / cap).where(clips, trust))
     factors = {"trust": trust, "of_buffer": momentum.where(nesterov > 0, 1), "minus_lr": -lr}
     return Decision(factors, trust.where(adapt > 0, math.nan), capped)
 

@@ -14,7 +14,7 @@ from llvmlite import ir
 from numba import carray, njit, prange, types
 from numba.extending import intrinsic
 
-from lightning_stable_opt.kernels.spec import COLUMNS, SKIPPED, SUMS
+from lightning_stable_opt.kernels.spec import COLUMNS, SKIPPED, SUMS, Clipping
 
 MEASURE, APPLY, DECIDE = 1, 2, 4
 HEADER = ("length", "total", "seed", "scalars")  # the last is where the item's begin among the batch's
@@ -22,6 +22,7 @@ BLOCK = 4096  # elements; few enough that float32 sums over a block stay within 
 MOST_FACTORS = 8
 PARALLEL_FROM = 32 * 1024  # elements; below this, waking a thread costs more than it saves
 _BUNDLE_PER_THREAD = 128 * 1024  # elements; what measure reads of these is still in the cache for apply
+_CLIPPING_BYTES = 8 * len(Clipping._fields)  # of each item
 _RUN = 16  # blocks
 
 # No reference counting, whose atomic updates the threads would fight over; so these cannot allocate.
@@ -67,7 +68,8 @@ class _Bundle(NamedTuple):
 def _call(phase: int, bundle: _Bundle, owner: int, out: np.ndarray, start: int) -> None:
     cell, items = bundle.table + 8 * owner, len(bundle.stats)
     addresses = np.int64(out.ctypes.data), np.int64(bundle.factors[owner].ctypes.data)
-    call(bundle.function, (phase, cell, items, bundle.scalars, bundle.clipping, *addresses, start))
+    clipping = bundle.clipping + _CLIPPING_BYTES * owner if bundle.clipping else 0
+    call(bundle.function, (phase, cell, items, bundle.scalars, clipping, *addresses, start))
 
 
 @_inner

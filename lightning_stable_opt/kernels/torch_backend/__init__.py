@@ -14,6 +14,7 @@ from lightning_stable_opt.kernels.spec import (
     USED_SQUARES,
     Backend,
     Batch,
+    Clipping,
     stats_dtype,
 )
 from lightning_stable_opt.kernels.torch_backend.pieces import pieces
@@ -27,9 +28,9 @@ class TorchBackend(Backend):
     def measure(self, batch: Batch) -> Tensor:
         device, formulas = self.kind.device, self.file_for(self.kind.algorithm)
         stats = torch.zeros(len(batch.lengths), COLUMNS, dtype=stats_dtype(device), device=device)
-        for item, row in zip(batch.items, stats, strict=True):
+        for item, clipping, row in zip(batch.items, _clippings(batch), stats, strict=True):
             for piece in pieces(item, self.kind.slots, writes=False):
-                values = Values(self, piece, batch.clipping)
+                values = Values(self, piece, clipping)
                 grad, used = values.unclipped, values.grad
                 squares = grad.square().sum()
                 used_squares = squares if used is grad else used.square().sum()
@@ -41,15 +42,22 @@ class TorchBackend(Backend):
     @torch.no_grad()
     def apply(self, batch: Batch, stats: Tensor) -> None:
         algorithm = self.kind.algorithm
-        for item, row in zip(batch.items, stats, strict=True):
+        for item, clipping, row in zip(batch.items, _clippings(batch), stats, strict=True):
             skips = bool(item.scalars[algorithm.fields.index("skip_nonfinite")])
             skip = ~(row[USED_SQUARES] + row[OWN_SUM]).isfinite() & skips
             for piece in pieces(item, self.kind.slots, writes=True):
-                values = Values(self, piece, batch.clipping)
+                values = Values(self, piece, clipping)
                 result: Result = self.file_for(algorithm).update(item.scalars, values, row)
                 values.store_all(result.state, skip)
                 _move_weight(values, result.change, skip)
             row[SUMS:] = torch.stack([result.ratio, result.clipped & ~skip, skip])
+
+
+def _clippings(batch: Batch) -> list[Clipping | None]:
+    if batch.factors is None:
+        return [batch.clipping] * len(batch.lengths)
+    # A number on the device multiplies as one on the host does.
+    return [(batch.clipping or Clipping())._replace(factor=factor) for factor in batch.factors]
 
 
 def _move_weight(values: Values, change: Tensor, skip: Tensor) -> None:

@@ -18,9 +18,9 @@ def update(s: LarsScalars, values: Values, sums: Tensor) -> Result:
     weight_norm, grad_norm = sums[OWN_SUM].sqrt(), sums[USED_SQUARES].sqrt()
     trust = s.trust_coeff * weight_norm / (grad_norm + s.weight_decay * weight_norm + s.eps)
     trust = torch.where((weight_norm > 0) & (grad_norm > 0), trust, 1.0)
-    capped = (trust >= s.lr) & (s.adapt and s.trust_clip)  # compared before dividing, since lr may be 0
+    capped = (trust >= s.cap) & (s.adapt and s.trust_clip)  # compared before dividing, since lr may be 0
     if s.adapt and s.trust_clip:
-        trust = torch.where(capped, 1.0, trust / s.lr)
+        trust = torch.where(capped, 1.0, trust / s.cap)
     direction = trust.to(values.dtype) * (values.grad + s.weight_decay * values["weight"])
     state = {}
     if "momentum_buffer" in values.slots:

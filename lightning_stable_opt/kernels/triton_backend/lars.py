@@ -29,15 +29,15 @@ def measure(table: tl.tensor, items: tl.tensor, partials: tl.tensor, KIND: tl.co
 @triton.jit(do_not_specialize=["items", "stats"])
 def apply(table: tl.tensor, items: tl.tensor, stats: tl.tensor, KIND: tl.constexpr) -> None:
     item, row, record, start, count = locate(table, items)
-    lr, adapt = scalar(record, KIND, "lr"), scalar(record, KIND, "adapt") != 0
+    cap, adapt = scalar(record, KIND, "cap"), scalar(record, KIND, "adapt") != 0
     used_squares, weight_squares, finite = sums.read_sums(stats, item)
     weight_norm, grad_norm = tl.sqrt_rn(weight_squares), tl.sqrt_rn(used_squares)
     denominator = grad_norm + scalar(record, KIND, "weight_decay") * weight_norm + scalar(record, KIND, "eps")
     trust = tl.div_rn(scalar(record, KIND, "trust_coeff") * weight_norm, denominator)
     trust = tl.where((weight_norm > 0) & (grad_norm > 0), trust, 1.0)
     clips = adapt & (scalar(record, KIND, "trust_clip") != 0)
-    capped = clips & (trust >= lr)
-    trust = tl.where(capped, 1.0, tl.where(clips, tl.div_rn(trust, lr), trust))
+    capped = clips & (trust >= cap)
+    trust = tl.where(capped, 1.0, tl.where(clips, tl.div_rn(trust, cap), trust))
     go = finite | (scalar(record, KIND, "skip_nonfinite") == 0)
     if start == 0:
         sums.report(stats, item, tl.where(adapt, trust, float("nan")), capped, go)

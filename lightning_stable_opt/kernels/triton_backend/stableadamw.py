@@ -6,23 +6,31 @@ import triton.language as tl
 from lightning_stable_opt.kernels.triton_backend import block, sums
 from lightning_stable_opt.kernels.triton_backend.table import BLOCK, address_of, locate, scalar, total_of
 
-MEASURED = ("grad", "exp_avg_sq")
+MEASURED = ("grad", "exp_avg", "exp_avg_sq")
 
 
 @triton.jit(do_not_specialize=["items"])
 def measure(table: tl.tensor, items: tl.tensor, partials: tl.tensor, KIND: tl.constexpr) -> None:
     _, row, record, start, count = locate(table, items)
     index, inside = block.elements(row, start, count, KIND)
-    if block.is_wide(
-        address_of(row, KIND, "grad") | address_of(row, KIND, "exp_avg_sq"), row, start, count, KIND
-    ):
+    addresses = address_of(row, KIND, "grad") | address_of(row, KIND, "exp_avg_sq")
+    if getattr(KIND, "cross", None) is not None:
+        addresses |= address_of(row, KIND, "exp_avg")
+    if block.is_wide(addresses, row, start, count, KIND):
         g = block.load(row, KIND, "grad", start + tl.arange(0, BLOCK), None)
         v = block.load(row, KIND, "exp_avg_sq", start + tl.arange(0, BLOCK), None)
+        if getattr(KIND, "cross", None) is not None:
+            m = block.load(row, KIND, "exp_avg", start + tl.arange(0, BLOCK), None)
     else:
         g = block.load(row, KIND, "grad", index, inside)
         v = block.load(row, KIND, "exp_avg_sq", index, inside)
+        if getattr(KIND, "cross", None) is not None:
+            m = block.load(row, KIND, "exp_avg", index, inside)
     g, u = block.clip(g, record, KIND)
     square, eps_sq = u * u, scalar(record, KIND, "eps_sq")
+    if getattr(KIND, "cross", None) is not None:
+        m = scalar(record, KIND, "beta1") * m + scalar(record, KIND, "one_minus_beta1") * u
+        square += scalar(record, KIND, "cross") * (m * m)
     v = scalar(record, KIND, "beta2") * v + scalar(record, KIND, "one_minus_beta2") * square
     # `/` is approximate on CUDA. The first step's terms must be exactly 1, or it would count as clipped.
     sums.write_block_sums(partials, g, u, tl.div_rn(square, tl.where(v < eps_sq, eps_sq, v)), inside)
@@ -56,7 +64,10 @@ def _update(
 
     _, u = block.clip(g, record, KIND)
     m = scalar(record, KIND, "beta1") * m + scalar(record, KIND, "one_minus_beta1") * u
-    v = scalar(record, KIND, "beta2") * v + scalar(record, KIND, "one_minus_beta2") * (u * u)
+    square = u * u
+    if getattr(KIND, "cross", None) is not None:
+        square += scalar(record, KIND, "cross") * (m * m)
+    v = scalar(record, KIND, "beta2") * v + scalar(record, KIND, "one_minus_beta2") * square
     # 2⁻⁶³ is `smallest_root` for float32 and bfloat16 alike.
     root, floor = tl.sqrt_rn(v), tl.minimum(tl.abs(m), 2.0**-63)
     denominator = tl.where(root < floor, floor, root) + scalar(record, KIND, "eps")

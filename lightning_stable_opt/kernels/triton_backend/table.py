@@ -32,8 +32,6 @@ BLOCK = tl.constexpr(2048)
 SCALED, STRIDE = tl.constexpr(spec.SCALED), tl.constexpr(rounding.STRIDE)
 ROW, FIRST_ADDRESS, END_OF_ADDRESSES, FIRST_SCALAR = 16, 5, 14, 4
 
-_NO_CLIPPING = (False, *Clipping())
-
 
 class Constants:
     """Named values as one compile-time argument. Kernels read them with `getattr`, as any Triton can."""
@@ -61,7 +59,8 @@ class Table(NamedTuple):
 def upload(batch: Batch) -> Table:
     """Describe `batch` on its device, without waiting for the device."""
     count, block, device = len(batch.lengths), BLOCK.value, batch.kind.device
-    records, starts = batch.packed_scalars("f", (True, *batch.clipping) if batch.clipping else _NO_CLIPPING)
+    clips = batch.clipping is not None or batch.factors is not None
+    records, starts = batch.packed_scalars("f", (clips, *(batch.clipping or Clipping())))
     lengths, *rows = batch.rows() if batch.kind.has_blocks else (batch.lengths,)
     # An empty item needs a program too, to write its stats.
     *firsts, blocks = accumulate([(length + block - 1) // block or 1 for length in lengths], initial=0)
@@ -76,7 +75,10 @@ def upload(batch: Batch) -> Table:
     for column, values in enumerate(rows, END_OF_ADDRESSES):
         words[column : ROW * count : ROW] = values
     np.ndarray(len(records), np.float32, words, offset=8 * ROW * count)[:] = records
-    return Table(host.to(device, non_blocking=True), count, blocks)
+    table = host.to(device, non_blocking=True)
+    if batch.factors is not None:  # each item then has a record of its own, with the factor at 2
+        table.view(torch.float32)[places[0] + 2 :: len(records) // count][:count] = batch.factors
+    return Table(table, count, blocks)
 
 
 @triton.jit

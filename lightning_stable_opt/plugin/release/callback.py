@@ -31,6 +31,8 @@ class GradientRelease(Callback):
     The optimizer may be ours, torch's, or any other that gives the same result one tensor at a time.
 
     Args:
+        exact: False releases in one backward also with clipping by norm, gradient accumulation and 16-mixed
+            precision. The model then trains as well, but not bit for bit.
         strict: Raise where a step would be deferred.
         two_pass: Release also with clipping by norm or 16-mixed precision, by running backward twice.
         optimizer_accumulation: With gradient accumulation, add each micro-batch to StableAdamW's moments and
@@ -43,6 +45,7 @@ class GradientRelease(Callback):
     def __init__(
         self,
         *,
+        exact: bool = True,
         strict: bool = False,
         two_pass: bool = False,
         optimizer_accumulation: bool = False,
@@ -58,7 +61,11 @@ class GradientRelease(Callback):
             checks.flag("two_pass", two_pass),
             checks.flag("optimizer_accumulation", optimizer_accumulation),
             hooks,
+            checks.flag("exact", exact),
         )
+        if not exact and (two_pass or optimizer_accumulation):
+            other = "two_pass" if two_pass else "optimizer_accumulation"
+            raise ValueError(f"Choose either exact=False or {other}=True. They solve the same problem.")
         self._log_norms = checks.flag("log_norms", log_norms)
         self._monitor: GradNormMonitor | None = None
         self._session: Session | None = None
@@ -133,6 +140,12 @@ class GradientRelease(Callback):
             record = checkpoint.get(_KEY, {})
             if record.get("half_done"):
                 warn(HALF_DONE_WARNING)
+            if record.get("inside_window"):
+                warn(
+                    "This checkpoint was saved between two micro-batches of a step. Under gradient release the "
+                    "optimizer's state holds those already, so the first step will differ from the saved run's. "
+                    "Resume from a checkpoint saved after a step to repeat the run exactly."
+                )
             self._session.resume(record)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:

@@ -11,7 +11,7 @@ from lightning_stable_opt.plugin.release.situation import Situation
 
 class Cause(NamedTuple):
     applies: Callable[[Situation], object]  # true, or a text for the {} in `message`
-    message: str  # the cause, then the remedy
+    message: str  # the cause, then the remedy; {inexact} stands for the advice about exact=False
 
 
 def _name(thing: object) -> str:
@@ -41,7 +41,9 @@ def _obstacle_to_two_passes(s: Situation) -> str:
 
 
 def _lacks_two_passes(s: Situation) -> bool:
-    return not (s.options.two_pass or s.accumulates_in_moments or _obstacle_to_two_passes(s))
+    return s.needs_two_passes and not (
+        s.options.two_pass or s.accumulates_in_moments or _obstacle_to_two_passes(s)
+    )
 
 
 UNMARKED = Cause(
@@ -116,29 +118,27 @@ CAUSES = (
     ),
     Cause(
         lambda s: s.accumulates_in_moments and not s.stepper.can_step_moments_only,
-        "optimizer_accumulation=True needs StableAdamW, and this optimizer has no such rule. Set "
-        "accumulate_grad_batches=1.",
+        "optimizer_accumulation=True needs StableAdamW, and this optimizer has no such rule. {inexact}",
     ),
     Cause(
         lambda s: s.accumulates_in_moments and (s.clip is not None or s.scaled),
         "optimizer_accumulation=True never holds the whole gradient, which clipping and a gradient scaler "
-        "need. Remove gradient_clip_val, and use bf16-mixed in place of 16-mixed.",
+        "need. {inexact}",
     ),
     Cause(
         _obstacle_to_two_passes,
         "clipping by norm and the gradient scaler of 16-mixed precision must see every gradient before any "
-        "step, and two_pass=True cannot repeat a backward with {}. Do without that, or use "
-        'gradient_clip_algorithm="value" and precision="bf16-mixed".',
+        "step, and two_pass=True cannot repeat a backward with {}. {inexact}",
     ),
     Cause(
         lambda s: s.scaled and _lacks_two_passes(s),
         "the gradient scaler of 16-mixed precision must see every gradient before any step. Use "
-        'precision="bf16-mixed", or GradientRelease(two_pass=True), which costs a second backward.',
+        'precision="bf16-mixed", or GradientRelease(two_pass=True), which costs a second backward. {inexact}',
     ),
     Cause(
         lambda s: s.clips_by_norm and _lacks_two_passes(s),
         "clipping by norm (gradient_clip_val) must see every gradient before any step. Use "
-        "GradientRelease(two_pass=True), which costs a second backward.",
+        "GradientRelease(two_pass=True), which is exact and costs a second backward. {inexact}",
     ),
     Cause(
         lambda s: s.graph is not None and s.graph.reentrant,
@@ -160,4 +160,9 @@ def also(flags: list[int], cause: Cause) -> list[int]:
 
 def explain(flags: list[int], situation: Situation) -> list[str]:
     causes = [cause for flag, cause in zip(flags, CAUSES, strict=True) if flag]
-    return [cause.message.format(cause.applies(situation) or "that of another rank") for cause in causes]
+    return [
+        cause.message.format(
+            cause.applies(situation) or "that of another rank", inexact=situation.inexact_remedy
+        )
+        for cause in causes
+    ]

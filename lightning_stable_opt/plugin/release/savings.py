@@ -27,8 +27,8 @@ def estimate(situation: Situation, replicated: bool) -> Estimate:
     units = list(_fsdp_units(situation.trainer.lightning_module))
     obstacles = {
         "with gradient accumulation, gradients must persist between micro-batches. Set "
-        "accumulate_grad_batches=1, or accept an approximation with optimizer_accumulation=True.": (
-            situation.accumulates and not situation.accumulates_in_moments
+        f"accumulate_grad_batches=1. {situation.inexact_remedy}": (
+            situation.accumulates and not situation.frees_micro_batches
         ),
         "torch.compile of the whole model delivers all gradients at once. Compile each block instead.": (
             burst > _MOST * total
@@ -53,7 +53,7 @@ def may_hold_gradients(situation: Situation) -> bool:
     """Whether a step can keep all its gradients without raising the run's peak of memory."""
     return (
         sum(map(gradient_bytes, situation.trainable)) <= _SMALL
-        or (situation.accumulates and not situation.accumulates_in_moments)
+        or (situation.accumulates and not situation.frees_micro_batches)
         or situation.findings.had_all_gradients
         or situation.stepper.state_to_come() >= 1
     )

@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from operator import sub
 
+import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.optim import Optimizer
@@ -20,6 +21,7 @@ from lightning_stable_opt.plugin import compat, scaling, strategies
 from lightning_stable_opt.plugin.patches import Patches
 from lightning_stable_opt.plugin.release import deferral, savings
 from lightning_stable_opt.plugin.release.findings import Findings
+from lightning_stable_opt.plugin.release.inexact import OnePasses
 from lightning_stable_opt.plugin.release.interrupts import InterruptHold
 from lightning_stable_opt.plugin.release.situation import Options, Situation
 from lightning_stable_opt.plugin.release.status import Reporter
@@ -43,6 +45,7 @@ class Session:
         self.reporter = Reporter()
         self.findings = Findings()
         self._interrupts = InterruptHold()
+        self._one_passes = OnePasses(trainer.lightning_module)
         self._trainer, self._options, self._owner = trainer, options, owner
         self._judge = Judge(trainer, options.harmless_hooks)
         self._guard = Guard(self._note_gradient_use)
@@ -118,10 +121,13 @@ class Session:
             "half_done": any(
                 each.latest.half_done and not each.reports_updates for each in self._steppers.values()
             ),
+            "inside_window": self._one_passes.inside_window,
+            "one_pass": self._one_passes.state(),
             "read_late": self.findings.late_names(self._trainer.lightning_module),
         }
 
     def resume(self, record: dict) -> None:
+        self._one_passes.load(record.get("one_pass", {}))
         self.findings.had_all_gradients = not record.get("active")
         self.findings.add_late_names(self._trainer.lightning_module, record.get("read_late", []))
 
@@ -178,7 +184,10 @@ class Session:
                     if param.grad is not None:
                         param.grad = None
                         self._guard.add(param)
-        return original(*args, **kwargs)
+        loss = original(*args, **kwargs)
+        if loss is None and self._one_passes.inside_window and not compat.is_accumulating(trainer):
+            self._backward(lambda _: None, torch.zeros(()))  # the earlier micro-batches must still be stepped
+        return loss
 
     def _backward(self, original: Callable[..., None], loss: Tensor, *args: object, **kwargs: object) -> None:
         run = partial(original, loss, *args, **kwargs)
@@ -194,40 +203,49 @@ class Session:
         self._guard.discard(situation.params)
         self._abandon(optimizer)
         last = not compat.is_accumulating(self._trainer)
-        if not (last or situation.accumulates_in_moments):
+        if not (last or situation.frees_micro_batches):
             run()
             return
         survey = situation.graph = graph.survey(loss, situation.weights)
         situation.inside_step |= not last
         if watched := self.findings.needs_watching(optimizer, survey):
             self._judge.find_backward_hooks(again=self.reporter.status.active)
-        flags, new_collector = self._agree(situation)
+        flags, new_collector, reached = self._agree(situation)
         if any(flags):
             self._defer(situation, flags)
+            self._one_passes.drop_windows()
             run()
             self.reporter.saw_gradients_on(situation.params)
             if self._ddp is not None and last:
                 engine.drain(situation.params, new_collector(ddp.put_back))
         else:
-            self._release(Step(situation, self._guard, loss, run, new_collector), last, watched)
+            self._release(Step(situation, self._guard, loss, run, new_collector), last, watched, reached)
         if self._ddp is not None and last:
             self._ddp.average_others(situation.params)
 
-    def _agree(self, situation: Situation) -> tuple[list[int], NewCollector]:
-        """Ranks that disagreed would run different collectives, so they decide together."""
+    def _agree(self, situation: Situation) -> tuple[list[int], NewCollector, set[int]]:
+        """Ranks that disagreed would run different collectives, so they decide together.
+
+        Also returns the ids of the parameters that will get a gradient. A graph does not show those of shards.
+        """
+        assert situation.graph is not None
         flags = deferral.flags(situation)
+        reached = set(map(id, situation.params if situation.sharded else situation.graph.arrivals))
         if self._ddp is not None:
-            assert situation.graph is not None
             own_code = situation.graph.has_functions or bool(self._judge.backward_hooks)
             device, group = self._trainer.strategy.root_device, self._ddp.group
             flags, order = ddp.agree(
                 flags, situation.params, group, device, situation.graph.arrivals, situation.held, own_code
             )
-            return flags, partial(ddp.Reducer, order, group)
+            return flags, partial(ddp.Reducer, order, group), order.reached
         if not strategies.has_ddp_wrapper(self._trainer.strategy):
-            return self._on_any_rank(flags), collectors.Bundler
+            return self._on_any_rank(flags), collectors.Bundler, reached
         flags = list(map(max, flags, self._flags_elsewhere))
-        return flags if any(flags) else deferral.also(flags, deferral.STILL_WRAPPED), collectors.Bundler
+        return (
+            flags if any(flags) else deferral.also(flags, deferral.STILL_WRAPPED),
+            collectors.Bundler,
+            reached,
+        )
 
     def _on_any_rank(self, flags: list[int]) -> list[int]:
         strategy = self._trainer.strategy
@@ -254,7 +272,7 @@ class Session:
         self.reporter.deferred(situation, deferral.explain(flags, situation))
         self.reporter.speak(situation)
 
-    def _release(self, step: Step, last: bool, watched: bool) -> None:
+    def _release(self, step: Step, last: bool, watched: bool, reached: set[int]) -> None:
         situation, replicated = step.situation, self._ddp is not None
         self._steps[situation.optimizer] = step
         # Shards are stepped with collectives, so no rank can wait and see by itself.
@@ -263,11 +281,12 @@ class Session:
             self.findings.note_watched(situation.optimizer, situation.graph)
         may_hold = watched and savings.may_hold_gradients(situation)
         self.reporter.released(situation, self._ddp)
-        if may_hold and not situation.accumulates_in_moments:
+        if may_hold and not (situation.frees_micro_batches or situation.approximations):
             step.hold(replicated)
             return
         self._hold_interrupts()
-        self.reporter.saw(step.release(last, watched, may_hold, replicated))
+        one_pass = self._one_passes.begin(situation, reached, last) if situation.approximations else None
+        self.reporter.saw(step.release(last, watched, may_hold, replicated, one_pass))
         if not last:
             del self._steps[situation.optimizer]
             step.stop_watching()

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_stable_opt.backward.aliasing import Extents
+from lightning_stable_opt.backward.collectors import sparse_embedding
 from lightning_stable_opt.backward.graph import Survey
 from lightning_stable_opt.optim import shards
 from lightning_stable_opt.optim.parameters import parameters_in
@@ -24,6 +25,7 @@ class Options(NamedTuple):
     two_pass: bool
     optimizer_accumulation: bool
     harmless_hooks: tuple[str, ...]
+    exact: bool = True
 
 
 @dataclass
@@ -61,7 +63,7 @@ class Situation:
     @property
     def needs_two_passes(self) -> bool:
         """Whether no tensor can be stepped until all gradients have been seen."""
-        return self.clips_by_norm or self.scaled
+        return (self.clips_by_norm or self.scaled) and not self.approximations
 
     @property
     def accumulates(self) -> bool:
@@ -70,6 +72,44 @@ class Situation:
     @property
     def accumulates_in_moments(self) -> bool:
         return self.accumulates and self.options.optimizer_accumulation
+
+    @cached_property
+    def obstacle_to_accumulating(self) -> str | None:
+        """Why `exact=False` cannot free the gradients of micro-batches."""
+        if not self.accumulates:
+            return None
+        if (obstacle := self.stepper.obstacle_to_accumulating()) or not self.stepper.takes_sparse:
+            return obstacle
+        sparse = sparse_embedding(self.trainer.lightning_module, self.optimizer) is not None
+        unusual = sparse or any(map(Tensor.is_complex, self.params))
+        return "sparse and complex gradients have no rule for it" if unusual else None
+
+    @cached_property
+    def approximations(self) -> tuple[str, ...]:
+        """What `exact=False` does in this step, in words."""
+        if self.options.exact or self.obstacle_to_accumulating:
+            return ()
+        in_use = {
+            "clipping by per-tensor shares of the limit": self.clips_by_norm,
+            "clipping each micro-batch by value": self.accumulates and self.clip and not self.clips_by_norm,
+            "accumulation in the optimizer's state": self.accumulates,
+            "leaving out only the tensors that overflow": self.scaled,
+        }
+        return tuple(text for text, applies in in_use.items() if applies)
+
+    @property
+    def frees_micro_batches(self) -> bool:
+        return self.accumulates and bool(self.approximations or self.options.optimizer_accumulation)
+
+    @property
+    def inexact_remedy(self) -> str:
+        """How to release in one backward, whatever the clipping, scaling and accumulation."""
+        switch = "GradientRelease(exact=False)"
+        if self.options.two_pass or self.options.optimizer_accumulation:
+            switch += " in place of " + ("two_pass" if self.options.two_pass else "optimizer_accumulation")
+        if obstacle := self.obstacle_to_accumulating:
+            return f"{switch} can accumulate in the optimizer's state, but {obstacle}."
+        return f"{switch} releases all the same, and trains as well, though not bit for bit."
 
     @cached_property
     def params(self) -> list[Tensor]:

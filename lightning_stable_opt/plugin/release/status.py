@@ -30,7 +30,6 @@ class Reporter:
     def __init__(self) -> None:
         self.status = ReleaseStatus()
         self._said: set[str] = set()
-        self._announced = False
         self._estimated_for: tuple = ()
         self._estimate = savings.Estimate(0, 0, ())
 
@@ -49,6 +48,7 @@ class Reporter:
         graph = situation.graph  # lazy modules have their sizes once there is one
         facts = (
             situation.accumulates,
+            situation.obstacle_to_accumulating,
             graph and graph.burst_bytes,
             list(map(id, situation.trainable)),
             situation.held,
@@ -84,8 +84,10 @@ class Reporter:
                 else "is off, and the ordinary step is used"
             )
             warn(f"Gradient release {outcome}:{listed}")
-        elif not (reasons or self._announced):
-            self._announced = True
+        elif (
+            not reasons and (mode := f"exact=False: {', '.join(situation.approximations)}") not in self._said
+        ):
+            self._said.add(mode)
             scope = " for marked backwards" if situation.manual else ""
             means = (
                 f"{status.backend} back end"
@@ -94,7 +96,7 @@ class Reporter:
             )
             inform(
                 f"Gradient release is on{scope} ({means}): about {_human(status.saved_bytes)} of gradients "
-                "are no longer held."
+                f"are no longer held.{f' With {mode}.' if situation.approximations else ''}"
             )
 
     def saw(self, live_bytes: int) -> None:

@@ -20,7 +20,8 @@ from lightning_stable_opt.backward.graph import survey
 from lightning_stable_opt.backward.guard import Guard
 from lightning_stable_opt.backward.watch import Watch
 from lightning_stable_opt.kernels.spec import Clipping
-from lightning_stable_opt.plugin import scaling
+from lightning_stable_opt.optim.one_pass import OnePass
+from lightning_stable_opt.plugin import compat, scaling
 from lightning_stable_opt.plugin.release.situation import Situation
 from lightning_stable_opt.plugin.user_hooks import When
 
@@ -40,7 +41,9 @@ class Step:
         self.situation = situation
         self.holds = False  # whether the gradients are still on the parameters, and no weight has moved
         self.in_backward = False
-        self.overflowed: bool | None = None  # what the scaler must be told, if it cannot see the gradients
+        self.overflowed: Tensor | bool | None = (
+            None  # what the scaler must be told, if it cannot see the gradients
+        )
         self._guard, self._loss, self._run, self._new_collector = guard, loss, run, new_collector
         self._params = [param for param in situation.params if not is_lazy(param)]
         self._options = _options_of(situation.optimizer)
@@ -87,14 +90,17 @@ class Step:
                 again, self._params, undo_all, redo, self.situation.held
             )
 
-    def release(self, last: bool, watched: bool, hold_all: bool, replicated: bool) -> int:
+    def release(
+        self, last: bool, watched: bool, hold_all: bool, replicated: bool, one_pass: OnePass | None
+    ) -> int:
         """Step inside backward. Returns the peak of live gradient bytes."""
         situation, clip = self.situation, self.situation.clip
-        clipping = Clipping(limit=clip[1]) if clip and clip[0] == "value" else None
+        parts = compat.micro_batches_in_step(situation.trainer) if one_pass else 1
+        clipping = Clipping(limit=clip[1] / parts) if clip and clip[0] == "value" else None
         norm = None
         if situation.needs_two_passes:
             clipping, norm = self._measure(clipping or Clipping())
-        update = situation.stepper.begin_update(clipping, moments_only=not last)
+        update = situation.stepper.begin_update(clipping, not last and one_pass is None, one_pass)
         if self.overflowed:
             return 0
         shared = situation.findings.sharing_a_version
@@ -107,6 +113,9 @@ class Step:
         peak = engine.collect(
             partial(self._backward, self._run), self._params, collector, held, self._note_complete
         )
+        update.end_backward()
+        if one_pass is not None and situation.scaled:
+            self.overflowed = one_pass.overflowed
         torch.autograd.graph.increment_version([param for param in self._params if id(param) in shared])
         self._learn(stepped=last and not hold_all)
         if norm is not None:

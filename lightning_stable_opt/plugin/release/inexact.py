@@ -1,0 +1,69 @@
+"""Each optimizer's `OnePass` during a fit with `exact=False`, and what checkpoints keep of it."""
+
+from collections.abc import Container
+from operator import is_
+
+import torch
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+
+from lightning_stable_opt.optim.one_pass import OnePass
+from lightning_stable_opt.optim.parameters import plain_name
+from lightning_stable_opt.plugin import compat, scaling
+from lightning_stable_opt.plugin.release.situation import Situation
+
+
+class OnePasses:
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._model = model
+        self._by_optimizer: dict[Optimizer, OnePass] = {}
+        self._saved: dict[str, list[float]] = {}  # by parameter name, since groups may change on resume
+
+    def begin(self, situation: Situation, reached: Container[int], last: bool) -> OnePass:
+        trainer, one_pass = situation.trainer, self._for(situation)
+        limit = situation.clip[1] if situation.clip and situation.clips_by_norm else None
+        unscale = None
+        if (scaler := scaling.scaler_of(trainer)) is not None:
+            unscale = scaling.unscale_on_device(scaler, trainer.strategy.root_device)
+            situation.stepper.skips.quiet = True  # overflow is routine
+        one_pass.begin(limit, reached, unscale, last, compat.micro_batches_in_step(trainer))
+        return one_pass
+
+    def _for(self, situation: Situation) -> OnePass:
+        """It is made anew when a callback adds parameters."""
+        params = [param for param in situation.params if not is_lazy(param)]
+        found = self._by_optimizer.get(situation.optimizer)
+        if found is None or len(found.params) != len(params) or not all(map(is_, found.params, params)):
+            saved, names = self.state(), self._names()
+            found = self._by_optimizer[situation.optimizer] = OnePass(
+                params,
+                getattr(situation.optimizer, "backend", "auto")
+                if situation.stepper.reports_updates
+                else "auto",
+            )
+            found.load([saved.get(names.get(id(param), "")) for param in params])
+        return found
+
+    @property
+    def inside_window(self) -> bool:
+        return any(each.window is not None for each in self._by_optimizer.values())
+
+    def drop_windows(self) -> None:
+        """For a step that is deferred after all. What the state has taken in stays there."""
+        for each in self._by_optimizer.values():
+            each.window = None
+
+    def state(self) -> dict[str, list[float]]:
+        names = self._names() if self._by_optimizer else {}
+        rows = (
+            pair
+            for each in self._by_optimizer.values()
+            for pair in zip(each.params, each.state(), strict=True)
+        )
+        return self._saved | {names[id(param)]: row for param, row in rows if id(param) in names}
+
+    def load(self, saved: dict[str, list[float]]) -> None:
+        self._saved = saved
+
+    def _names(self) -> dict[int, str]:
+        return {id(param): plain_name(name) for name, param in self._model.named_parameters()}
