@@ -19,6 +19,7 @@ lint: .venv/.installed-dev
 benchmark: .venv/.installed-dev
 	$(BIN)/python -m benchmarks.step_time
 	$(BIN)/python -m benchmarks.memory
+	$(BIN)/python -m benchmarks.memory --transformer
 
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -1,4 +1,7 @@
-"""Peak bytes per parameter while a Trainer trains a 12-layer MLP of 50M float32 parameters.
+"""Peak bytes per parameter under a Trainer.
+
+The suites are a 12-layer MLP of 50M parameters with almost no activations, the same on two ranks, and a
+25M-parameter transformer with the settings of a real run.
 
 Each variant runs in processes of its own. On a CPU the figure is the peak resident memory above that of the
 same process after a tiny model has gone the same way, so imports and compilation do not count. Linux only.
@@ -11,8 +14,11 @@ import os
 import re
 import subprocess
 import sys
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 
 import lightning as L
 import optimi
@@ -49,41 +55,87 @@ def released_optimi(params):
     return optimi.StableAdamW(params, 1e-4, triton=params[0].is_cuda, gradient_release=True)
 
 
-# The optimizer, a callback or None, and the strategy.
-VARIANTS = {
-    "StableAdamW with release": (ours, GradientRelease, "auto"),
-    "StableAdamW": (ours, None, "auto"),
-    "optimi with release": (released_optimi, OptimiRelease, "auto"),
-    "torch's fused AdamW": (fused, None, "auto"),
-    "LARS with release": (lambda params: LARS(params, 0.1, 0.9, weight_decay=1e-4), GradientRelease, "auto"),
-    "DDP, StableAdamW with release": (ours, GradientRelease, "ddp"),
-    "DDP, StableAdamW": (ours, None, "ddp"),
-    "DDP, torch's fused AdamW": (fused, None, "ddp"),
-    "FSDP2, StableAdamW with release": (ours, GradientRelease, "fsdp"),
-    "FSDP2, StableAdamW": (ours, None, "fsdp"),
+class ClearEarly(L.Callback):
+    """The fair baseline: one line of the user's own frees the last step's gradients ahead of the forward."""
+
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        if batch_idx % trainer.accumulate_grad_batches == 0:
+            module.zero_grad()
+
+
+class Variant(NamedTuple):
+    build: Callable
+    callback: Callable | None = None
+    options: Mapping = {}  # of the Trainer
+    tokens: int | None = None  # in a batch of the transformer; None for the MLP
+
+
+def eight_bits(**options):
+    return lambda params: StableAdamW(params, 1e-4, state_dtype=torch.int8, **options)
+
+
+DDP, FSDP = {"strategy": "ddp", "devices": 2}, {"strategy": "fsdp", "devices": 2}
+CLIP = {"gradient_clip_val": 1.0}
+FOUR = CLIP | {"accumulate_grad_batches": 4}
+BF16 = FOUR | {"precision": "bf16-true"}
+inexact = partial(GradientRelease, exact=False)
+SUITES = {
+    "mlp": {
+        "StableAdamW with release": Variant(ours, GradientRelease),
+        "StableAdamW": Variant(ours),
+        "optimi with release": Variant(released_optimi, OptimiRelease),
+        "torch's fused AdamW with release": Variant(fused, GradientRelease),
+        "torch's fused AdamW": Variant(fused),
+        "torch's fused AdamW, cleared early": Variant(fused, ClearEarly),
+        "LARS with release": Variant(
+            lambda params: LARS(params, 0.1, 0.9, weight_decay=1e-4), GradientRelease
+        ),
+    },
+    "distributed": {
+        "DDP, StableAdamW with release": Variant(ours, GradientRelease, DDP),
+        "DDP, StableAdamW": Variant(ours, None, DDP),
+        "DDP, torch's fused AdamW": Variant(fused, None, DDP),
+        "FSDP2, StableAdamW with release": Variant(ours, GradientRelease, FSDP),
+        "FSDP2, StableAdamW": Variant(ours, None, FSDP),
+    },
+    "transformer": {
+        "clipping: fused AdamW": Variant(fused, None, CLIP, 448),
+        "clipping: fused AdamW, cleared early": Variant(fused, ClearEarly, CLIP, 448),
+        "clipping: fused AdamW and the callback": Variant(fused, GradientRelease, CLIP, 448),
+        "4 micro-batches: fused AdamW": Variant(fused, None, FOUR, 64),
+        "4 micro-batches: StableAdamW, exact=False": Variant(ours, inexact, FOUR, 64),
+        "4 micro-batches: the same in 8 bits": Variant(eight_bits(), inexact, FOUR, 64),
+        "4 micro-batches, bf16-true: fused AdamW": Variant(fused, None, BF16, 64),
+        "4 micro-batches, bf16-true: 8 bits, exact=False": Variant(eight_bits(), inexact, BF16, 64),
+        "4 micro-batches, bf16-true: the same without Kahan": Variant(
+            eight_bits(kahan_sum=False), inexact, BF16, 64
+        ),
+    },
 }
+VARIANTS = {name: variant for suite in SUITES.values() for name, variant in suite.items()}
 
 
 def resident(field):
     return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
-def train(name, width, steps, device):
-    build, callback, strategy = VARIANTS[name]
-    model = (Sharded if strategy == "fsdp" else models.Subject)(*models.mlp(width), build)
+def train(name, tiny, steps, device):
+    build, callback, options, tokens = VARIANTS[name]
+    net = models.transformer(tokens, 96 if tiny else 512) if tokens else models.mlp(192 if tiny else 2048)
+    sharded = options.get("strategy") == "fsdp"
+    model = (Sharded if sharded else models.Subject)(*net, build)
     count = sum(param.numel() for param in model.parameters())
-    options = {"devices": 1 if strategy == "auto" else 2}
-    options["strategy"] = ModelParallelStrategy(2, 1) if strategy == "fsdp" else strategy
+    options = options | ({"strategy": ModelParallelStrategy(2, 1)} if sharded else {})
     return count, models.fit(model, steps, [callback()] if callback else [], device, **options)
 
 
 def measure(name, steps, device):
-    train(name, 192, 3, device)
+    train(name, True, 3, device)
     gc.collect()
     if device == "cpu":
         Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = resident("VmRSS")
-    count, stopwatch = train(name, 2048, steps, device)
+    count, stopwatch = train(name, False, steps, device)
     peak = resident("VmHWM") - before if device == "cpu" else torch.cuda.max_memory_allocated()
     if os.environ.get("RANK", "0") == "0":
         print(json.dumps([peak / count, median(stopwatch.steps())]))
@@ -91,7 +143,7 @@ def measure(name, steps, device):
 
 def launch(name, steps, device, **environment):
     command = ["-m", "benchmarks.memory", "--variant", name, "--steps", str(steps), "--device", device]
-    if VARIANTS[name][2] != "auto":
+    if "strategy" in VARIANTS[name].options:
         command = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1", *command]
     result = subprocess.run(
         [sys.executable, *command], env=os.environ | environment, capture_output=True, text=True
@@ -107,6 +159,7 @@ def main():
     parser.add_argument(
         "--distributed", action="store_true", help="two ranks under DDP and FSDP2, with times"
     )
+    parser.add_argument("--transformer", action="store_true", help="with clipping and accumulation")
     parser.add_argument("--rounds", type=int, default=3, help="of timing, with --distributed")
     parser.add_argument("--variant", help=argparse.SUPPRESS)
     parser.add_argument("--steps", type=int, default=5, help=argparse.SUPPRESS)
@@ -114,7 +167,7 @@ def main():
     if args.variant:
         return measure(args.variant, args.steps, args.device)
 
-    names = [name for name, (*_, strategy) in VARIANTS.items() if (strategy != "auto") == args.distributed]
+    names = list(SUITES["distributed" if args.distributed else "transformer" if args.transformer else "mlp"])
     # A fixed threshold makes glibc hand freed tensors back at once. That slows allocation, so times are
     # taken in other processes.
     peaks = {name: launch(name, 5, args.device, MALLOC_MMAP_THRESHOLD_="65536")[0] for name in names}

@@ -30,13 +30,13 @@ def mlp(width=2048):
     return net, lambda: (torch.randn(16, width), torch.randint(width, (16,)))
 
 
-def transformer(tokens):
-    """25M parameters in 99 tensors, with batches of `tokens` in rows of 64."""
+def transformer(tokens, width=512):
+    """25M parameters in 99 tensors at the default width, with batches of `tokens` in rows of 64."""
     layers = (
-        nn.TransformerEncoderLayer(512, 8, 2048, dropout=0.0, batch_first=True, norm_first=True)
+        nn.TransformerEncoderLayer(width, 8, 4 * width, dropout=0.0, batch_first=True, norm_first=True)
         for _ in range(8)
     )
-    net = nn.Sequential(nn.Embedding(256, 512), *layers, nn.Linear(512, 256))
+    net = nn.Sequential(nn.Embedding(256, width), *layers, nn.Linear(width, 256))
     return net, lambda: torch.randint(256, (2, tokens // 64, 64)).unbind()
 
 
@@ -52,7 +52,9 @@ class Stopwatch(L.Callback):
             torch.cuda.synchronize()
         return time.perf_counter()
 
-    def on_train_batch_start(self, trainer, module, *_):
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        if batch_idx % trainer.accumulate_grad_batches:
+            return
         if self.starts:
             self.ends.append(self.now(module))
         self.pause()
@@ -86,5 +88,5 @@ def fit(model, steps, callbacks=(), device="cpu", pause=lambda: None, **options)
         callbacks=[*callbacks, stopwatch],
         **quiet | options,
     )
-    trainer.fit(model, range(steps))
+    trainer.fit(model, range(steps * trainer.accumulate_grad_batches))
     return stopwatch

@@ -5,6 +5,7 @@ Each variant trains in a process of its own. They take turns step by step, so th
 
 import argparse
 import multiprocessing
+import re
 import tempfile
 import time
 from statistics import mean, median
@@ -18,6 +19,7 @@ from lightning_stable_opt import GradientRelease, GradNormMonitor, StableAdamW
 
 BASELINE, SILENT = "torch's fused AdamW, no norms", "release, no norms"
 CLIP = {"gradient_clip_val": 1.0}
+FOUR = CLIP | {"accumulate_grad_batches": 4}
 # Each gives callbacks and Trainer options.
 VARIANTS = {
     BASELINE: lambda: ([], {}),
@@ -25,14 +27,22 @@ VARIANTS = {
     "release and norms": lambda: ([GradientRelease()], {}),
     "release and per_layer": lambda: ([GradientRelease(), GradNormMonitor(per_layer=True)], {}),
     "norms, no release": lambda: ([GradNormMonitor()], {}),
+    "torch's fused AdamW, release and norms": lambda: ([GradientRelease()], {}),
+    "clip by norm, exact=False": lambda: ([GradientRelease(exact=False)], CLIP),
     "clip by norm, deferred": lambda: ([GradientRelease()], CLIP),
     "clip by norm, two_pass": lambda: ([GradientRelease(two_pass=True)], CLIP),
+    "torch's fused AdamW, clip, 4 micro-batches": lambda: ([], FOUR),
+    "exact=False, clip, 4 micro-batches": lambda: ([GradientRelease(exact=False)], FOUR),
 }
 
 
 def train(name, args, pipe):
     def build(params):
-        return torch.optim.AdamW(params, 1e-4, fused=True) if name == BASELINE else StableAdamW(params, 1e-4)
+        return (
+            torch.optim.AdamW(params, 1e-4, fused=True)
+            if name.startswith("torch")
+            else StableAdamW(params, 1e-4)
+        )
 
     def wait_for_turn():
         pipe.send(None)
@@ -70,8 +80,11 @@ def main():
     parser.add_argument("--tokens", type=int, default=128, help="in a batch; a multiple of 64")
     parser.add_argument("--log-every", type=int, default=10)
     parser.add_argument("--variants", type=int, default=len(VARIANTS), help="take only the first so many")
+    parser.add_argument("--without", default="^$", metavar="PATTERN", help="leave these variants out")
     args = parser.parse_args()
-    times = take_turns(list(VARIANTS)[: max(args.variants, 2)], args)
+    times = take_turns(
+        [name for name in list(VARIANTS)[: max(args.variants, 2)] if not re.search(args.without, name)], args
+    )
 
     print(describe_machine(args.device))
     print("| Variant | Step, ms | × the first | Monitor's share |\n|---|---|---|---|")

@@ -83,3 +83,13 @@ def test_the_spike_comparison_shows_its_events_and_what_clipping_does(tmp_path):
         with open(tmp_path / f"logs/corrupt_{optimizer.lower()}/version_0/metrics.csv") as file:
             shares = [float(row["gradient_norms/clipped_share"] or 0) for row in csv.DictReader(file)]
         assert (max(shares) > 0) == (optimizer == "StableAdamW")
+
+
+def test_the_comparison_of_one_pass_with_the_ordinary_run(tmp_path):
+    arguments = ["--task", "digits", "--seeds", "1", "--steps", "20", "--micro-batches", "4"]
+    output = run_python(EXAMPLES / "compare_one_pass.py", *arguments, cwd=tmp_path, OMP_NUM_THREADS="1")
+    rows = [line.split(" | ") for line in output.splitlines() if line.startswith("| 4 |")]
+    assert [row[2] == "100%" for row in rows] == [True, False, False]
+    for row in rows:
+        ordinary, released = (float(cell.split()[0]) for cell in row[3:5])
+        assert ordinary != released and abs(released - ordinary) < 0.1 * ordinary < 0.1 * math.log(10)

@@ -38,6 +38,8 @@ class Reach:
     edits_groups: bool = False  # it assigns an item in a function that has `param_groups`
     passes_false: bool = False  # the constant stands in a function that has `zero_grad`
     branches: bool = False
+    raises: bool = False  # in its own body
+    reads_state: bool = False  # it names a `state` other than the Trainer's
     has_weights: bool = False  # it names a parameter, or a layer that has some
 
 
@@ -57,8 +59,11 @@ def reach_of(functions: Iterable[object], arguments: list[object]) -> Reach:
     walk = _Walk(arguments)
     for function in functions:
         walk.add(function, None, named=False)
+    walk.reach.raises = any(_Code(function).raises for function, _ in walk.pending)
     while walk.pending and len(walk.seen) < _MOST_FUNCTIONS:
-        walk.read(*walk.pending.pop())
+        # A proxy may fail even when asked for its class. What is missed here is still guarded as it runs.
+        with contextlib.suppress(Exception):
+            walk.read(*walk.pending.pop())
     return walk.reach
 
 
@@ -102,19 +107,20 @@ class _Walk:
 
     def read(self, function: FunctionType, owner: object) -> None:
         code = _Code(function)
+        code.add_to(self.reach)
         known = {id(each): each for each in (owner, *self._arguments)}
         pending = [*known.values()]
 
         def meet(value: object, holder: object, may_call: bool) -> None:
+            self.reach.has_weights |= (may_call or isinstance(value, torch.Tensor)) and _has_weights(value)
             if may_call or isinstance(value, property):
                 self.add(value, holder)
             if not isinstance(value, _PLAIN) and id(value) not in known:
                 known[id(value)] = value
-                self.reach.has_weights |= _has_weights(value)
                 if not isinstance(value, torch.Tensor):
                     pending.append(value)
                     for member in _members(value):
-                        meet(member, None, True)
+                        meet(member, None, may_call or not isinstance(value, torch.nn.Module))
 
         for name, value in code.in_sight:
             meet(value, None, name in code.used_whole)
@@ -126,14 +132,14 @@ class _Walk:
                 for member in _members(holder):
                     meet(member, None, False)
             for name in code.names - {"param_groups"}:  # whose use is judged by the keys that are named
-                for value in _look_up(holder, name):
+                # `super().__init__` in some helper's class is no call of the module's.
+                for value in _look_up(holder, name) if holder is owner or not name.startswith("__") else ():
                     # `self.step += 1` does not call the optimizer's method of that name.
                     is_namesake = isinstance(value, FunctionType) and is_library(value) and "grad" not in name
                     meet(value, holder, name in (code.called if is_namesake else code.used_whole))
         self.reach.calls |= {
             name for name in code.called if not any(_look_up(each, name) for each in known.values())
         }
-        code.add_to(self.reach)
 
 
 class _Code:
@@ -145,7 +151,8 @@ class _Code:
         self.called: set[str] = set()  # those that are called as methods, or imported
         self.used_whole: set[object] = {None}  # names that are used other than to get at an attribute
         self.in_sight = [*_closure(function), *((None, value) for value in function.__defaults__ or ())]
-        self._clears = False
+        self.raises = any(step.opname == "RAISE_VARARGS" for step in self._steps)
+        self._clears = self._reads_state = False
         for at, step in enumerate(self._steps):
             name = (
                 step.argval[-1]
@@ -173,6 +180,7 @@ class _Code:
             if step.opname == "STORE_ATTR" and earlier.opname == "LOAD_CONST" and earlier.argval is None:
                 self._clears = True
                 return
+        self._reads_state |= step.argval == "state" and "trainer" not in str(previous.argval)
         self.names.add(step.argval)
         if is_import or step.opname.endswith("_METHOD") or "NULL" in step.argrepr:
             self.called.add(step.argval)
@@ -182,6 +190,7 @@ class _Code:
         names, operations = self.names, {step.opname for step in self._steps}
         constants = [step.argval for step in self._steps if step.opname == "LOAD_CONST"]
         reach.attributes |= names
+        reach.reads_state |= self._reads_state
         if self.used_whole & {"getattr", "attrgetter"} or "param_groups" in names:
             reach.attributes |= {each for each in constants if isinstance(each, str)}
         reach.calls |= {"zero_grad"} if self._clears else set()
@@ -224,9 +233,11 @@ def _look_up(holder: object, name: str) -> list[object]:
 def _members(value: object) -> Iterable[object]:
     if isinstance(value, torch.nn.Module):
         return {type(module): module for module in value.modules()}.values()
-    if isinstance(value, dict | list | tuple | set):
-        return list(islice(value.values() if isinstance(value, dict) else value, _MOST_ITEMS))
-    return ()
+    # Through the built-in types, since a subclass may import or compute its items.
+    if isinstance(value, dict):
+        return list(islice(dict.values(value), _MOST_ITEMS))
+    kind = next((kind for kind in (list, tuple, set) if isinstance(value, kind)), None)
+    return list(islice(kind.__iter__(value), _MOST_ITEMS)) if kind else ()  # type: ignore[attr-defined]
 
 
 def _has_weights(value: object) -> bool:

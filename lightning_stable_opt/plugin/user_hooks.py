@@ -24,6 +24,7 @@ _SHARED = {
     "on_before_optimizer_step": When.BEFORE_STEP,
     "on_train_batch_end": When.AFTER_STEP,
     "on_train_epoch_end": When.AFTER_STEP,
+    "on_train_end": When.AFTER_STEP,
     "on_train_batch_start": When.AFTER_STEP,
     "on_before_zero_grad": When.BEFORE_CLEARING,
 }
@@ -49,7 +50,16 @@ _OTHERS = {
 HOOK_NAMES = (*_MODULE, *_OTHERS)
 
 _MODE_SWITCHES = ("no_grad", "enable_grad", "grad_enabled", "requires_grad", "retain_grad", "autograd")
-_WEIGHT_CALLS = {"parameters", "named_parameters", "state_dict", "load_state_dict", "save_checkpoint", "step"}
+_WEIGHT_CALLS = {
+    "parameters",
+    "named_parameters",
+    "state_dict",
+    "load_state_dict",
+    "save_checkpoint",
+    "step",
+    "apply",
+    "update_parameters",
+}
 _PRECISION_METHODS = (
     *("backward", "pre_backward", "post_backward", "optimizer_step"),
     *("clip_gradients", "clip_grad_by_norm", "clip_grad_by_value", "main_params"),
@@ -172,6 +182,8 @@ def _may_interfere(hook: Hook, reach: Reach) -> bool:
         hook.name == "step"  # it may decide not to step at all
         or clears
         or reach.backward_calls > (hook.name == "backward")
+        or reach.raises  # to keep a bad step from the weights
+        or reach.reads_state
         or reach.edits_groups
         or reach.has_weights
         or calls & _WEIGHT_CALLS

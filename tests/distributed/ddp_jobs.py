@@ -165,6 +165,9 @@ def scaler():
     )
 
 
+ONE_PASS = {"gradient_clip_val": 0.5, "release": {"exact": False}}
+
+
 def unused_allowed():
     return {"strategy": DDPStrategy(find_unused_parameters=True, timeout=timedelta(seconds=60))}
 
@@ -183,6 +186,7 @@ CASES = {
     "unfreezing": lambda: {"callbacks": [Unfreeze()]},
     "non-finite": lambda: {"quirk": "non-finite"},
     "in moments": lambda: {"accumulate_grad_batches": 2, "release": {"optimizer_accumulation": True}},
+    "one pass": lambda: {"accumulate_grad_batches": 4, "quirk": "unused", **ONE_PASS},
     "reentrant on one rank": lambda: {"quirk": "reentrant on one rank"},
     "clip by norm": lambda: {"gradient_clip_val": 0.5},
     "comm hook": lambda: {"strategy": DDPStrategy(ddp_comm_hook=allreduce_hook)},
@@ -258,6 +262,25 @@ def matrix():
     monitor, logger = GradNormMonitor(per_layer=True), CSVLogger(f"logs_{os.environ['RANK']}", version=0)
     train("lars", ranks, "logged", callbacks=[monitor], logger=logger, log_every_n_steps=4)
     train("stableadamw", ranks, "resumed", ckpt_path="saved.ckpt")  # the job `killed` has left it
+    everything = ONE_PASS | {"accumulate_grad_batches": 2, "max_epochs": 3}
+    saver = ModelCheckpoint("one pass", "{epoch}", save_top_k=-1)
+    train(
+        "stableadamw",
+        ranks,
+        "everything",
+        plugins=scaler(),
+        callbacks=[saver],
+        enable_checkpointing=True,
+        **everything,
+    )
+    train(
+        "stableadamw",
+        ranks,
+        "everything, resumed",
+        plugins=scaler(),
+        ckpt_path="one pass/epoch=1.ckpt",
+        **everything,
+    )
     refusals()
 
 

@@ -122,7 +122,7 @@ def train(
     optimizer, layout=None, release=False, *, mesh=None, poison=False, save=None, resume=None, **options
 ):
     record = Record()
-    callbacks = [GradientRelease() if release else GradNormMonitor(), record]
+    callbacks = [GradientRelease(exact=release != "one pass") if release else GradNormMonitor(), record]
     options = QUIET | {"max_epochs": 2, "use_distributed_sampler": False, "devices": 1} | options
     if layout is not None:
         ranks = options["devices"] = int(os.environ["WORLD_SIZE"])
@@ -183,6 +183,9 @@ def plain_hooks():
     return results
 
 
+ONE_PASS = {"gradient_clip_val": 0.5, "accumulate_grad_batches": 2}
+
+
 def three_ranks():
     results = {}
     for optimizer in OPTIMIZERS:
@@ -195,6 +198,13 @@ def three_ranks():
             train(optimizer, "fsdp", True, save=f"{optimizer}_{form}")
             resume = f"{optimizer}_{form}/epoch=0.ckpt"
             results[optimizer, "resumed", form] = train(optimizer, "fsdp", True, resume=resume)
+        results[optimizer, "one pass"] = train(
+            optimizer, "fsdp", "one pass", save=f"{optimizer}_one", **ONE_PASS
+        )
+        resume = f"{optimizer}_one/epoch=0.ckpt"
+        results[optimizer, "one pass, resumed"] = train(
+            optimizer, "fsdp", "one pass", resume=resume, **ONE_PASS
+        )
     for optimizer, release in itertools.product(("AdamW, fused", "RMSprop"), (False, True)):
         results[optimizer, "fsdp", release] = train(optimizer, "fsdp", release)
     results["plain hooks"] = plain_hooks()

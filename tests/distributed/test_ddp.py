@@ -1,5 +1,6 @@
 """DDP with release against one process on the whole batch. Many cases share a launch, to save time."""
 
+import math
 import signal
 
 import pytest
@@ -50,7 +51,7 @@ def assert_matches(result, reference):
 def test_three_ranks_match_one_process(three_ranks, optimizer, case):
     name = f"{optimizer}, {case}"
     result = identical_replicas(three_ranks, name, 3)
-    options = ddp_jobs.CASES[case]() | ({} if case == "in moments" else {"release": None})
+    options = ddp_jobs.CASES[case]() | ({} if case in ("in moments", "one pass") else {"release": None})
     assert_matches(result, ddp_jobs.train(optimizer, 3, **options))
     assert result["skipped"] == (case == "non-finite")
 
@@ -70,6 +71,15 @@ def test_three_ranks_match_one_process(three_ranks, optimizer, case):
 def test_three_replicas_stay_identical_in_bfloat16(three_ranks, optimizer):
     result = identical_replicas(three_ranks, f"{optimizer}, bfloat16", 3)
     assert all(result["freed"]) and result["weights"]["layers.0.weight"].dtype is torch.bfloat16
+
+
+def test_one_pass_with_clipping_accumulation_and_a_scaler_resumes_bit_for_bit(three_ranks):
+    whole, resumed = (
+        identical_replicas(three_ranks, name, 3) for name in ("everything", "everything, resumed")
+    )
+    assert_same(resumed["weights"], whole["weights"])
+    assert all(whole["freed"]) and whole["peak_share"] < 0.6
+    assert not math.isfinite(whole["norms"][0][1]) and any(math.isfinite(l2) for _, l2 in resumed["norms"])
 
 
 def test_only_rank_zero_writes_logs(three_ranks):

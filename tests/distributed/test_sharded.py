@@ -78,3 +78,13 @@ def test_torchs_classes_release_under_fsdp2(results, optimizer):
     assert_same(released["weights"], ordinary["weights"])
     torch.testing.assert_close(released["norms"], ordinary["norms"], rtol=1e-5, atol=0)
     assert all(released["freed"]) and not any(ordinary["freed"])
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+def test_one_pass_under_fsdp2_equals_that_of_one_process_and_resumes_bit_for_bit(results, optimizer):
+    result = results[3][optimizer, "one pass"]
+    reference = sharded_jobs.train(optimizer, None, "one pass", **sharded_jobs.ONE_PASS)
+    assert_same(result["weights"], reference["weights"], 1e-5)
+    torch.testing.assert_close(result["norms"], reference["norms"], rtol=1e-4, atol=0)
+    assert all(result["freed"]) and "Gradient release" not in result["warned"]
+    assert_same(results[3][optimizer, "one pass, resumed"]["weights"], result["weights"])

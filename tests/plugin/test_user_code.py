@@ -1,6 +1,7 @@
 """Users' hooks and unusual backwards: release stays exact, and defers only for code that needs it to."""
 
 import random
+import re
 from functools import partial
 
 import lightning.pytorch as pl
@@ -68,6 +69,9 @@ def clear_by_hand(module, *_):
 HARMLESS = {
     "a counter": {"on_after_backward": count},
     "logging the rate": {"on_before_optimizer_step": lambda m, opt: m.log("lr", opt.param_groups[0]["lr"])},
+    "a look at a layer's mode": {
+        "on_after_backward": lambda module: module.log("mode", float(module.head.training))
+    },
     "a warm-up": {"optimizer_step": warm_up},
     "an average": {"setup": with_average, "optimizer_step": step_then_average},
     "an average at the batch's end": {
@@ -144,6 +148,16 @@ def with_clipping_step(params):
     return optimizer
 
 
+def clamp(layer):
+    for param in layer._parameters.values():
+        param.data.clamp_(-0.2, 0.2)
+
+
+def refuse_a_bad_loss(module, optimizer):
+    if not module.trainer.callback_metrics["loss"].isfinite():
+        raise ValueError("The loss is not finite")
+
+
 def keep_parameters(module, stage):
     module.kept = iter(list(module.parameters()))
 
@@ -163,6 +177,10 @@ SUSPECT = {
         "on_before_optimizer_step",
         later(lambda module, optimizer: optimizer.zero_grad()),
     ),
+    "a clamp through apply": ("on_after_backward", later(lambda module: module.apply(clamp))),
+    "new moments": ("on_before_optimizer_step", later(lambda module, optimizer: optimizer.state.clear())),
+    "a check that raises": ("on_before_optimizer_step", refuse_a_bad_loss),
+    "at the end": ("on_train_end", lambda module: module.head.bias.grad),
     "a new rate": ("on_before_optimizer_step", later(halve_rate)),
     "a weight before its step": (
         "on_after_backward",
@@ -246,6 +264,35 @@ def test_reaching_for_a_freed_gradient_is_said_at_once_and_defers(hook, declared
     assert not outcome.release.status.active and "uses a gradient" in outcome.release.status.reason
     with pytest.raises(RuntimeError, match=r"reached for a gradient.*strict=True"):
         fit(kind(ADAMW), {"harmless_hooks": [hook] * declared, "strict": True})
+
+
+def test_a_weight_that_is_first_used_before_a_later_step_is_reported_then():
+    kind = type(
+        "Custom", (Model,), {"on_after_backward": later(lambda m: m.change()), "setup": with_shortcuts}
+    )
+    outcome = fit(kind(ADAMW), {})
+    assert "Code uses parameter 'head.bias' after gradient release has taken the step" in outcome.warnings[0]
+    assert list(map(bool, outcome.left_at_batch_end)) == [step > 5 for step in range(14)]
+
+
+def test_the_declaration_can_be_pasted_from_the_message():
+    kind = type("Custom", (Model,), {"on_after_backward": lambda m: m.global_step < 0 and halve_gradients(m)})
+    advice = re.search(r"GradientRelease\((harmless_hooks=.*?)\)", fit(kind(), {}).warnings[0])[1]
+    assert fit(kind(), eval(f"dict({advice})")).release.status.active
+
+
+class Registry(dict):
+    """As those of transformers, which import a module for each item."""
+
+    def values(self):
+        raise SystemExit
+
+    __iter__ = items = values
+
+
+def test_reading_code_runs_none_of_it():
+    registry = Registry(one=1)
+    check(Case(methods={"on_train_batch_end": lambda *_: registry.get("one")}), ADAMW)
 
 
 class KeepsItsModule(torch.autograd.Function):

@@ -87,14 +87,14 @@ CAUSES = (
     UNMARKED,
     Cause(
         lambda s: _listed(s.judge.suspects(s.hooks)),
-        "code in {} may use gradients, or use weights or rates between backward and the step. Remove that code, "
-        "or if it does neither, name it in GradientRelease(harmless_hooks=[...]). GradNormMonitor logs the "
-        "norms without such code.",
+        "code in {0} may use gradients, or act between backward and the step, when release has already moved "
+        "the weights. If it does neither in this run, pass GradientRelease(harmless_hooks={hooks}). A later "
+        "use of a gradient is still reported. GradNormMonitor logs the norms without such code.",
     ),
     Cause(
         lambda s: not (s.inside_step or s.manual) and _listed(s.unvouched("optimizer_step")),
         "{} calls the closure itself, and may then change or skip the step. Do your work before or after "
-        "optimizer.step(closure=closure).",
+        "optimizer.step(closure=closure). To skip a step, return None from training_step.",
     ),
     Cause(
         lambda s: s.findings.gradient_use,
@@ -159,10 +159,11 @@ def also(flags: list[int], cause: Cause) -> list[int]:
 
 
 def explain(flags: list[int], situation: Situation) -> list[str]:
+    hooks = list(dict.fromkeys(map(str, situation.judge.suspects(situation.hooks)))) or "[...]"
     causes = [cause for flag, cause in zip(flags, CAUSES, strict=True) if flag]
     return [
         cause.message.format(
-            cause.applies(situation) or "that of another rank", inexact=situation.inexact_remedy
+            cause.applies(situation) or "that of another rank", inexact=situation.inexact_remedy, hooks=hooks
         )
         for cause in causes
     ]

@@ -24,7 +24,7 @@ class Findings:
     generators: set[torch.Generator] = field(default_factory=set)  # that backward draws from
     sharing_a_version: set[int] = field(default_factory=set)
     had_all_gradients: bool = False  # the run that is resumed did, so there is room for them
-    _extents: tuple[list[int], Extents] = ([], Extents([]))
+    _extents: dict[str, tuple[list[int], Extents]] = field(default_factory=dict)
     _watched: dict[int, Counter[str]] = field(default_factory=dict)  # by optimizer
     _watches: int = 0
 
@@ -38,12 +38,15 @@ class Findings:
         self._watches += 1
         self.had_all_gradients = False
 
-    def extents_of(self, params: list[Tensor]) -> Extents:
-        """They are worked out again only when a parameter has moved."""
-        plain = [param for param in params if type(param) is torch.nn.Parameter]
-        if (addresses := [*map(id, params), *map(Tensor.data_ptr, plain)]) != self._extents[0]:
-            self._extents = addresses, Extents(params)
-        return self._extents[1]
+    def extents_of(self, tensors: list[Tensor], purpose: str = "") -> Extents:
+        """They are worked out again only when a tensor has moved."""
+        plain = [
+            each for each in tensors if type(each) in (torch.nn.Parameter, Tensor) and not each.is_sparse
+        ]
+        addresses = [*map(id, tensors), *map(Tensor.data_ptr, plain)]
+        if purpose not in self._extents or self._extents[purpose][0] != addresses:
+            self._extents[purpose] = addresses, Extents(tensors)
+        return self._extents[purpose][1]
 
     def late_names(self, model: torch.nn.Module) -> list[str]:
         return [name for name, param in _named(model) if id(param) in self.read_late]

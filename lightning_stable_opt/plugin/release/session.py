@@ -109,7 +109,6 @@ class Session:
         self._interrupts.end(deliver=True)
 
     def end_training(self) -> None:
-        self._guard.close()
         if self._ddp is not None:
             self._ddp.broadcast_buffers()
 
@@ -290,6 +289,8 @@ class Session:
         if not last:
             del self._steps[situation.optimizer]
             step.stop_watching()
+        else:
+            step.watch_until_the_step()
 
     def _hold_interrupts(self) -> None:
         if self._owner in compat.callbacks_of(self._trainer):  # else no batch end would hand one on

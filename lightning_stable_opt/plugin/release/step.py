@@ -48,6 +48,7 @@ class Step:
         self._params = [param for param in situation.params if not is_lazy(param)]
         self._options = _options_of(situation.optimizer)
         self._watch: Watch | None = None
+        self._afterwards: Watch | None = None
         self._watching = ExitStack()
 
     def hold(self, replicated: bool) -> None:
@@ -67,9 +68,18 @@ class Step:
             engine.drain(self._params, self._new_collector(ddp.put_back))
         for param in self._params:
             guard.add(param)
+        self.watch_until_the_step()
+
+    def watch_until_the_step(self) -> None:
+        """Where the user has code that runs now, note any use of a weight or of its state."""
+        situation = self.situation
         early = [hook.name for hook in situation.hooks if hook.when is When.BEFORE_STEP]
         if situation.unvouched(*early, "optimizer_step", *["training_step"] * situation.manual):
-            self._watching.enter_context(watch.observer())
+            states = (situation.optimizer.state.get(param, {}) for param in situation.trainable)
+            kept = [value for state in states for value in state.values() if isinstance(value, Tensor)]
+            tensors = situation.trainable + kept
+            self._afterwards = Watch(situation.findings.extents_of(tensors, "with state"), tensors)
+            self._watching.enter_context(self._afterwards.observer())
 
     def _rehearse(self, undo: Callable[[], None], watch: Watch) -> None:
         """See whether a second backward gives the first one's gradients."""
@@ -200,8 +210,13 @@ class Step:
         self._guard.present_too = self._guard.before_step = False
         if _options_of(self.situation.optimizer) != self._options:
             return "the rate or another option changes"
-        used = self._watch.used if self._watch and self.holds else {}
-        return f"code uses {self.situation.stepper.names.describe(next(iter(used.values())))}" if used else ""
+        used = next(iter(self._afterwards.used.values()), None) if self._afterwards else None
+        if used is None:
+            return ""
+        is_weight = any(used is param for param in self._params)
+        return "code uses " + (
+            self.situation.stepper.names.describe(used) if is_weight else "the optimizer's state"
+        )
 
     def step_held(self) -> None:
         """Step one tensor at a time, so that each gradient makes room for the next tensor's state."""
