@@ -17,8 +17,11 @@ from lightning_stable_opt.torch_private import local_shard, versions_kept
 Sink = Callable[[list[Tensor], list[Tensor]], None]  # takes parameters and their gradients
 
 # On a GPU a step's launches cost more than a small tensor's arithmetic, so small gradients are batched into
-# one launch of this many bytes. On a CPU each is stepped at once, while it is in the cache.
+# one launch of this many bytes.
 BUNDLE_BYTES = {"cuda": 4 * 2**20}
+# On a CPU a large gradient is stepped at once, while it is in the cache. After one of `_LARGE` bytes has been
+# seen, biases and norms wait for the next, since each call costs as much as 100,000 elements do.
+_LARGE, _SMALL = 2**20, 2**16
 
 
 class Collector(Protocol):
@@ -40,19 +43,22 @@ class Bundler:
         self._sink = sink
         self._params: list[Tensor] = []
         self._grads: list[Tensor] = []
+        self._least = 0
         self.held_bytes = 0
 
     def add(self, param: Tensor) -> None:
         grad, param.grad = param.grad, None
         assert grad is not None
-        if param.is_cpu and "cpu" not in BUNDLE_BYTES:
-            self._sink([param], [grad])
-            return
+        size = gradient_bytes(param)
         self._params.append(param)
         self._grads.append(grad)
-        self.held_bytes += gradient_bytes(param)
+        self.held_bytes += size
+        if size >= _LARGE:
+            self._least = _SMALL
         # A shard's gradient is a view that pins its whole block's, and comes on a stream of FSDP's own.
-        if self.held_bytes >= BUNDLE_BYTES.get(param.device.type, 0) or shards.is_distributed(param):
+        if self.held_bytes >= BUNDLE_BYTES.get(param.device.type, self._least) or shards.is_distributed(
+            param
+        ):
             self.finish()
 
     def finish(self) -> None:
@@ -64,6 +70,8 @@ class Bundler:
 
 def gradient_bytes(param: Tensor) -> int:
     """The size of `param`'s gradient on this rank."""
+    if type(param) is torch.nn.Parameter:
+        return param.nbytes
     return 0 if is_lazy(param) else local_shard(param).nbytes
 
 

@@ -1,6 +1,7 @@
 """Gradient norms for when no step of ours will report them: another optimizer, or ahead of a clip."""
 
 from collections.abc import Iterable
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from lightning_stable_opt.optim.report import Report
 from lightning_stable_opt.torch_private import local_shard
 
 _planner = Planner(lambda *_: ((), False))
+_NO_STATE, _NO_NAMES = {"step": 0}, Names()
 
 
 def measure_gradients(params: Iterable[Tensor], backend: str = "auto") -> Report:
@@ -22,14 +24,22 @@ def measure_gradients(params: Iterable[Tensor], backend: str = "auto") -> Report
     return measure(list(grads), list(grads.values()), backend)
 
 
-@torch.no_grad()
 def measure(
     params: list[Tensor], grads: list[Tensor], backend: str = "auto", clipping: Clipping | None = None
 ) -> Report:
-    grads = list(map(_as_dense_reals, grads, params))
-    count, settings = len(params), Settings(NORMS, {"state_dtype": None, "kahan_sum": False}, backend)
-    work = Work(params, grads, grads, [{"step": 0}] * count, [settings] * count, [0] * count)
-    return Report.join(_planner.measure(work, clipping, Names()))
+    if not all(
+        type(grad) is Tensor and grad.layout is torch.strided and not grad.is_complex() for grad in grads
+    ):
+        with torch.no_grad():
+            grads = list(map(_as_dense_reals, grads, params))
+    count = len(params)
+    work = Work(params, grads, grads, [_NO_STATE] * count, [_settings(backend)] * count, [0] * count)
+    return Report.join(_planner.measure(work, clipping, _NO_NAMES))
+
+
+@cache
+def _settings(backend: str) -> Settings:
+    return Settings(NORMS, {"state_dtype": None, "kahan_sum": False}, backend)
 
 
 def _as_dense_reals(grad: Tensor, param: Tensor) -> Tensor:

@@ -3,6 +3,8 @@
 All numbers stay on the device, in vectors with an entry for each parameter.
 """
 
+import math
+from array import array
 from collections.abc import Container, Sequence
 from functools import lru_cache
 from operator import is_
@@ -43,6 +45,7 @@ class OnePass:
             [1 - 2 * torch.finfo(p.dtype).eps - 1e-6 if p.is_floating_point() else 1 for p in params]
         )
         self._limits: Tensor | None = None
+        self._limits_on_cpu: list[float] = []
         self._unscale: Tensor | None = None
         self._last, self._size = True, 1
         self._measured: list[Report] = []
@@ -76,8 +79,8 @@ class OnePass:
             self._limits = self._shares.limits(limit / size, self._mask(trainable), expected) * self._margins
             if unscale is not None:
                 self._limits = self._limits / unscale
+            self._limits_on_cpu = self._limits.tolist() if self._limits.is_cpu else []
 
-    @torch.no_grad()
     def measure(self, params: list[Tensor], grads: list[Tensor]) -> tuple[Report, Tensor | None]:
         """The gradients' norms, and what to multiply each by, both in the order of `params`."""
         report = norms.measure(params, grads, self._backend)
@@ -94,9 +97,21 @@ class OnePass:
             return report, None if self._unscale is None else self._unscale.to(self._zeros).expand(
                 len(params)
             )
-        limits = self._limits[self._at(params)].to(report.stats.device)
-        factors = report.stats[:, SQUARES].rsqrt().mul_(limits).clamp_max_(1)
+        if report.stats.is_cpu and self._limits.is_cpu:
+            factors = self._factors_on_cpu(params, report.stats)
+        else:
+            limits = self._limits[self._at(params)].to(report.stats.device)
+            factors = (limits / report.stats[:, SQUARES].sqrt()).clamp_max_(1)
         return report, factors if self._unscale is None else factors.mul_(self._unscale)
+
+    def _factors_on_cpu(self, params: list[Tensor], stats: Tensor) -> Tensor:
+        """Between two matrix products, each of torch's operators would cost tens of microseconds."""
+        limits, squares = self._limits_on_cpu, (row[SQUARES] for row in stats.tolist())
+        factors = [
+            min(limits[self._places[id(param)]] / math.sqrt(square), 1.0) if square else 1.0
+            for param, square in zip(params, squares, strict=True)
+        ]
+        return torch.frombuffer(array("d", factors), dtype=torch.float64)
 
     def micro_batch(self, param: Tensor) -> MicroBatch | None:
         if self.window is None:

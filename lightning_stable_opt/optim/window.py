@@ -33,6 +33,7 @@ class Window:
         # Of the samples: Σ|g| and Σg² of their sum, and the same added over the micro-batches.
         self._sampled = like.new_zeros(len(params), SUMS)
 
+    @torch.no_grad()
     def sample(self, place: int, grad: Tensor) -> None:
         grad = local_shard(shards.placed_like(grad, self._params[place]))
         positions = _positions(grad.numel(), grad.device)

@@ -45,18 +45,17 @@ class NumbaBackend(Backend):
         return kind.flat and kind.device.type == "cpu" and known and super().takes(kind)
 
     def measure(self, batch: Batch) -> Tensor:
-        return self._run(schedule.MEASURE, batch, _zeros(len(batch.lengths)))
+        return self._run(schedule.MEASURE, batch, self._blank(len(batch.lengths)))
 
     def apply(self, batch: Batch, stats: Tensor) -> None:
         self._run(schedule.APPLY, batch, stats)
 
     def step(self, batch: Batch) -> Tensor:
-        count = len(batch.lengths)
-        return self._run(
-            schedule.MEASURE | schedule.APPLY, batch, self._blank_row() if count == 1 else _zeros(count)
-        )
+        return self._run(schedule.MEASURE | schedule.APPLY, batch, self._blank(len(batch.lengths)))
 
-    def _blank_row(self) -> Tensor:
+    def _blank(self, rows: int) -> Tensor:
+        if rows > 1:
+            return _zeros(rows)
         # Made many at a time. One made in each hook would outlive the gradient that it lay beside, and keep
         # malloc from giving that gradient's memory to the next.
         supply = self._supply()
