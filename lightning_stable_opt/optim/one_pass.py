@@ -160,6 +160,8 @@ class OnePass:
                 [self._places[id(p)] for p in present], absolute, squares, self._unscale
             )
             if not self._last:
+                if self.window.micro_batches > 1:  # corrupt batches agree far more than the last step's did
+                    self._coherence = self._coherence.maximum(self.window.least_coherence(self._size))
                 return
             absolute, squares, coherence = self.window.estimates()
             # Independent parts give 1/√size. Less than that is chance, and would make the next step too large.

@@ -10,11 +10,11 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from lightning_stable_opt.kernels.spec import SUMS
 from lightning_stable_opt.optim import shards
 from lightning_stable_opt.torch_private import local_shard
 
 _SAMPLE = 1024  # elements
+_SAMPLING_ERROR = 0.2  # of the factor on Σg², which is not taken for correlation
 _SPREAD = 2654435761  # a prime, so that its multiples visit every row and column
 
 
@@ -30,8 +30,9 @@ class Window:
         self._latest, self._sum = (
             like.new_zeros(len(params), _SAMPLE, dtype=torch.float32) for _ in range(2)
         )
-        # Of the samples: Σ|g| and Σg² of their sum, and the same added over the micro-batches.
-        self._sampled = like.new_zeros(len(params), SUMS)
+        self._sampled = like.new_zeros(
+            len(params), 2
+        )  # the samples' Σ|g| and Σg², added over the micro-batches
 
     @torch.no_grad()
     def sample(self, place: int, grad: Tensor) -> None:
@@ -49,17 +50,29 @@ class Window:
         self._norms += squares.sqrt()
         latest = self._latest if unscale is None else self._latest * unscale
         self._sum += latest
-        self._sampled[:, 2:] += _sums(latest)
+        self._sampled += _sums(latest)
         self._latest.zero_()
 
     def estimates(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Σ|g| and Σg² of each accumulated gradient, and its norm as a share of the sum of its parts' norms."""
-        self._sampled[:, :2] = _sums(self._sum)
-        shards.add_up(self._params, self._sampled.unbind())
-        # A sample of zeros, as in a large embedding, stands for parts that do not meet.
-        factors = (self._sampled[:, :2] / self._sampled[:, 2:]).nan_to_num(1, 1)
+        """Σ|g| and Σg² of each accumulated gradient, and its coherence.
+
+        That is its norm as a share of the sum of its parts' norms.
+        """
+        factors = self._factors()
         squares = self._squares * factors[:, 1]
         return self._absolute * factors[:, 0], squares, squares.sqrt() / self._norms
+
+    def least_coherence(self, size: int) -> Tensor:
+        """What the coherence will be at least, if all `size` parts are correlated as the first few are."""
+        correlation = (self._factors()[:, 1] - 1 - _SAMPLING_ERROR) / (self.micro_batches - 1)
+        return ((1 + (size - 1) * correlation.clamp(0, 1)) / size).sqrt()
+
+    def _factors(self) -> Tensor:
+        """By how much summing has changed the samples' Σ|g| and Σg²."""
+        sums = torch.cat([_sums(self._sum), self._sampled], 1).to(self._norms)
+        shards.add_up(self._params, sums.unbind())
+        # A sample of zeros, as in a large embedding, stands for parts that do not meet.
+        return (sums[:, :2] / sums[:, 2:]).nan_to_num(1, 1)
 
 
 def _sums(samples: Tensor) -> Tensor:

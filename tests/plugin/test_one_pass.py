@@ -301,3 +301,15 @@ def test_it_is_not_combined_with_the_other_ways(other):
     assert load_config(ROOT / "configs/one_pass.yaml").gradient_release.arguments == INEXACT
     with pytest.raises(ConfigError, match=f"choose either exact: false or {other}"):
         load_config(ROOT / "configs/one_pass.yaml", [f"gradient_release.{other}=true"])
+
+
+def test_lars_soon_notices_micro_batches_that_agree_more_than_the_last_steps_did():
+    (param,) = parameters([(40, 25)])
+    optimizer, one_pass = OPTIMIZERS["lars"]([param], momentum=1e-9, weight_decay=1e-6), OnePass([param])
+    draw, lengths = torch.Generator().manual_seed(0), []
+    for agree in False, False, True:
+        before, parts = param.detach().clone(), torch.randn(32, 40, 25, generator=draw)
+        for number, part in enumerate(parts):
+            backward(optimizer, one_pass, [parts[0] if agree else part], last=number == 31, size=32)
+        lengths.append((param - before).norm() / before.norm() / (0.5 * 0.02))
+    assert 0.9 < lengths[1] < 1.1 and 1 < lengths[2] < 1.4  # as multiples of the ordinary step; not √32
