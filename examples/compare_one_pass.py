@@ -1,6 +1,6 @@
 """The final validation loss with `GradientRelease(exact=False)` beside that of the ordinary run.
 
-Both runs of a pair have the same seed, and so the same weights and batches. A batch has one size, however many
+Both runs of a pair have one seed, and so the same weights and batches. A batch has one size, however many
 micro-batches it is cut into. The limits come from the norms of a run without clipping.
 """
 

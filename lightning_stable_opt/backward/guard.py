@@ -44,9 +44,9 @@ class Guard:
             _users[kind].add(self)
         _guards[id(param)] = self
 
-    def discard(self, params: Iterable[Tensor]) -> None:
-        for param in params:
-            _guards.pop(id(param), None)
+    def discard(self, params: Iterable[Tensor]) -> bool:
+        """Returns whether any was still guarded, so that nobody has cleared its gradient."""
+        return [_guards.pop(id(param), None) for param in params].count(self) > 0
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -69,14 +69,16 @@ class Guard:
             users.discard(self)
 
     def note(self, param: Tensor, caller: FrameType, clears: bool) -> None:
-        if self._paused or not (self.present_too or _raw_gradient(param) is None):
+        matters = self.present_too or _raw_gradient(param) is None
+        if self._paused or (self.before_step and not matters):
             return
         name = caller.f_code.co_name
         if name == "_apply" or caller.f_globals.get("__name__", "").startswith(_INDIFFERENT):
             return
         clears = clears or (name == "zero_grad" and caller.f_locals.get("set_to_none", True))
-        del _guards[id(param)]
-        if self.before_step or not clears:
+        if clears or matters:
+            del _guards[id(param)]
+        if matters and (self.before_step or not clears):
             self._report(param, _place(caller))
 
 

@@ -64,7 +64,7 @@ def register_gradient_release(model: torch.nn.Module, optimizer: Optimizer) -> "
     collectors.prepare(model, optimizer, stepper)
     if aliasing.Extents(parameters_in(optimizer)).overlap():
         warn(
-            "Two parameters share memory, so under gradient release stepping one changes the other's gradient. "
+            "Two parameters share memory, so under release stepping one changes the other's gradient. "
             "Tie them as one parameter (b.weight = a.weight), not through .data."
         )
     return ReleaseHandle(optimizer, stepper, aliasing.sharing_a_version(model))

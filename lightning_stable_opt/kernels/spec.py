@@ -161,8 +161,8 @@ class Algorithm(ABC):
     def adjust_sums(self, stats: Tensor, earlier: Tensor, coherence: Tensor) -> None:
         """Make a micro-batch's sums stand for the whole step's, in place.
 
-        `earlier` holds each item's own sums of the step so far. `coherence` is its last accumulated gradient's
-        norm, as a share of the sum of that gradient's parts' norms.
+        `earlier` holds each item's own sums of the step so far. `coherence` is its last accumulated
+        gradient's norm, as a share of the sum of that gradient's parts' norms.
         """
         raise NotImplementedError
 

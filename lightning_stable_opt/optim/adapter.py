@@ -37,7 +37,7 @@ class _Adapter(Stepper):
     reports_updates = False
 
     def __init__(self, optimizer: Optimizer, in_trainer: bool) -> None:
-        """Only a Trainer has use for the norms, and is sure to call `optimizer.step()` after each backward."""
+        """Only a Trainer has use for the norms, and is sure to call `optimizer.step()` after backward."""
         super().__init__()
         self._optimizer = optimizer  # a cycle, which `restore` ends
         self._places = Places(self.names)
@@ -75,7 +75,7 @@ class _Adapter(Stepper):
             if not (finite.is_cpu and finite[at] and (factors is None or factors[at] == 1)):
                 if finite.is_cpu and not finite[at] and part is None:
                     continue
-                # A GPU cannot be asked without waiting, so there a gradient that is not finite counts as zero.
+                # A GPU cannot be asked without waiting, so there a non-finite gradient counts as zero.
                 grad = (grad * (finite[at] if factors is None else factors[at] * finite[at])).nan_to_num_(
                     0, 0, 0
                 )
@@ -102,7 +102,8 @@ class _Adapter(Stepper):
             return next(filter(None, map(obstacle_for_momentum, groups)), None)
         if kind is torch.optim.AdamW:
             same = ", ".join(f"{key}={groups[0][key]}" for key in ("betas", "eps", "weight_decay"))
-            return f"torch's AdamW has no rule for it: use StableAdamW(..., {same}, update_clipping=False), which equals it"
+            equal = f"StableAdamW(..., {same}, update_clipping=False)"
+            return f"torch's AdamW has no rule for it: use {equal}, which equals it"
         return f"{kind.__name__} has no rule for it: use StableAdamW, LARS, or SGD with momentum"
 
     def backend_name(self) -> str:

@@ -38,7 +38,7 @@ class OnePass:
         self._places = {id(param): place for place, param in enumerate(params)}
         self._zeros = torch.zeros(len(params), dtype=stats_dtype(self._device), device=self._device)
         self._shares = Shares(self._zeros.new_tensor([param.numel() for param in params]))
-        # The last window's gradient norm as a share of the sum of its parts' norms. 1 gives the smallest step.
+        # See `Window.estimates`. 1 gives the smallest step.
         self._coherence = self._zeros + 1
         # Rounding a clipped gradient to its dtype must not lift it over its limit.
         self._margins = self._zeros.new_tensor(
@@ -66,7 +66,7 @@ class OnePass:
     def begin(
         self, limit: float | None, reached: Container[int], unscale: Tensor | None, last: bool, size: int
     ) -> None:
-        """`size` is the number of micro-batches in this step, and `reached` holds the ids that backward will."""
+        """`size` counts this step's micro-batches. `reached` holds the ids of those that get a gradient."""
         if self.window is None:
             self.overflowed = torch.zeros_like(self.overflowed)
             self.window = None if last else Window(self.params, self._zeros)
@@ -128,7 +128,7 @@ class OnePass:
         algorithm.adjust_sums(stats, earlier.to(stats.device), self._coherence[at].to(stats.device))
 
     def left_out(self) -> list[Tensor]:
-        """At a step's last micro-batch: the parameters that only earlier ones reached, and that must still move."""
+        """At a step's last micro-batch: the parameters that only earlier ones reached. They still move."""
         if self.window is None or not self._last:
             return []
         arrived = {id(param) for report in self._measured for param in report.params}
@@ -164,7 +164,7 @@ class OnePass:
                     self._coherence = self._coherence.maximum(self.window.least_coherence(self._size))
                 return
             absolute, squares, coherence = self.window.estimates()
-            # Independent parts give 1/√size. Less than that is chance, and would make the next step too large.
+            # Independent parts give 1/√size. Less is chance, and would make the next step too large.
             self._coherence = torch.where(
                 coherence.isfinite(), coherence.clamp(self._size**-0.5, 1), self._coherence
             )

@@ -22,7 +22,7 @@ class Shares:
         self._sizes = sizes
 
     def limits(self, limit: float, trainable: Tensor, reached: Tensor) -> Tensor:
-        """The largest norm for each. The parameters that this backward has not `reached` leave their share."""
+        """The largest norm for each. Parameters that are not `reached` lend their shares to the rest."""
         fixed = (_normalised(self._sizes * trainable) + _normalised(trainable)) / 2
         return limit * (_FIXED * fixed + (1 - _FIXED) * _normalised(self.learned * reached)).sqrt()
 

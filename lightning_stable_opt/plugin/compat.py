@@ -36,7 +36,7 @@ def set_callbacks(trainer: Trainer, callbacks: list[lightning.pytorch.Callback])
 
 
 def plain_attributes(callback: lightning.pytorch.Callback) -> dict[str, object]:
-    """Without the module's logging methods, which Lightning attaches and which would bring the model along."""
+    """Without the module's logging methods, which Lightning attaches, and which hold the model."""
     return {name: value for name, value in vars(callback).items() if name not in ("log", "log_dict")}
 
 

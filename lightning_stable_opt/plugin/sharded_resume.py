@@ -35,7 +35,7 @@ def mend_resume(trainer: Trainer) -> None:
 
 
 def before_loading(trainer: Trainer, act: Callable[[str | Path], None]) -> None:
-    """Call `act` with the checkpoint's path, if this strategy loads one into optimizers that exist already."""
+    """Call `act` with the checkpoint's path, if this strategy loads one into existing optimizers."""
 
     def load(
         original: Callable[..., object], checkpoint_path: str | Path, *args: object, **kwargs: object

@@ -88,7 +88,7 @@ class Unwrapped:
         return step(*args, **kwargs)
 
     def average_others(self, optimized: list[torch.Tensor]) -> None:
-        """The wrapper also averaged gradients that this backward does not release, and those of no optimizer."""
+        """Average the gradients that this backward does not release, also those of no optimizer."""
         held = set(map(id, optimized))
         module = self._trainer.lightning_module
         others = [param for param in module.parameters() if param.requires_grad and id(param) not in held]

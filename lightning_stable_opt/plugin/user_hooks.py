@@ -28,18 +28,15 @@ _SHARED = {
     "on_train_batch_start": When.AFTER_STEP,
     "on_before_zero_grad": When.BEFORE_CLEARING,
 }
-_MODULE = (
-    _SHARED
-    | {
-        "backward": When.BEFORE_STEP,
-        "clip_gradients": When.BEFORE_STEP,
-        "configure_gradient_clipping": When.BEFORE_STEP,
-        "optimizer_step": When.AFTER_STEP,  # as long as it leaves the closure to `step`, which is checked each time
-        "lr_scheduler_step": When.AFTER_STEP,
-        "training_step": When.BEFORE_CLEARING,
-        "optimizer_zero_grad": When.BEFORE_CLEARING,
-    }
-)
+_MODULE = _SHARED | {
+    "backward": When.BEFORE_STEP,
+    "clip_gradients": When.BEFORE_STEP,
+    "configure_gradient_clipping": When.BEFORE_STEP,
+    "optimizer_step": When.AFTER_STEP,  # if it leaves the closure to `step`, which is checked
+    "lr_scheduler_step": When.AFTER_STEP,
+    "training_step": When.BEFORE_CLEARING,
+    "optimizer_zero_grad": When.BEFORE_CLEARING,
+}
 _OTHERS = {
     "step": When.BEFORE_STEP,
     "zero_grad": When.BEFORE_CLEARING,

@@ -147,3 +147,15 @@ def test_optimizer_accumulation_defers_where_it_has_no_meaning(optimizer, option
     )
     assert_same(deferred.weights, ordinary.weights)
     assert len(deferred.warnings) == 1 and message in deferred.warnings[0]
+
+
+def test_a_loop_that_never_clears_its_gradients_is_reported():
+    def training_step(module, batch, batch_idx):
+        with GradientRelease.releasing(optimizer := module.optimizers()):
+            module.manual_backward(module.loss(batch))
+        optimizer.step()
+
+    model = type("Uncleared", (Model,), {"training_step": training_step})(schedule=None)
+    model.automatic_optimization = False
+    outcome = fit(model, {})
+    assert "were not cleared" in outcome.warnings[0] and "no zero_grad" in outcome.release.status.reason

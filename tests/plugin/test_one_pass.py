@@ -188,7 +188,7 @@ def test_unscaling_equals_the_ordinary_run_until_something_overflows(optimizer):
 
 
 class Adapted(pl.LightningModule):
-    """A frozen layer with LoRA, an expert that one batch in eight uses, and a layer that is unfrozen later."""
+    """A frozen layer with LoRA, an expert that one batch in eight uses, and a layer unfrozen later."""
 
     def __init__(self):
         super().__init__()

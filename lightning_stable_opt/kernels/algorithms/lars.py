@@ -67,7 +67,7 @@ class _Lars(Algorithm):
         return obstacle_for_momentum(options)
 
     def micro_batch_scalars(self, options: Options, step: int, fresh: bool, part: MicroBatch) -> Scalars:
-        """The buffer decays once in a step, and takes in a direction for each gradient. For SGD that is exact.
+        """The buffer decays once in a step, and takes in each gradient's direction. For SGD that is exact.
 
         LARS needs the norm of the whole gradient, and takes size·coherence·‖g‖ for it. So each micro-batch is
         scaled by its own norm, and a bad one can make no more than its part of a step.

@@ -70,7 +70,7 @@ class _StableAdamW(Algorithm):
     def micro_batch_scalars(self, options: Options, step: int, fresh: bool, part: MicroBatch) -> Scalars:
         """Both moments decay once in a step, and take in each of its k gradients. That is exact for m.
 
-        The square of their sum also has cross terms, for which v takes in `cross`·m² = (1 − 1/k)·m² at the end.
+        The square of their sum also has cross terms, for which v takes in (1 − 1/k)·m² at the end.
         The RMS adds up the same terms, each divided by the v of its moment.
         """
         scalars = self.scalars(options, step, fresh)

@@ -87,9 +87,7 @@ class ConfiguredFit:
             before_loading(trainer, functools.partial(self._rebuild_as_saved, trainer))
         chosen = as_saved(config.optimizer, saved_class)
         if chosen is not config.optimizer:
-            inform(
-                f"Resuming with {saved_class} in the mode that equals {config.optimizer.target.__name__}, as saved."
-            )
+            inform(f"Resuming with {saved_class} in place of {config.optimizer.target.__name__}, as saved.")
 
         run = describe_run(attached_trainer(module), config.scheduler)
         optimizer = build_optimizer(chosen, build_groups(chosen, module), run)

@@ -142,8 +142,8 @@ class GradientRelease(Callback):
                 warn(HALF_DONE_WARNING)
             if record.get("inside_window"):
                 warn(
-                    "This checkpoint was saved between two micro-batches of a step. Under gradient release the "
-                    "optimizer's state holds those already, so the first step will differ from the saved run's. "
+                    "This checkpoint was saved between two micro-batches of a step. Under gradient release "
+                    "the optimizer's state holds some already, so the first step will not be the same. "
                     "Resume from a checkpoint saved after a step to repeat the run exactly."
                 )
             self._session.resume(record)

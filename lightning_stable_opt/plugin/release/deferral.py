@@ -35,7 +35,7 @@ def _obstacle_to_two_passes(s: Situation) -> str:
         "torch.compile": s.graph and s.graph.compiled,
         "sharded parameters": s.sharded,
         "a backward method of the module's own": s.unvouched("backward"),
-        "code that does not give the same gradients twice, as selective checkpointing": s.findings.unrepeatable,
+        "code that does not give the same gradients twice": s.findings.unrepeatable,
     }
     return " and ".join(name for name, applies in obstacles.items() if applies)
 
@@ -98,8 +98,8 @@ CAUSES = (
     ),
     Cause(
         lambda s: s.findings.gradient_use,
-        "code in {} uses a gradient that release would have freed. Remove that code; GradNormMonitor logs the "
-        "norms without it.",
+        "code in {} uses a gradient that release would have freed. Remove that code; GradNormMonitor logs "
+        "the norms without it.",
     ),
     Cause(
         lambda s: s.findings.early_use,

@@ -1,7 +1,7 @@
 """Gradient release for the length of one fit: it stands around Lightning's backward and decides each time."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from operator import sub
 
@@ -10,19 +10,16 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_stable_opt import torch_private
-from lightning_stable_opt._messages import warn
 from lightning_stable_opt.backward import aliasing, collectors, ddp, engine, graph, handle
-from lightning_stable_opt.backward.guard import Guard
 from lightning_stable_opt.optim import adapter
 from lightning_stable_opt.optim.parameters import unwrapped
-from lightning_stable_opt.optim.update import Stepper, is_releasing
-from lightning_stable_opt.plugin import compat, scaling, strategies
+from lightning_stable_opt.optim.update import Stepper
+from lightning_stable_opt.plugin import compat, strategies
 from lightning_stable_opt.plugin.patches import Patches
 from lightning_stable_opt.plugin.release import deferral, savings
 from lightning_stable_opt.plugin.release.findings import Findings
 from lightning_stable_opt.plugin.release.inexact import OnePasses
-from lightning_stable_opt.plugin.release.interrupts import InterruptHold
+from lightning_stable_opt.plugin.release.pending import PendingSteps
 from lightning_stable_opt.plugin.release.situation import Options, Situation
 from lightning_stable_opt.plugin.release.status import Reporter
 from lightning_stable_opt.plugin.release.step import NewCollector, Step
@@ -44,31 +41,22 @@ class Session:
     def __init__(self, trainer: Trainer, options: Options, owner: object) -> None:
         self.reporter = Reporter()
         self.findings = Findings()
-        self._interrupts = InterruptHold()
+        self._trainer, self._options = trainer, options
+        self._patches = Patches()
+        self._pending = PendingSteps(
+            trainer, owner, options.strict, self.reporter, self.findings, self._patches
+        )
         self._one_passes = OnePasses(trainer.lightning_module)
-        self._trainer, self._options, self._owner = trainer, options, owner
         self._judge = Judge(trainer, options.harmless_hooks)
-        self._guard = Guard(self._note_gradient_use)
         self._ddp: strategies.Unwrapped | None = None
-        self._flags_elsewhere = [0] * len(
-            deferral.CAUSES
-        )  # the causes that only other ranks had at the start
+        self._flags_elsewhere = [0] * len(deferral.CAUSES)  # that only other ranks had at the start
         self._steppers: dict[Optimizer, Stepper] = {}
         self._prepared: set[int] = set()
         self._marked: set[Optimizer] = set()  # those whose coming step had a marked backward
-        self._steps: dict[Optimizer, Step] = {}  # from each one's backward until its arithmetic
-        self._inside_step = self._begins_window = self._cleared_early = False
-        self._hooks = ExitStack()
-        self._patches = Patches()
-        precision = trainer.precision_plugin
-        self._patches.wrap(precision, "backward", self._backward)
-        self._patches.wrap(precision, "clip_gradients", self._clip)
-        self._patches.wrap(precision, "optimizer_step", self._optimizer_step)
-        self._patches.wrap(precision, "teardown", self._teardown)
+        self._begins_window = False
+        self._patches.wrap(trainer.precision_plugin, "backward", self._backward)
+        self._patches.wrap(trainer.precision_plugin, "teardown", self._teardown)
         self._patches.wrap(trainer.strategy, "training_step", self._forward)
-        if (scaler := scaling.scaler_of(trainer)) is not None:
-            self._patches.wrap(scaler, "unscale_", self._unscale)
-            self._patches.wrap(scaler, "step", self._scaled_step)
 
     def start(self) -> None:
         """Once the optimizers exist: find what is known already, and take over from DDP's wrapper."""
@@ -101,12 +89,12 @@ class Session:
             self._marked.remove(optimizer)
         elif not self._trainer.lightning_module.automatic_optimization:
             situation = self._situation(optimizer)
-            self._defer(situation, deferral.also(deferral.flags(situation), deferral.UNMARKED))
+            self.reporter.defer(situation, deferral.also(deferral.flags(situation), deferral.UNMARKED))
             self.reporter.saw_gradients_on(situation.params)
 
     def end_batch(self) -> None:
         self._begins_window = False
-        self._interrupts.end(deliver=True)
+        self._pending.interrupts.end(deliver=True)
 
     def end_training(self) -> None:
         if self._ddp is not None:
@@ -132,11 +120,7 @@ class Session:
 
     def close(self) -> None:
         self._patches.remove()
-        self._hooks.close()
-        self._guard.close()
-        self._interrupts.end(deliver=False)
-        while self._steps:
-            self._steps.popitem()[1].stop_watching()
+        self._pending.close()
         for optimizer, stepper in self._steppers.items():
             stepper.latest.abort()
             adapter.restore(optimizer)
@@ -151,11 +135,16 @@ class Session:
         if optimizer not in self._steppers:
             self._steppers[optimizer] = adapter.adapt(optimizer, in_trainer=True)
             if not self._steppers[optimizer].obstacle:
-                self._hooks.enter_context(optimizer.register_step_pre_hook(self._step_begins))
-                self._hooks.enter_context(optimizer.register_step_post_hook(self._step_ends))
+                self._pending.follow(optimizer)
         stepper = self._steppers[optimizer]
         situation = Situation(
-            self._trainer, optimizer, stepper, self._options, self._judge, self.findings, self._inside_step
+            self._trainer,
+            optimizer,
+            stepper,
+            self._options,
+            self._judge,
+            self.findings,
+            self._pending.inside_step,
         )
         if not self._prepared.issuperset(map(id, situation.trainable)):
             collectors.prepare(model, optimizer, stepper)
@@ -163,26 +152,26 @@ class Session:
             self._prepared.update(map(id, situation.trainable))
         return situation
 
-    def _forward(self, original: Callable[..., object], *args: object, **kwargs: object) -> object:
-        """Lightning clears the last step's gradients only after this forward, when memory is at its peak."""
-        trainer = self._trainer
+    def _clear_last_gradients(self, situation: Situation) -> None:
+        """Lightning clears them only after the forward, when memory is at its peak."""
+        is_read = any(hook.when is When.BEFORE_CLEARING for hook in self._judge.suspects(situation.hooks))
         if (
-            self._begins_window
-            and trainer.lightning_module.automatic_optimization
-            and not self.reporter.status.active
+            is_read
+            or self.findings.reads_last_gradients
+            or not strategies.is_supported(self._trainer.strategy)
         ):
-            situation = self._situation(trainer.optimizers[0])
-            readers = [
-                hook for hook in self._judge.suspects(situation.hooks) if hook.when is When.BEFORE_CLEARING
-            ]
-            if strategies.is_supported(trainer.strategy) and not (
-                readers or self.findings.reads_last_gradients
-            ):
-                self._cleared_early = True
-                for param in situation.params:
-                    if param.grad is not None:
-                        param.grad = None
-                        self._guard.add(param)
+            return
+        self._pending.cleared_early = True
+        for param in situation.params:
+            if param.grad is not None:
+                param.grad = None
+                self._pending.guard.add(param)
+
+    def _forward(self, original: Callable[..., object], *args: object, **kwargs: object) -> object:
+        trainer = self._trainer
+        automatic = trainer.lightning_module.automatic_optimization
+        if self._begins_window and automatic and not self.reporter.status.active:
+            self._clear_last_gradients(self._situation(trainer.optimizers[0]))
         loss = original(*args, **kwargs)
         if loss is None and self._one_passes.inside_window and not compat.is_accumulating(trainer):
             self._backward(lambda _: None, torch.zeros(()))  # the earlier micro-batches must still be stepped
@@ -190,17 +179,18 @@ class Session:
 
     def _backward(self, original: Callable[..., None], loss: Tensor, *args: object, **kwargs: object) -> None:
         run = partial(original, loss, *args, **kwargs)
-        self._cleared_early = False
+        self._pending.cleared_early = False
         if (optimizer := self._optimizer_to_release()) is None:
-            for step in self._steps.values():
+            for step in self._pending.steps.values():
                 step.note_another_backward(loss)
             run()
             if self._ddp is not None:
                 self._ddp.average_others([])
             return
         situation = self._situation(optimizer)
-        self._guard.discard(situation.params)
-        self._abandon(optimizer)
+        if self._pending.guard.discard(situation.params) and situation.manual:
+            self._pending.note_uncleared()
+        self._pending.abandon(optimizer)
         last = not compat.is_accumulating(self._trainer)
         if not (last or situation.frees_micro_batches):
             run()
@@ -211,21 +201,23 @@ class Session:
             self._judge.find_backward_hooks(again=self.reporter.status.active)
         flags, new_collector, reached = self._agree(situation)
         if any(flags):
-            self._defer(situation, flags)
+            self.reporter.defer(situation, flags)
             self._one_passes.drop_windows()
             run()
             self.reporter.saw_gradients_on(situation.params)
             if self._ddp is not None and last:
                 engine.drain(situation.params, new_collector(ddp.put_back))
         else:
-            self._release(Step(situation, self._guard, loss, run, new_collector), last, watched, reached)
+            self._release(
+                Step(situation, self._pending.guard, loss, run, new_collector), last, watched, reached
+            )
         if self._ddp is not None and last:
             self._ddp.average_others(situation.params)
 
     def _agree(self, situation: Situation) -> tuple[list[int], NewCollector, set[int]]:
         """Ranks that disagreed would run different collectives, so they decide together.
 
-        Also returns the ids of the parameters that will get a gradient. A graph does not show those of shards.
+        Also returns the ids of the parameters that will get a gradient. A graph hides those of shards.
         """
         assert situation.graph is not None
         flags = deferral.flags(situation)
@@ -259,7 +251,7 @@ class Session:
         marked = [each for each in optimizers if each in _marks]
         if len(marked) > 1:
             raise RuntimeError("A backward can release for one optimizer only: do not nest releasing().")
-        if marked and marked[0] in self._steps:
+        if marked and marked[0] in self._pending.steps:
             raise RuntimeError(
                 "A marked backward has already stepped this optimizer, and optimizer.step() has not been "
                 "called since. Mark only the last backward before each step."
@@ -267,13 +259,9 @@ class Session:
         self._marked.update(marked)
         return marked[0] if marked else None
 
-    def _defer(self, situation: Situation, flags: list[int]) -> None:
-        self.reporter.deferred(situation, deferral.explain(flags, situation))
-        self.reporter.speak(situation)
-
     def _release(self, step: Step, last: bool, watched: bool, reached: set[int]) -> None:
         situation, replicated = step.situation, self._ddp is not None
-        self._steps[situation.optimizer] = step
+        self._pending.steps[situation.optimizer] = step
         # Shards are stepped with collectives, so no rank can wait and see by itself.
         if watched and situation.sharded and situation.graph is not None:
             watched = False
@@ -283,142 +271,11 @@ class Session:
         if may_hold and not (situation.frees_micro_batches or situation.approximations):
             step.hold(replicated)
             return
-        self._hold_interrupts()
+        self._pending.hold_interrupts()
         one_pass = self._one_passes.begin(situation, reached, last) if situation.approximations else None
         self.reporter.saw(step.release(last, watched, may_hold, replicated, one_pass))
         if not last:
-            del self._steps[situation.optimizer]
+            del self._pending.steps[situation.optimizer]
             step.stop_watching()
         else:
             step.watch_until_the_step()
-
-    def _hold_interrupts(self) -> None:
-        if self._owner in compat.callbacks_of(self._trainer):  # else no batch end would hand one on
-            self._interrupts.begin()
-
-    def _optimizer_step(
-        self, original: Callable[..., object], optimizer: Optimizer, *args: object, **kwargs: object
-    ) -> object:
-        self._inside_step = True
-        try:
-            result = original(optimizer, *args, **kwargs)
-        finally:
-            self._inside_step = False
-        self._finish(optimizer, steps=False)  # if the scaler has skipped the step
-        return result
-
-    def _step_begins(self, optimizer: Optimizer, args: tuple, kwargs: dict) -> tuple[tuple, dict] | None:
-        self._inside_step = True
-        closure = args[1] if len(args) > 1 else kwargs.get("closure")
-        if closure is None:
-            self._finish(optimizer, steps=True)
-            return None
-
-        def closure_then_finish() -> object:
-            self._guard.pause(False)
-            loss = closure()
-            self._finish(optimizer, steps=True)
-            return loss
-
-        if len(args) > 1:
-            return (args[0], closure_then_finish, *args[2:]), kwargs
-        return args, kwargs | {"closure": closure_then_finish}
-
-    def _step_ends(self, *_: object) -> None:
-        self._inside_step = False
-        self._guard.pause(False)
-
-    def _finish(self, optimizer: Optimizer, steps: bool) -> None:
-        """The last moment before the optimizer's own arithmetic, if it `steps`."""
-        self._guard.pause(steps)
-        if (step := self._steps.pop(optimizer, None)) is None:
-            return
-        situation = step.situation
-        if problem := step.stop_watching():
-            self.findings.early_use = problem
-            if not step.holds:
-                self._too_late(
-                    f"{problem[0].upper()}{problem[1:]} after gradient release has taken the step."
-                )
-        if step.holds:
-            situation.graph = None  # the gradients on the parameters are this step's own
-            if any(flags := deferral.flags(situation)):
-                self._guard.discard(situation.params)
-                self.reporter.saw_gradients_on(situation.params)
-                self._defer(situation, flags)
-                return
-            if steps:
-                self._hold_interrupts()
-                step.step_held()
-            else:
-                for param in situation.params:
-                    param.grad = None
-        if not steps:
-            situation.stepper.latest.finish()
-        self.reporter.speak(situation)
-
-    def _abandon(self, optimizer: Optimizer) -> None:
-        """End a step whose `optimizer.step()` never came."""
-        if (step := self._steps.pop(optimizer, None)) is not None:
-            step.stop_watching()
-        if is_releasing(optimizer):
-            self._steppers[optimizer].latest.finish()
-
-    def _note_gradient_use(self, param: Tensor, place: str) -> None:
-        step = next((step for step in self._steps.values() if step.holds), None)
-        if step is not None and step.in_backward:
-            self.findings.read_late.add(id(param))
-        elif self._cleared_early:
-            if not self.findings.reads_last_gradients:
-                self.findings.reads_last_gradients = True
-                self._too_late(f"Code in {place} reached for the last step's gradient, which had been freed.")
-        elif not self.findings.gradient_use:
-            self.findings.gradient_use = place
-            self.findings.reads_last_gradients = True
-            if step is None:
-                self._too_late(f"Code in {place} reached for a gradient that gradient release had freed.")
-
-    def _too_late(self, what: str) -> None:
-        if self._options.strict:
-            raise RuntimeError(f"{what} With strict=True that is an error.")
-        warn(
-            f"{what} This one step differs from an ordinary one; from now on gradients are kept.",
-            on_any_rank=True,
-        )
-
-    def _scaled_step(
-        self, original: Callable[..., object], optimizer: Optimizer, *args: object, **kwargs: object
-    ) -> object:
-        step, scaler = self._steps.get(optimizer), scaling.scaler_of(self._trainer)
-        if step is not None and scaler is not None and step.overflowed is not None:
-            scaler.unscale_(optimizer)  # which Lightning leaves out for a fused optimizer
-        self._guard.pause(True)
-        return original(optimizer, *args, **kwargs)
-
-    def _unscale(self, original: Callable[[Optimizer], None], optimizer: Optimizer) -> None:
-        with self._guard.paused(), ExitStack() as stack:
-            if (step := self._steps.get(optimizer)) is not None and step.overflowed is not None:
-                device = self._trainer.strategy.root_device
-                stack.enter_context(scaling.stand_in_gradient(optimizer, step.overflowed, device))
-                step.overflowed = None
-            original(optimizer)
-
-    def _clip(
-        self,
-        original: Callable[..., None],
-        optimizer: Optimizer,
-        clip_val: float = 0.0,
-        gradient_clip_algorithm: str = "norm",
-    ) -> None:
-        step = self._steps.get(unwrapped(optimizer))
-        asked = ("value" if gradient_clip_algorithm == "value" else "norm", clip_val)
-        if step is not None and clip_val > 0 and asked != step.situation.clip:
-            if not step.holds:
-                raise RuntimeError(
-                    "clip_gradients was called after gradient release had taken this step, unclipped. Clip with "
-                    "Trainer(gradient_clip_val=...), or do not mark this backward or hook as safe to release."
-                )
-            self.findings.gradient_use = "a call of clip_gradients"
-        if step is None or step.holds:
-            with self._guard.paused(), torch_private.unobserved() if step else nullcontext():
-                original(optimizer, clip_val, gradient_clip_algorithm)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from lightning_stable_opt._messages import inform, warn
 from lightning_stable_opt.backward.collectors import gradient_bytes
-from lightning_stable_opt.plugin.release import savings
+from lightning_stable_opt.plugin.release import deferral, savings
 from lightning_stable_opt.plugin.release.situation import Situation
 from lightning_stable_opt.plugin.strategies import Unwrapped
 
@@ -32,6 +32,10 @@ class Reporter:
         self._said: set[str] = set()
         self._estimated_for: tuple = ()
         self._estimate = savings.Estimate(0, 0, ())
+
+    def defer(self, situation: Situation, flags: list[int]) -> None:
+        self.deferred(situation, deferral.explain(flags, situation))
+        self.speak(situation)
 
     def deferred(self, situation: Situation, causes: list[str]) -> None:
         total, _, obstacles = self._estimated(situation, replicated=False)

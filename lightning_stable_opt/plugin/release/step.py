@@ -188,8 +188,8 @@ class Step:
             missed := [param for key, param in watch.used.items() if key not in self.situation.held]
         ):
             warn(
-                f"Backward read {names.describe(missed[0])} after gradient release had stepped it, so this one "
-                "step differs slightly from an ordinary one. From now on that weight waits until backward ends.",
+                f"Backward read {names.describe(missed[0])} after gradient release had stepped it, so this "
+                "one step differs from an ordinary one. From now on that weight waits until backward ends.",
                 on_any_rank=True,
             )
         findings.read_late.update(watch.used)
