@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 from lightning_stable_opt import GradientRelease, OptimizerConfigMixin, load_config
 from lightning_stable_opt.cli import main
 from tests.plugin.harness import QUIET
-from tests.support import ROOT
+from tests.support import ROOT, peek
 
 FILE = str(ROOT / "configs" / "stableadamw.yaml")
 UNITS = {"B": 1, "kB": 1e3, "MB": 1e6, "GB": 1e9, "TB": 1e12}
@@ -32,7 +32,7 @@ class Net(OptimizerConfigMixin, L.LightningModule):
         return self.layers(torch.ones(2, 256, dtype=self.layers[0].weight.dtype)).float().square().mean()
 
     def on_train_batch_end(self, *_):
-        self.held = sum(param.grad.nbytes for param in self.parameters() if param.grad is not None)
+        self.held = sum(param.nbytes for param in self.parameters() if peek(param) is not None)
 
 
 @pytest.mark.parametrize(
@@ -51,7 +51,7 @@ def test_the_table_is_what_a_fit_holds(file, precision, overrides, capsys):
     assert main(["check", path, *overrides, *sizes]) == 0
     printed = table_in(out := capsys.readouterr().out)
     assert "Activations come on top" in out
-    for column, release in enumerate((False,) if "optimizer.name=adamax" in overrides else (False, True)):
+    for column, release in enumerate((False, True)):
         net = Net(load_config(path, [*overrides, f"gradient_release={release}"]))
         trainer = L.Trainer(**QUIET | {"max_steps": 2, "devices": 1, "precision": precision})
         trainer.fit(net, DataLoader(range(2)))

@@ -68,7 +68,7 @@ def describe(config: Config, setup: Setup) -> str:
         notes.append(f"The largest {unit} is assumed to have {largest:,} elements (--largest).")
     if replicated:
         notes.append("Without release, DDP's buckets are a second copy of the gradients.")
-    notes.append("Trainer settings that defer release keep all gradients.")
+    notes.append("Release under clipping by norm, accumulation or 16-mixed needs exact: false.")
     return "\n".join(
         [
             f"memory on {where}, for {setup.parameters:,} parameters in {setup.precision}:",

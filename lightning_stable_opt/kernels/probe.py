@@ -44,7 +44,7 @@ def check(backend: Backend) -> None:
     spoilt.tensors["grad"][..., 1] = math.nan
     compare(backend, Batch.of(kind, [*(sample(kind, other, 130) for other in others), empty, ragged]))
     compare(backend, Batch.of(kind, [ragged, spoilt], CLIPPING), offset=1)
-    factors = torch.tensor([0.3, 0.9], dtype=torch.float64, device=_CPU)
+    factors = torch.tensor([0.3, -1.0], dtype=torch.float64, device=_CPU)
     compare(
         backend, Batch.of(kind, [sample(kind, first, size) for size in (130, 7)])._replace(factors=factors)
     )

@@ -224,7 +224,8 @@ class Batch(NamedTuple):
     seeds: list[int]
     scalars: list[Scalars]
     clipping: Clipping | None
-    factors: Tensor | None = None  # on the device; each item's takes the place of `clipping.factor`
+    # On the device. Each item's takes the place of `clipping.factor`; a negative one makes u zero.
+    factors: Tensor | None = None
 
     @classmethod
     def of(cls, kind: Kind, items: Sequence[Item], clipping: Clipping | None = None) -> "Batch":

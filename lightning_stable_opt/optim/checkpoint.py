@@ -72,6 +72,12 @@ class Reader:
             group = {key: current[key] for key in optimizer.defaults if key in current}
             group |= {key: value for key, value in options.items() if key not in (_VERSION, _HALF_DONE)}
             self.settle(group)
+            if current["state_dtype"] not in (None, group["state_dtype"]):
+                warn(
+                    f"state_dtype={current['state_dtype']} gives way to the checkpoint's, "
+                    f"{group['state_dtype']}. To convert the state, set it in each of optimizer.param_groups "
+                    "after loading, as in on_train_start."
+                )
             groups.append(group)
             for param, key in zip(current["params"], stored["params"], strict=True):
                 own = saved["state"].get(key, {})

@@ -12,7 +12,15 @@ from operator import is_
 import torch
 from torch import Tensor
 
-from lightning_stable_opt.kernels.spec import ABS, OWN_SUM, SQUARES, Algorithm, MicroBatch, stats_dtype
+from lightning_stable_opt.kernels.spec import (
+    ABS,
+    OWN_SUM,
+    SKIPPED,
+    SQUARES,
+    Algorithm,
+    MicroBatch,
+    stats_dtype,
+)
 from lightning_stable_opt.optim import norms
 from lightning_stable_opt.optim.report import Report
 from lightning_stable_opt.optim.shares import Shares
@@ -93,25 +101,33 @@ class OnePass:
         if self.window is not None:
             for param, grad in zip(params, grads, strict=True):
                 self.window.sample(self._places[id(param)], grad)
-        if self._limits is None:
-            return report, None if self._unscale is None else self._unscale.to(self._zeros).expand(
-                len(params)
-            )
-        if report.stats.is_cpu and self._limits.is_cpu:
+        if self._limits is None and self._unscale is None and self.window is None:
+            return report, None
+        if report.stats.is_cpu and self._device.type == "cpu":
             factors = self._factors_on_cpu(params, report.stats)
         else:
-            limits = self._limits[self._at(params)].to(report.stats.device)
-            factors = (limits / report.stats[:, SQUARES].sqrt()).clamp_max_(1)
+            squares = report.stats[:, SQUARES]
+            factors = torch.ones_like(squares)
+            if self._limits is not None:
+                factors = (self._limits[self._at(params)].to(squares.device) / squares.sqrt()).clamp_max_(1)
+            factors = torch.where(squares.isfinite(), factors, self._if_not_finite)
         return report, factors if self._unscale is None else factors.mul_(self._unscale)
+
+    @property
+    def _if_not_finite(self) -> float:
+        """A bad micro-batch counts as zero, so that the others still count. A bad whole step is skipped."""
+        return math.nan if self.window is None else -1.0
 
     def _factors_on_cpu(self, params: list[Tensor], stats: Tensor) -> Tensor:
         """Between two matrix products, each of torch's operators would cost tens of microseconds."""
-        limits, squares = self._limits_on_cpu, (row[SQUARES] for row in stats.tolist())
-        factors = [
-            min(limits[self._places[id(param)]] / math.sqrt(square), 1.0) if square else 1.0
-            for param, square in zip(params, squares, strict=True)
-        ]
-        return torch.frombuffer(array("d", factors), dtype=torch.float64)
+        factors = array("d")
+        for param, row in zip(params, stats.tolist(), strict=True):
+            limit = math.inf if self._limits is None else self._limits_on_cpu[self._places[id(param)]]
+            norm = math.sqrt(row[SQUARES])
+            factors.append(
+                (1.0 if norm <= limit else limit / norm) if math.isfinite(norm) else self._if_not_finite
+            )
+        return torch.frombuffer(factors, dtype=torch.float64)
 
     def micro_batch(self, param: Tensor) -> MicroBatch | None:
         if self.window is None:
@@ -160,10 +176,10 @@ class OnePass:
                 [self._places[id(p)] for p in present], absolute, squares, self._unscale
             )
             if not self._last:
-                if self.window.micro_batches > 1:  # corrupt batches agree far more than the last step's did
-                    self._coherence = self._coherence.maximum(self.window.least_coherence(self._size))
                 return
             absolute, squares, coherence = self.window.estimates()
+            if report.params:
+                report.stats[:, SKIPPED] += self.window.non_finite[self._at(report.params)].to(report.stats)
             # Independent parts give 1/√size. Less is chance, and would make the next step too large.
             self._coherence = torch.where(
                 coherence.isfinite(), coherence.clamp(self._size**-0.5, 1), self._coherence

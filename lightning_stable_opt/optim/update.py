@@ -73,7 +73,8 @@ class Update:
         if self.one_pass is not None:
             for param in self.one_pass.left_out():
                 self.step([param], [torch.zeros_like(param)])
-            self.one_pass.end(self.report())
+            self.one_pass.end(report := self.report())
+            self._uncounted = [report]
 
     def record(self, reports: list[Report], stepped: list[Tensor]) -> None:
         self._reports += reports

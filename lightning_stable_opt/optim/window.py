@@ -14,7 +14,6 @@ from lightning_stable_opt.optim import shards
 from lightning_stable_opt.torch_private import local_shard
 
 _SAMPLE = 1024  # elements
-_SAMPLING_ERROR = 0.2  # of the factor on Σg², which is not taken for correlation
 _SPREAD = 2654435761  # a prime, so that its multiples visit every row and column
 
 
@@ -22,9 +21,9 @@ class Window:
     """Vectors have an entry for each of `params`."""
 
     def __init__(self, params: list[Tensor], like: Tensor) -> None:
-        self.micro_batches = 0  # that have ended
-        self.counts: Counter[int] = Counter()  # of each parameter's gradients in those, by its place
+        self.counts: Counter[int] = Counter()  # of each parameter's gradients so far, by its place
         self.own_sums = torch.zeros_like(like)
+        self.non_finite = torch.zeros_like(like)  # how many of its gradients were
         self._params = params
         self._absolute, self._squares, self._norms = (torch.zeros_like(like) for _ in range(3))
         self._latest, self._sum = (
@@ -43,8 +42,8 @@ class Window:
     def end_micro_batch(
         self, places: list[int], absolute: Tensor, squares: Tensor, unscale: Tensor | None
     ) -> None:
-        self.micro_batches += 1
         self.counts.update(places)
+        self.non_finite += ~squares.isfinite()
         self._absolute += absolute
         self._squares += squares
         self._norms += squares.sqrt()
@@ -58,21 +57,12 @@ class Window:
 
         That is its norm as a share of the sum of its parts' norms.
         """
-        factors = self._factors()
-        squares = self._squares * factors[:, 1]
-        return self._absolute * factors[:, 0], squares, squares.sqrt() / self._norms
-
-    def least_coherence(self, size: int) -> Tensor:
-        """What the coherence will be at least, if all `size` parts are correlated as the first few are."""
-        correlation = (self._factors()[:, 1] - 1 - _SAMPLING_ERROR) / (self.micro_batches - 1)
-        return ((1 + (size - 1) * correlation.clamp(0, 1)) / size).sqrt()
-
-    def _factors(self) -> Tensor:
-        """By how much summing has changed the samples' Σ|g| and Σg²."""
         sums = torch.cat([_sums(self._sum), self._sampled], 1).to(self._norms)
         shards.add_up(self._params, sums.unbind())
         # A sample of zeros, as in a large embedding, stands for parts that do not meet.
-        return (sums[:, :2] / sums[:, 2:]).nan_to_num(1, 1)
+        factors = (sums[:, :2] / sums[:, 2:]).nan_to_num(1, 1)
+        squares = self._squares * factors[:, 1]
+        return self._absolute * factors[:, 0], squares, squares.sqrt() / self._norms
 
 
 def _sums(samples: Tensor) -> Tensor:

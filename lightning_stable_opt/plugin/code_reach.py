@@ -237,7 +237,7 @@ def _members(value: object) -> Iterable[object]:
     if isinstance(value, dict):
         return list(islice(dict.values(value), _MOST_ITEMS))
     kind = next((kind for kind in (list, tuple, set) if isinstance(value, kind)), None)
-    return list(islice(kind.__iter__(value), _MOST_ITEMS)) if kind else ()  # type: ignore[attr-defined]
+    return list(islice(kind.__iter__(value), _MOST_ITEMS)) if kind else ()  # type: ignore[arg-type]
 
 
 def _has_weights(value: object) -> bool:

@@ -19,6 +19,7 @@ import torch
 
 from lightning_stable_opt.kernels import probe
 from lightning_stable_opt.kernels.algorithms.norms import NORMS
+from lightning_stable_opt.kernels.algorithms.stableadamw import CLOSING
 from lightning_stable_opt.kernels.spec import COLUMNS, Batch, Kind
 from tests.kernels.kinds import ADAM, BF16, CPU, F16, F32, I8, LARS, kind_of
 
@@ -61,8 +62,8 @@ def test_every_variant_compiles_once_with_wide_accesses_and_no_atomics(target, t
 def check_facts(facts):
     kernels = [variant["kernel"] for variant in facts.values()]
     assert {kernel: kernels.count(kernel) for kernel in kernels} == {
-        "stableadamw_measure": 9,
-        "stableadamw_apply": 13,
+        "stableadamw_measure": 11,
+        "stableadamw_apply": 15,
         "lars_measure": 5,
         "lars_apply": 17,
         "norms_measure": 3,
@@ -103,7 +104,7 @@ def bytes_moved(kernel, kind):
     sizes = {slot.key: slot.encoding.dtype.itemsize for slot in kind.tensors}
     measured = {"lars_measure": "weight", "stableadamw_measure": "exp_avg_sq"}
     if kernel.endswith("measure"):
-        return sizes["grad"] + sizes.get(measured.get(kernel), 0), 0
+        return sizes["grad"] + sizes.get(measured.get(kernel), 0) * (2 if kind.algorithm is CLOSING else 1), 0
     return sum(sizes.values()), sum(sizes.values()) - sizes["grad"]
 
 
@@ -148,6 +149,9 @@ def compile_all(target):
             ]
     coded = [(ADAM, F32, 0), (ADAM, BF16, 0), (ADAM, BF16, 1), (LARS, F32, 0), (LARS, F16, 1)]
     kinds += [kind_of(rule, weight, I8, compensated, CPU) for rule, weight, compensated in coded]
+    kinds += [
+        kind_of(ADAM, BF16, state, True, CPU)._replace(algorithm=CLOSING) for state in (BF16, torch.int8)
+    ]
     for kind in kinds:
         exercise(triton_backend.TritonBackend(kind), kind)
 

@@ -156,3 +156,11 @@ def test_nan_moments_load_where_the_run_let_them_in():
     optimizer = OURS(parameters())
     optimizer.load_state_dict(saved)
     assert optimizer.state_dict()["state"][0]["exp_avg"].isnan().all()
+
+
+def test_a_state_dtype_that_the_checkpoint_overrides_is_pointed_out_and_the_advice_works():
+    optimizer = OURS(parameters(), state_dtype=torch.int8)
+    with pytest.warns(UserWarning, match="gives way to the checkpoint's.*param_groups"):
+        optimizer.load_state_dict(saved_by(OURS))
+    optimizer.param_groups[0]["state_dtype"] = torch.int8
+    assert optimizer.state[train(optimizer, [1])[-1]]["exp_avg"].dtype is torch.int8

@@ -31,6 +31,7 @@ def fit(state_dtype, *callbacks, resume=None, release=True, **options):
 
 
 @pytest.mark.parametrize(("before", "after"), [("int8", "int8"), ("float32", "int8"), ("int8", "float32")])
+@pytest.mark.filterwarnings("error:state_dtype")
 def test_a_fit_resumes_in_either_precision(before, after, tmp_path):
     whole, _ = fit(before, SaveAfterEpoch(tmp_path / "first.ckpt"))
     resumed, dtype = fit(after, resume=tmp_path / "first.ckpt")

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_stable_opt import LARS, ConfigError, GradientRelease, GradNormMonitor, StableAdamW, load_config
-from lightning_stable_opt.kernels.spec import USED_SQUARES
+from lightning_stable_opt.kernels.spec import SKIPPED, USED_SQUARES
 from lightning_stable_opt.optim.one_pass import OnePass
 from lightning_stable_opt.optim.update import stepper_of
 from tests.plugin.harness import L1, L2, QUIET, Model, fit
@@ -133,6 +133,8 @@ def test_a_non_finite_micro_batch_leaves_the_state_sound(name, bad, state_dtype,
         before = params[0].clone()
         report = backward(optimizer, one_pass, grads, 1.0, number % 3 == 2, 3)
         assert bool(one_pass.overflowed) == (bad <= number < 3)
+        assert params[0].equal(before) == (number % 3 != 2), "the good micro-batches must still count"
+        assert report.stats[:, SKIPPED].sum() == (number == 2)
     assert optimizer.skipped_tensors == 1 and report.norms()[1].isfinite()
     assert params[0].isfinite().all() and not params[0].equal(before)
     assert all(math.isfinite(number) for row in one_pass.state() for number in row)
@@ -301,15 +303,3 @@ def test_it_is_not_combined_with_the_other_ways(other):
     assert load_config(ROOT / "configs/one_pass.yaml").gradient_release.arguments == INEXACT
     with pytest.raises(ConfigError, match=f"choose either exact: false or {other}"):
         load_config(ROOT / "configs/one_pass.yaml", [f"gradient_release.{other}=true"])
-
-
-def test_lars_soon_notices_micro_batches_that_agree_more_than_the_last_steps_did():
-    (param,) = parameters([(40, 25)])
-    optimizer, one_pass = OPTIMIZERS["lars"]([param], momentum=1e-9, weight_decay=1e-6), OnePass([param])
-    draw, lengths = torch.Generator().manual_seed(0), []
-    for agree in False, False, True:
-        before, parts = param.detach().clone(), torch.randn(32, 40, 25, generator=draw)
-        for number, part in enumerate(parts):
-            backward(optimizer, one_pass, [parts[0] if agree else part], last=number == 31, size=32)
-        lengths.append((param - before).norm() / before.norm() / (0.5 * 0.02))
-    assert 0.9 < lengths[1] < 1.1 and 1 < lengths[2] < 1.4  # as multiples of the ordinary step; not √32

@@ -95,7 +95,8 @@ class Emitter:
 
         def body(spans: dict[str, Span], numbers: dict[str, Lanes]) -> tuple[Lanes, ...]:
             g, limit = spans["grad"].load() * numbers["unscale"], numbers["limit"]
-            spans["used"].store_nearest((g * numbers["factor"]).at_least(-limit).at_most(limit))
+            used = (g * numbers["factor"]).at_least(-limit).at_most(limit)
+            spans["used"].store_nearest(used.like(0).where(numbers["factor"] < 0, used))
             return abs(g), g * g
 
         self._clips = builder.icmp_signed("!=", self._clipping, I64(0))

@@ -20,6 +20,8 @@ class Values:
         if clipping is not None:
             self.unclipped = self.grad * clipping.unscale
             used = (self.unclipped * clipping.factor).clamp(-clipping.limit, clipping.limit)
+            if isinstance(clipping.factor, Tensor):
+                used = torch.where(clipping.factor < 0, 0, used)
             self.grad = used.to(item.tensors["grad"].dtype).to(self.dtype)
 
     def __getitem__(self, key: str) -> Tensor:

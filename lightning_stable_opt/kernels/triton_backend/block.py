@@ -147,7 +147,7 @@ def clip(grad: tl.tensor, record: tl.tensor, KIND: tl.constexpr) -> tuple:
     used = grad
     if clipping:
         grad = grad * unscale
-        used = grad * factor
+        used = tl.where(factor < 0, 0.0, grad * factor)
         # Not minimum and maximum, which would hide a NaN on a GPU.
         used = tl.where(used > limit, limit, tl.where(used < -limit, -limit, used))
         used = to_nearest(used, getattr(KIND, "dtype"))

@@ -105,6 +105,7 @@ class ConfiguredFit:
         self._built = Built.of(config, optimizer, module)
         if self._resume is not None:
             self._resume.fit_state_to(self._built)
+            self._resume.expect_saved_precision(optimizer)
         self._remembered = record.make(config, self._built.optimizer, self._built.groups)
         return result
 

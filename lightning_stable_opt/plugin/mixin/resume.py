@@ -75,6 +75,11 @@ class Resume:
     def saved_class(self) -> str | None:
         return self._record.get("optimizer")
 
+    def expect_saved_precision(self, optimizer: Optimizer) -> None:
+        """`finish` will put the file's back, so the optimizer need not warn that the checkpoint's wins."""
+        for group in optimizer.param_groups if self._restarts else ():
+            group.update({"state_dtype": None} if "state_dtype" in group else {})
+
     def fit_state_to(self, built: Built) -> None:
         """Check that the saved state can go into this optimizer, and drop what the file overrides."""
         self._check_class(built)

@@ -127,8 +127,8 @@ CAUSES = (
     ),
     Cause(
         _obstacle_to_two_passes,
-        "clipping by norm and the gradient scaler of 16-mixed precision must see every gradient before any "
-        "step, and two_pass=True cannot repeat a backward with {}. {inexact}",
+        "{needs} must see every gradient before any step, and two_pass=True cannot repeat a backward "
+        "with {}. {inexact}",
     ),
     Cause(
         lambda s: s.scaled and _lacks_two_passes(s),
@@ -159,11 +159,15 @@ def also(flags: list[int], cause: Cause) -> list[int]:
 
 
 def explain(flags: list[int], situation: Situation) -> list[str]:
+    needs = "clipping by norm" if situation.clips_by_norm else "the gradient scaler of 16-mixed precision"
     hooks = list(dict.fromkeys(map(str, situation.judge.suspects(situation.hooks)))) or "[...]"
     causes = [cause for flag, cause in zip(flags, CAUSES, strict=True) if flag]
     return [
         cause.message.format(
-            cause.applies(situation) or "that of another rank", inexact=situation.inexact_remedy, hooks=hooks
+            cause.applies(situation) or "that of another rank",
+            inexact=situation.inexact_remedy,
+            hooks=hooks,
+            needs=needs,
         )
         for cause in causes
     ]
