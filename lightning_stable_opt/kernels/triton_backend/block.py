@@ -62,7 +62,9 @@ def update_block(
 ) -> None:
     """Call an algorithm's `update` on a whole block if it is wide, else on each of its pieces."""
     addresses = tl.full((), 0, tl.int64)
-    for column in tl.static_range(getattr(KIND, "first_column"), getattr(KIND, "end_column")):
+    FIRST: tl.constexpr = getattr(KIND, "first_column")
+    END: tl.constexpr = getattr(KIND, "end_column")
+    for column in tl.static_range(FIRST, END):
         addresses |= tl.load(row + column)
     if is_wide(addresses, row, start, count, KIND):
         update(row, record, start + tl.arange(0, BLOCK), None, scale, KIND)
@@ -83,7 +85,8 @@ def load(
 ) -> tl.tensor:
     """Return the elements of one of `Kind.tensors` at `index`, and 0 outside `mask`."""
     SLOT: tl.constexpr = getattr(KIND, key)
-    return getattr(SLOT, "load")(row, SLOT, getattr(SLOT, "beside"), index, mask)
+    BESIDE: tl.constexpr = getattr(SLOT, "beside")
+    return getattr(SLOT, "load")(row, SLOT, BESIDE, index, mask)
 
 
 @triton.jit
