@@ -82,17 +82,17 @@ def main():
     parser.add_argument("--variants", type=int, default=len(VARIANTS), help="take only the first so many")
     parser.add_argument("--without", default="^$", metavar="PATTERN", help="leave these variants out")
     args = parser.parse_args()
-    times = take_turns(
-        [name for name in list(VARIANTS)[: max(args.variants, 2)] if not re.search(args.without, name)], args
-    )
+    chosen = [name for name in list(VARIANTS)[1 : args.variants] if not re.search(args.without, name)]
+    times = take_turns([BASELINE, *chosen], args)
 
     print(describe_machine(args.device))
     print("| Variant | Step, ms | × the first | Monitor's share |\n|---|---|---|---|")
     for name, (steps, outside) in times.items():
         ratio = median(ours / theirs for ours, theirs in zip(steps, times[BASELINE][0], strict=True))
-        # The monitor works after backward. Timing that part alone leaves out the noise of the rest.
-        extra = mean(outside) - mean(times[SILENT][1])
-        share = f"{extra / median(steps):.2%}" if name.startswith("release and") else ""
+        share = ""
+        if name.startswith("release and") and SILENT in times:
+            # The monitor works after backward. Timing that part alone leaves out the noise of the rest.
+            share = f"{(mean(outside) - mean(times[SILENT][1])) / median(steps):.2%}"
         print(f"| {name} | {median(steps) * 1e3:.0f} | {ratio:.2f} | {share} |")
 
 
