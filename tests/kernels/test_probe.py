@@ -54,7 +54,8 @@ class Faulty(TorchBackend):
         self.distort = distort
 
     def step(self, batch):
-        return super().step(Batch.of(self.kind, list(map(self.distort, batch.items)), batch.clipping))
+        distorted = Batch.of(self.kind, list(map(self.distort, batch.items)), batch.clipping)
+        return super().step(distorted._replace(factors=batch.factors))
 
 
 def with_scalars(**changes):
