@@ -35,8 +35,12 @@ class Names:
     def add(self, named: Iterable[tuple[str, Tensor]]) -> None:
         self._names.update((id(param), plain_name(name)) for name, param in named)
 
+    def of(self, param: Tensor) -> str:
+        """Empty for a parameter without a name."""
+        return self._names.get(id(param), "")
+
     def describe(self, param: Tensor) -> str:
-        name = self._names.get(id(param))
+        name = self.of(param)
         return f"parameter {name!r}" if name else f"the parameter of shape {tuple(param.shape)}"
 
 

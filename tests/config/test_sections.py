@@ -66,7 +66,7 @@ def test_every_torch_optimizer_takes_its_own_defaults(name, target):
         ("optimizer.learning_rate=1", "unknown key. Did you mean 'lr'"),
         ("optimizer.wd=0", "unknown key. Did you mean 'weight_decay'"),
         ("optimizer={nmae: lars}", "optimizer.nmae: unknown key. Did you mean 'name'"),
-        ("optimizer={name: stableadamw}", "optimizer.lr: this key is required"),
+        ("optimizer={_target_: optimi.AdamW}", "optimizer.lr: this key is required"),
         ("optimizer=lars", "expected indented"),
         ("optimizer.lr=fast", "optimizer.lr: expected a number, not 'fast'"),
         ("optimizer.lr=true", "optimizer.lr: expected a number"),
@@ -199,7 +199,7 @@ def test_timm_is_refused_with_a_block_that_loads(load):
 @pytest.mark.parametrize("path", sorted((ROOT / "configs").iterdir()), ids=lambda path: path.name)
 def test_shipped_files(path):
     config = load_config(path)
-    assert config.optimizer.target.__name__.lower() == path.stem
+    assert config.optimizer.target.__name__ == ("LARS" if path.stem == "lars" else "StableAdamW")
     assert config.gradient_release and not config.optimizer.groups
 
 

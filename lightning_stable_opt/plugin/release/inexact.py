@@ -3,19 +3,17 @@
 from collections.abc import Container
 from operator import is_
 
-import torch
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from lightning_stable_opt.optim.one_pass import OnePass
-from lightning_stable_opt.optim.parameters import plain_name
 from lightning_stable_opt.plugin import compat, scaling
 from lightning_stable_opt.plugin.release.situation import Situation
 
 
 class OnePasses:
-    def __init__(self, model: torch.nn.Module) -> None:
-        self._model = model
+    def __init__(self) -> None:
+        self._names: dict[Optimizer, list[str]] = {}
         self._by_optimizer: dict[Optimizer, OnePass] = {}
         self._saved: dict[str, list[float]] = {}  # by parameter name, since groups may change on resume
 
@@ -34,14 +32,16 @@ class OnePasses:
         params = [param for param in situation.params if not is_lazy(param)]
         found = self._by_optimizer.get(situation.optimizer)
         if found is None or len(found.params) != len(params) or not all(map(is_, found.params, params)):
-            saved, names = self.state(), self._names()
+            self._saved = self.state()
+            # Not from the model: during a step, FSDP2 has put other tensors in the parameters' places.
+            names = self._names[situation.optimizer] = list(map(situation.stepper.names.of, params))
             found = self._by_optimizer[situation.optimizer] = OnePass(
                 params,
                 getattr(situation.optimizer, "backend", "auto")
                 if situation.stepper.reports_updates
                 else "auto",
             )
-            found.load([saved.get(names.get(id(param), "")) for param in params])
+            found.load([self._saved.get(name) for name in names])
         return found
 
     @property
@@ -54,16 +54,12 @@ class OnePasses:
             each.window = None
 
     def state(self) -> dict[str, list[float]]:
-        names = self._names() if self._by_optimizer else {}
-        rows = (
-            pair
-            for each in self._by_optimizer.values()
-            for pair in zip(each.params, each.state(), strict=True)
-        )
-        return self._saved | {names[id(param)]: row for param, row in rows if id(param) in names}
+        return self._saved | {
+            name: row
+            for optimizer, each in self._by_optimizer.items()
+            for name, row in zip(self._names[optimizer], each.state(), strict=True)
+            if name
+        }
 
     def load(self, saved: dict[str, list[float]]) -> None:
         self._saved = saved
-
-    def _names(self) -> dict[int, str]:
-        return {id(param): plain_name(name) for name, param in self._model.named_parameters()}

@@ -46,7 +46,7 @@ class Session:
         self._pending = PendingSteps(
             trainer, owner, options.strict, self.reporter, self.findings, self._patches
         )
-        self._one_passes = OnePasses(trainer.lightning_module)
+        self._one_passes = OnePasses()
         self._judge = Judge(trainer, options.harmless_hooks)
         self._ddp: strategies.Unwrapped | None = None
         self._flags_elsewhere = [0] * len(deferral.CAUSES)  # that only other ranks had at the start
