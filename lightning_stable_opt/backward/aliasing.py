@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from lightning_stable_opt import torch_private
+from lightning_stable_opt.kernels.layout import span_of
 
 
 class Extents:
@@ -37,11 +38,7 @@ def _extent(tensor: Tensor) -> tuple[int, int] | None:
         return None
     if not (torch_private.has_own_memory(tensor) and tensor.numel()):
         return None
-    size = tensor.nbytes
-    if not tensor.is_contiguous():
-        last = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
-        size = (last + 1) * tensor.element_size()
-    return tensor.data_ptr(), tensor.data_ptr() + size
+    return tensor.data_ptr(), tensor.data_ptr() + span_of(tensor) * tensor.element_size()
 
 
 def sharing_a_version(model: torch.nn.Module) -> set[int]:

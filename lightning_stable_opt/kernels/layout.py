@@ -21,11 +21,17 @@ def is_flat(tensors: Sequence[Tensor], slots: Sequence[Slot]) -> bool:
     )
 
 
+def span_of(tensor: Tensor) -> int:
+    """The elements' worth of memory from a tensor's first element to its last, gaps included."""
+    elements = tensor.numel()
+    if not elements or tensor.is_contiguous():
+        return elements
+    return 1 + sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
 def fits_its_storage(tensor: Tensor) -> bool:
     """False once offloading has freed or shrunk the storage. torch's own operators do not check this."""
-    elements = tensor.numel()
-    if elements and not tensor.is_contiguous():
-        elements = 1 + sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    elements = span_of(tensor)
     needed = (tensor.storage_offset() + elements) * tensor.element_size()
     return not elements or needed <= tensor.untyped_storage().nbytes()
 

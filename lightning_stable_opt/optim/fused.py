@@ -1,6 +1,7 @@
 """The stepper of our own optimizers: from their groups and state to the `Work` of a step."""
 
 import weakref
+from collections.abc import Iterator
 from itertools import compress, count, repeat
 from operator import attrgetter, is_not
 
@@ -112,39 +113,31 @@ class FusedStepper(Stepper):
             ) from None
         return Settings(self._algorithm, options | (changes or {}), self._optimizer.backend, part)
 
-    @torch.no_grad()
-    def create_state(self) -> None:
+    def _trainable(self) -> Iterator[tuple[Tensor, Settings]]:
         for number, group in enumerate(self._optimizer.param_groups):
             settings = self._read(number)
-            for param in group["params"]:
-                if param.requires_grad:
-                    _prepare(param, self._optimizer.state[param], settings, self.names)
+            yield from ((param, settings) for param in group["params"] if param.requires_grad)
+
+    @torch.no_grad()
+    def create_state(self) -> None:
+        for param, settings in self._trainable():
+            _prepare(param, self._optimizer.state[param], settings, self.names)
 
     def backend_name(self) -> str:
+        algorithm = self._algorithm
         kinds = {
-            Kind(
-                self._algorithm,
-                param.device,
-                param.dtype,
-                state.slots_of(self._algorithm, options, param),
-            )
-            for number, group in enumerate(self._optimizer.param_groups)
-            for options in [self._read(number).options]
-            for param in group["params"]
-            if param.requires_grad
+            Kind(algorithm, param.device, param.dtype, state.slots_of(algorithm, settings.options, param))
+            for param, settings in self._trainable()
         }
         return " and ".join(sorted({selection.choose(self._optimizer.backend, kind).name for kind in kinds}))
 
     def state_to_come(self) -> float:
         coming = gradients = 0
-        for number, group in enumerate(self._optimizer.param_groups):
-            for param in (param for param in group["params"] if param.requires_grad):
-                gradients += param.nbytes
-                if not self._optimizer.state.get(param):
-                    slots = state.slots_of(self._algorithm, self._read(number).options, param)
-                    coming += param.numel() * sum(
-                        s.encoding.dtype.itemsize for s in slots if s.per == "element"
-                    )
+        for param, settings in self._trainable():
+            gradients += param.nbytes
+            if not self._optimizer.state.get(param):
+                slots = state.slots_of(self._algorithm, settings.options, param)
+                coming += param.numel() * sum(s.encoding.dtype.itemsize for s in slots if s.per == "element")
         return coming / max(gradients, 1)
 
     def obstacle_to_accumulating(self) -> str | None:
