@@ -103,6 +103,7 @@ SUITES = {
         "clipping: fused AdamW, cleared early": Variant(fused, ClearEarly, CLIP, 448),
         "clipping: fused AdamW and the callback": Variant(fused, GradientRelease, CLIP, 448),
         "4 micro-batches: fused AdamW": Variant(fused, None, FOUR, 64),
+        "4 micro-batches: fused AdamW and the callback": Variant(fused, GradientRelease, FOUR, 64),
         "4 micro-batches: StableAdamW, exact=False": Variant(ours, inexact, FOUR, 64),
         "4 micro-batches: the same in 8 bits": Variant(eight_bits(), inexact, FOUR, 64),
         "4 micro-batches, bf16-true: fused AdamW": Variant(fused, None, BF16, 64),

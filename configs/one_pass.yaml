@@ -13,4 +13,4 @@ scheduler:
   t_warmup: 0.05dur
   alpha_f: 0.1
 gradient_release:
-  exact: false                # free every gradient in every micro-batch; trains as well, but not bit for bit
+  exact: false                # free every gradient in every micro-batch; trains about as well, but not bit for bit

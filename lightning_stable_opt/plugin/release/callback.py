@@ -32,7 +32,7 @@ class GradientRelease(Callback):
 
     Args:
         exact: False releases in one backward also with clipping by norm, gradient accumulation and 16-mixed
-            precision. The model then trains as well, but not bit for bit.
+            precision. The model then trains about as well, but not bit for bit.
         strict: Raise where a step would be deferred.
         two_pass: Release also with clipping by norm or 16-mixed precision, by running backward twice.
         optimizer_accumulation: With gradient accumulation, add each micro-batch to StableAdamW's moments and

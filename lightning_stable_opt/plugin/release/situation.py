@@ -109,7 +109,7 @@ class Situation:
             switch += " in place of " + ("two_pass" if self.options.two_pass else "optimizer_accumulation")
         if obstacle := self.obstacle_to_accumulating:
             return f"{switch} can accumulate in the optimizer's state, but {obstacle}."
-        return f"{switch} releases all the same, and trains as well, though not bit for bit."
+        return f"{switch} releases all the same, and trains about as well, though not bit for bit."
 
     @cached_property
     def params(self) -> list[Tensor]:
