@@ -2,52 +2,52 @@
 
 import argparse
 import warnings
+from importlib import import_module
 from importlib.util import find_spec
 
-import optimi
-import pytorch_optimizer
 import torch
 
-from benchmarks import shapes
+import lightning_stable_opt
+from benchmarks import other_checkout, shapes
 from benchmarks.peers import timm_lars
 from benchmarks.timing import describe_machine, interleaved
-from lightning_stable_opt import LARS, StableAdamW
 
 ADAM = {"lr": 1e-3, "betas": (0.9, 0.99), "weight_decay": 1e-2, "eps": 1e-6}
 SGD = {"lr": 0.1, "momentum": 0.9, "weight_decay": 1e-4}
 
 
-def stableadamw_field(gpu):
+def stableadamw_field(gpu, package=lightning_stable_opt):
+    """Builders of optimizers. A peer's name starts with that of its package."""
+
+    def peer(name, **options):
+        return lambda p: import_module(name).StableAdamW(p, **options, **ADAM)
+
     return {
-        "ours": lambda p: StableAdamW(p, **ADAM),
+        "ours": lambda p: package.StableAdamW(p, **ADAM),
         "torch fused": lambda p: torch.optim.AdamW(p, fused=True, **ADAM),
-        "optimi": lambda p: optimi.StableAdamW(p, triton=gpu, **ADAM),
-        "optimi foreach": lambda p: optimi.StableAdamW(p, triton=False, foreach=True, **ADAM),
-        "pytorch_optimizer": lambda p: pytorch_optimizer.StableAdamW(p, foreach=False, **ADAM),
-        "pytorch_optimizer foreach": lambda p: pytorch_optimizer.StableAdamW(p, foreach=True, **ADAM),
+        "optimi": peer("optimi", triton=gpu),
+        "optimi foreach": peer("optimi", triton=False, foreach=True),
+        "pytorch_optimizer": peer("pytorch_optimizer", foreach=False),
+        "pytorch_optimizer foreach": peer("pytorch_optimizer", foreach=True),
     }
 
 
-def lars_field(gpu):
+def lars_field(gpu, package=lightning_stable_opt):
     return {
-        "ours": lambda p: LARS(p, **SGD),
+        "ours": lambda p: package.LARS(p, **SGD),
         "torch fused": lambda p: torch.optim.SGD(p, fused=True, **SGD),
         "timm": lambda p: timm_lars()(p, foreach=False, **SGD),
         "timm foreach": lambda p: timm_lars()(p, foreach=True, **SGD),
     }
 
 
-def smallest_field(gpu):
+def smallest_field(gpu, package=lightning_stable_opt):
     """Our smallest mode has bfloat16 weights, and the others keep float32."""
-    field = {
-        "ours": lambda p: StableAdamW(narrowed(p), state_dtype=torch.int8, kahan_sum=False, **ADAM),
+    return {
+        "ours": lambda p: package.StableAdamW(narrowed(p), state_dtype=torch.int8, kahan_sum=False, **ADAM),
         "torch fused": lambda p: torch.optim.AdamW(p, fused=True, **ADAM),
+        "bitsandbytes": lambda p: import_module("bitsandbytes").optim.AdamW8bit(p, **ADAM),
     }
-    if find_spec("bitsandbytes"):
-        import bitsandbytes
-
-        field["bitsandbytes"] = lambda p: bitsandbytes.optim.AdamW8bit(p, **ADAM)
-    return field
 
 
 def narrowed(params):
@@ -101,22 +101,38 @@ def main():
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--no-peers", action="store_true", help="time only ours and torch's fused step")
+    other_checkout.add_argument(parser)
     args = parser.parse_args()
     warnings.filterwarnings("ignore", message=".*foreach.*deprecated")
+    other, gpu = args.against and other_checkout.load(args.against), args.device != "cpu"
 
     print(describe_machine(args.device))
-    print("| Step | Shapes | Ours, ms | × torch fused | × faster than the best peer |\n|---|---|---|---|---|")
+    columns = ["Step", "Shapes", "Ours, ms", "× torch fused", "× faster than the best peer"]
+    columns += ["The other checkout, × torch fused"] * bool(other)
+    print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
     for case in args.cases:
         algorithm, model, field, sizes, dtype = CASES[case]
-        builders = list(field(gpu=args.device != "cpu").items())[: 2 if args.no_peers else None]
-        contenders = {name: stepper(build, sizes(), dtype, args.device) for name, build in builders}
+        builders = dict(list(field(gpu).items())[: 2 if args.no_peers else None])
+        builders = {
+            name: build for name, build in builders.items() if name == "ours" or find_spec(name.split()[0])
+        }
+        contenders = {name: stepper(build, sizes(), dtype, args.device) for name, build in builders.items()}
+        if other:  # a step's time depends on what ran before it, so both checkouts follow torch's
+            theirs, fused = (
+                stepper(field(gpu, other)["ours"], sizes(), dtype, args.device),
+                contenders["torch fused"],
+            )
+            contenders = {"before other": fused, "other": theirs, "torch fused": fused} | contenders
+            del theirs, fused
         times = interleaved(contenders, args.rounds, args.device)
+        times.pop("before other", None)
         del contenders
         ours, fused = times.pop("ours"), times.pop("torch fused")
+        last = f" {times.pop('other') / fused:.2f} |" if other else ""
         best = min(times, key=times.get, default=None)
         lead = f"{times[best] / ours:.1f} ({best})" if best else ""
         label = f"{model}, {str(dtype).removeprefix('torch.')}"
-        print(f"| {algorithm} | {label} | {ours * 1e3:.1f} | {ours / fused:.2f} | {lead} |", flush=True)
+        print(f"| {algorithm} | {label} | {ours * 1e3:.1f} | {ours / fused:.2f} | {lead} |{last}", flush=True)
 
 
 if __name__ == "__main__":

@@ -13,42 +13,49 @@ from statistics import mean, median
 import torch
 from lightning.pytorch.loggers import CSVLogger
 
-from benchmarks import models
+import lightning_stable_opt
+from benchmarks import models, other_checkout
 from benchmarks.timing import describe_machine
-from lightning_stable_opt import GradientRelease, GradNormMonitor, StableAdamW
 
 BASELINE, SILENT = "torch's fused AdamW, no norms", "release, no norms"
 CLIP = {"gradient_clip_val": 1.0}
 FOUR = CLIP | {"accumulate_grad_batches": 4}
-# Each gives callbacks and Trainer options.
+OTHER = "the other checkout: "
+# Each takes the package, and gives callbacks and Trainer options.
 VARIANTS = {
-    BASELINE: lambda: ([], {}),
-    SILENT: lambda: ([GradientRelease(log_norms=False)], {}),
-    "release and norms": lambda: ([GradientRelease()], {}),
-    "release and per_layer": lambda: ([GradientRelease(), GradNormMonitor(per_layer=True)], {}),
-    "norms, no release": lambda: ([GradNormMonitor()], {}),
-    "torch's fused AdamW, release and norms": lambda: ([GradientRelease()], {}),
-    "clip by norm, exact=False": lambda: ([GradientRelease(exact=False)], CLIP),
-    "clip by norm, deferred": lambda: ([GradientRelease()], CLIP),
-    "clip by norm, two_pass": lambda: ([GradientRelease(two_pass=True)], CLIP),
-    "torch's fused AdamW, clip, 4 micro-batches": lambda: ([], FOUR),
-    "exact=False, clip, 4 micro-batches": lambda: ([GradientRelease(exact=False)], FOUR),
+    BASELINE: lambda ours: ([], {}),
+    SILENT: lambda ours: ([ours.GradientRelease(log_norms=False)], {}),
+    "release and norms": lambda ours: ([ours.GradientRelease()], {}),
+    "release and per_layer": lambda ours: (
+        [ours.GradientRelease(), ours.GradNormMonitor(per_layer=True)],
+        {},
+    ),
+    "norms, no release": lambda ours: ([ours.GradNormMonitor()], {}),
+    "torch's fused AdamW, release and norms": lambda ours: ([ours.GradientRelease()], {}),
+    "clip by norm, exact=False": lambda ours: ([ours.GradientRelease(exact=False)], CLIP),
+    "clip by norm, deferred": lambda ours: ([ours.GradientRelease()], CLIP),
+    "clip by norm, two_pass": lambda ours: ([ours.GradientRelease(two_pass=True)], CLIP),
+    "torch's fused AdamW, clip, 4 micro-batches": lambda ours: ([], FOUR),
+    "exact=False, clip, 4 micro-batches": lambda ours: ([ours.GradientRelease(exact=False)], FOUR),
 }
 
 
 def train(name, args, pipe):
+    ours = other_checkout.load(args.against) if name.startswith(OTHER) else lightning_stable_opt
+    name = name.removeprefix(OTHER)
+
     def build(params):
         return (
             torch.optim.AdamW(params, 1e-4, fused=True)
             if name.startswith("torch")
-            else StableAdamW(params, 1e-4)
+            else ours.StableAdamW(params, 1e-4)
         )
 
     def wait_for_turn():
         pipe.send(None)
         pipe.recv()
 
-    callbacks, options = VARIANTS[name]()
+    callbacks, options = VARIANTS[name](ours)
     model = models.Subject(*models.transformer(args.tokens), build)
     with tempfile.TemporaryDirectory() as folder:
         options = options | {"logger": CSVLogger(folder), "log_every_n_steps": args.log_every}
@@ -81,8 +88,10 @@ def main():
     parser.add_argument("--log-every", type=int, default=10)
     parser.add_argument("--variants", type=int, default=len(VARIANTS), help="take only the first so many")
     parser.add_argument("--without", default="^$", metavar="PATTERN", help="leave these variants out")
+    other_checkout.add_argument(parser)
     args = parser.parse_args()
     chosen = [name for name in list(VARIANTS)[1 : args.variants] if not re.search(args.without, name)]
+    chosen += [OTHER + "release and norms"] * bool(args.against)
     times = take_turns([BASELINE, *chosen], args)
 
     print(describe_machine(args.device))
