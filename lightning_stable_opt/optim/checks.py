@@ -126,3 +126,12 @@ def sparse_gradient(description: str) -> ValueError:
         f"Cannot optimize {description}: its gradient is sparse. Build the embedding with sparse=False, or "
         "give that parameter to torch.optim.SparseAdam."
     )
+
+
+def not_capturing() -> None:
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            "This optimizer cannot step during CUDA graph capture: every replay would use this step's count "
+            "and learning rate. Capture forward and backward alone, without gradient release, and call "
+            "optimizer.step() after each replay."
+        )

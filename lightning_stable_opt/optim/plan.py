@@ -120,6 +120,7 @@ class Planner:
         between_passes: Callable[[Algorithm, Report], None] | None = None,
     ) -> list[Report]:
         """`factors` has one for each gradient. `between_passes` may change the sums."""
+        checks.not_capturing()
         jobs, sharded = self._jobs(work, clipping, names)
         if factors is not None:
             jobs = _with_factors(jobs, work.params, factors)
@@ -260,7 +261,9 @@ def _check_memory(
 
 def _measure(work: Work, jobs: list[_Job]) -> list[Report]:
     reports = [Report(params, backend.measure(batch)) for params, backend, batch in jobs]
-    if shards.any_distributed(work.params):
+    if len(reports) == 1 and shards.any_distributed(work.params):
+        shards.add_up(*reports[0])
+    elif shards.any_distributed(work.params):
         # Ranks agree on the order of the parameters, but perhaps not on how they fall into batches.
         rows = {id(p): row for params, stats in reports for p, row in zip(params, stats, strict=True)}
         shards.add_up(work.params, [rows[id(param)] for param in work.params])

@@ -37,7 +37,11 @@ def local_if_alike(tensor: Tensor, param: Tensor) -> Tensor | None:
 
 
 def whole(tensor: Tensor) -> Tensor:
-    return tensor.full_tensor() if is_distributed(tensor) else tensor
+    if not is_distributed(tensor):
+        return tensor
+    if is_offloaded(tensor):
+        return tensor.to(tensor.device_mesh.device_type).full_tensor().cpu()  # type: ignore[attr-defined]
+    return tensor.full_tensor()
 
 
 def placed_like(tensor: Tensor, param: Tensor) -> Tensor:
@@ -57,18 +61,40 @@ def placed_like(tensor: Tensor, param: Tensor) -> Tensor:
     return tensor.redistribute(placements=param.placements)
 
 
-def add_up(params: Sequence[Tensor], rows: Sequence[Tensor]) -> None:
+def is_offloaded(tensor: Tensor) -> bool:
+    """Whether this rank's shard is on the CPU and its mesh is not, as under FSDP2's `CPUOffloadPolicy`."""
+    return is_distributed(tensor) and tensor.is_cpu and tensor.device_mesh.device_type != "cpu"
+
+
+def add_up(params: Sequence[Tensor], rows: Tensor | Sequence[Tensor]) -> None:
     """Replace each parameter's local sums in `rows` by the whole tensor's: a collective a mesh dimension.
 
     Replicated dimensions are left out, or they would count twice. A rank with an empty shard joins in.
     """
-    members: dict[dist.ProcessGroup, list[Tensor]] = {}
-    for param, row in zip(params, rows, strict=True):
-        if is_distributed(param):
-            for dimension, placement in enumerate(param.placements):
-                if not placement.is_replicate() and param.device_mesh.size(dimension) > 1:
-                    members.setdefault(param.device_mesh.get_group(dimension), []).append(row[:SUMS])
-    for group, sums in members.items():
-        total = torch.stack(sums)
+    for (group, device), places in _members(params).items():
+        is_all = isinstance(rows, Tensor) and len(places) == len(rows)
+        parts = [rows[:, :SUMS]] if is_all else [rows[place][None, :SUMS] for place in places]  # type: ignore[call-overload]
+        local = torch.cat(parts)
+        total = local if local.device.type == device else local.to(device)  # NCCL takes no offloaded sums
         dist.all_reduce(total, group=group)
-        copy_each(sums, total.unbind())
+        total = total.to(local.device)
+        copy_each(parts, [total] if is_all else total.split(1))
+
+
+def _members(params: Sequence[Tensor]) -> "dict[tuple[dist.ProcessGroup, str], list[int]]":
+    """For each process group, and its type of device, the places of the parameters that it shards."""
+    members: dict[tuple[dist.ProcessGroup, str], list[int]] = {}
+    mesh, placements, lists = None, None, []
+    for place, param in enumerate(params):
+        if not is_distributed(param):
+            continue
+        if param.device_mesh is not mesh or param.placements != placements:  # finding a group is slow
+            mesh, placements = param.device_mesh, param.placements
+            lists = [
+                members.setdefault((mesh.get_group(dimension), mesh.device_type), [])
+                for dimension, placement in enumerate(placements)
+                if not placement.is_replicate() and mesh.size(dimension) > 1
+            ]
+        for each in lists:
+            each.append(place)
+    return members

@@ -79,4 +79,6 @@ def empty_scales(tiling: Tiling, param: Tensor, dtype: torch.dtype) -> Tensor:
     mesh, local = param.device_mesh, local_shard(param)
     parts = math.prod(mesh.size(at) for at, each in enumerate(param.placements) if getattr(each, "dim", 0))
     own = torch.empty(len(local), shape[1] // parts, dtype=dtype, device=local.device)
-    return DTensor.from_local(own, mesh, param.placements, shape=torch.Size(shape), stride=(shape[1], 1))
+    scales = DTensor.from_local(own, mesh, param.placements, shape=torch.Size(shape), stride=(shape[1], 1))
+    # `from_local` has moved them to the mesh's device, and an offloaded shard is on the CPU.
+    return scales.to(local.device)

@@ -58,7 +58,7 @@ class Window:
         That is its norm as a share of the sum of its parts' norms.
         """
         sums = torch.cat([_sums(self._sum), self._sampled], 1).to(self._norms)
-        shards.add_up(self._params, sums.unbind())
+        shards.add_up(self._params, sums)
         # A sample of zeros, as in a large embedding, stands for parts that do not meet.
         factors = (sums[:, :2] / sums[:, 2:]).nan_to_num(1, 1)
         squares = self._squares * factors[:, 1]
