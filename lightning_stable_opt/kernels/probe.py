@@ -43,7 +43,7 @@ def check(backend: Backend) -> None:
     ragged, empty, spoilt = (sample(kind, first, size) for size in (RAGGED, 0, 3))
     spoilt.tensors["grad"][..., 1] = math.nan
     compare(backend, Batch.of(kind, [*(sample(kind, other, 130) for other in others), empty, ragged]))
-    compare(backend, Batch.of(kind, [ragged, spoilt], CLIPPING), offset=1)
+    compare(backend, Batch.of(kind, [ragged, spoilt], CLIPPING)._replace(sizes=True), offset=1)
     factors = torch.tensor([0.3, -1.0], dtype=torch.float64, device=_CPU)
     compare(
         backend, Batch.of(kind, [sample(kind, first, size) for size in (130, 7)])._replace(factors=factors)
@@ -91,7 +91,8 @@ def copy_to(batch: Batch, device: torch.device, offset: int = 0) -> Batch:
         for item in batch.items
     ]
     factors = None if batch.factors is None else batch.factors.to(device)
-    return Batch.of(batch.kind._replace(device=device), items, batch.clipping)._replace(factors=factors)
+    copied = Batch.of(batch.kind._replace(device=device), items, batch.clipping)
+    return copied._replace(factors=factors, sizes=batch.sizes)
 
 
 def compare(backend: Backend, batch: Batch, offset: int = 0) -> None:

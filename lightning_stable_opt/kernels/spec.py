@@ -35,7 +35,10 @@ SUMS = 4
 RATIO = 4  # what `Algorithm.ratio_name` names, or NaN
 CLIPPED = 5  # 1 where the algorithm limited its own update
 SKIPPED = 6  # 1 where the sums were not finite and nothing was written
-COLUMNS = 7
+# Written by apply where `Batch.sizes` asks for them, and 0 for a tensor that was skipped.
+WEIGHT_SQUARES = 7  # Σw², before the step
+UPDATE_SQUARES = 8  # Σ(new w − w)², weight decay included, before any rounding to 16 bits
+COLUMNS = 9
 
 Options = Mapping[str, Any]  # a parameter group, whose values torch leaves untyped
 Scalars = tuple[float, ...]  # an algorithm's own NamedTuple, which must have the field `skip_nonfinite`
@@ -226,6 +229,7 @@ class Batch(NamedTuple):
     clipping: Clipping | None
     # On the device. Each item's takes the place of `clipping.factor`; a negative one makes u zero.
     factors: Tensor | None = None
+    sizes: bool = False  # whether apply also sums the squares of the weights and of their changes
 
     @classmethod
     def of(cls, kind: Kind, items: Sequence[Item], clipping: Clipping | None = None) -> "Batch":

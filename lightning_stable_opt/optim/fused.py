@@ -63,11 +63,10 @@ class FusedStepper(Stepper):
             work.settings.append(self._settings[number, part])
             work.numbers.append((part.earlier << 48 if part else 0) | number << 32 | place)
         if one_pass is None:
-            return self._planner.step(work, update.clipping, self.names)
+            return self._planner.step(work, update.clipping, self.names, sizes=self.measures_sizes)
         _, factors = one_pass.measure(params, grads)
-        return self._planner.step(
-            work, update.clipping, self.names, factors, one_pass.adjust if one_pass.window else None
-        )
+        adjust = one_pass.adjust if one_pass.window else None
+        return self._planner.step(work, update.clipping, self.names, factors, adjust, self.measures_sizes)
 
     @never_compiled
     def step(self, only: Tensor | None = None) -> None:
@@ -84,7 +83,8 @@ class FusedStepper(Stepper):
                 return
         update = self.latest if self.latest.can_take(params) else Update(self, Phase.AWAITING_STEP)
         update.refuse_repeats(params)
-        update.record(self._planner.step(work, None, self.names), [] if only is None else params)
+        reports = self._planner.step(work, None, self.names, sizes=self.measures_sizes)
+        update.record(reports, [] if only is None else params)
         if update is not self.latest:
             self.latest.finish()
             self.latest = update

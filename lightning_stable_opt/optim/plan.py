@@ -17,6 +17,7 @@ from torch import Tensor
 from lightning_stable_opt.kernels import layout, selection
 from lightning_stable_opt.kernels.rounding import noise_seed
 from lightning_stable_opt.kernels.spec import (
+    WEIGHT_SQUARES,
     Algorithm,
     Backend,
     Batch,
@@ -118,10 +119,13 @@ class Planner:
         names: Names,
         factors: Tensor | None = None,
         between_passes: Callable[[Algorithm, Report], None] | None = None,
+        sizes: bool = False,
     ) -> list[Report]:
-        """`factors` has one for each gradient. `between_passes` may change the sums."""
+        """`factors` has one for each gradient. `between_passes` may change the sums. `sizes` is `Batch`'s."""
         checks.not_capturing()
         jobs, sharded = self._jobs(work, clipping, names)
+        if sizes:
+            jobs = [(params, backend, batch._replace(sizes=True)) for params, backend, batch in jobs]
         if factors is not None:
             jobs = _with_factors(jobs, work.params, factors)
         if sharded or between_passes:
@@ -131,6 +135,8 @@ class Planner:
                     between_passes(batch.kind.algorithm, report)
                 backend.apply(batch, report.stats)
                 torch.autograd.graph.increment_version(batch.tensors[: len(params)])
+            if sizes:
+                _add_up_shards(work.params, [Report(p, stats[:, WEIGHT_SQUARES:]) for p, stats in reports])
         else:
             reports = [Report(params, backend.step(batch)) for params, backend, batch in jobs]
         # Autograd cannot see a raw write. Told of it, it raises where it would use a weight that has changed.
@@ -261,10 +267,16 @@ def _check_memory(
 
 def _measure(work: Work, jobs: list[_Job]) -> list[Report]:
     reports = [Report(params, backend.measure(batch)) for params, backend, batch in jobs]
-    if len(reports) == 1 and shards.any_distributed(work.params):
-        shards.add_up(*reports[0])
-    elif shards.any_distributed(work.params):
-        # Ranks agree on the order of the parameters, but perhaps not on how they fall into batches.
-        rows = {id(p): row for params, stats in reports for p, row in zip(params, stats, strict=True)}
-        shards.add_up(work.params, [rows[id(param)] for param in work.params])
+    _add_up_shards(work.params, reports)
     return reports
+
+
+def _add_up_shards(params: list[Tensor], reports: list[Report]) -> None:
+    if not shards.any_distributed(params):
+        return
+    if len(reports) == 1:
+        shards.add_up(*reports[0])
+    else:
+        # Ranks agree on the order of the parameters, but perhaps not on how they fall into batches.
+        rows = {id(p): row for report in reports for p, row in zip(*report, strict=True)}
+        shards.add_up(params, [rows[id(param)] for param in params])

@@ -118,6 +118,7 @@ class Stepper(ABC):
         self.names = Names()
         self.skips = Skips(self.names)
         self.latest = Update(self, Phase.DONE)
+        self.measures_sizes = False  # asks steps for the WEIGHT_SQUARES and UPDATE_SQUARES of their reports
         self.awaits_hooks = False  # the optimizer was told to expect release, and none has been set up
 
     def begin_update(

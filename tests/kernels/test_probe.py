@@ -55,7 +55,7 @@ class Faulty(TorchBackend):
 
     def step(self, batch):
         distorted = Batch.of(self.kind, list(map(self.distort, batch.items)), batch.clipping)
-        return super().step(distorted._replace(factors=batch.factors))
+        return super().step(distorted._replace(factors=batch.factors, sizes=batch.sizes))
 
 
 def with_scalars(**changes):

@@ -67,6 +67,8 @@ class NumbaBackend(Backend):
         return row
 
     def _run(self, passes: int, batch: Batch, stats: Tensor) -> Tensor:
+        if batch.sizes and passes & schedule.APPLY:
+            passes |= schedule.SIZES
         numbers, starts = batch.packed_scalars("d")
         table = array("q", [*batch.lengths, *batch.totals, *batch.seeds, *starts, *batch.addresses])
         if self._has_blocks:

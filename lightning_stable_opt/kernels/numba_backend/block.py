@@ -152,14 +152,18 @@ class Emitter:
             g, w = spans["grad"].load(), weight.load()
             change = _call(self._formulas.update, {"g": g, "w": w, **spans, **numbers})
             if compensation is None:
-                weight.store(w + change)
+                old, new = w, w + change
+                weight.store(new)
             else:
-                owed = compensation.load() + change
-                compensation.store((w - weight.store_nearest(w + owed)) + owed)
-            return ()
+                old = compensation.load()
+                new = old + change
+                compensation.store((w - weight.store_nearest(w + new)) + new)
+            # Not `change`, whose square may be a slow subnormal, and whose second use would undo a fusion.
+            return w * w, (new - old) * (new - old)
 
         keys = [slot.key for slot in self._kind.tensors if slot.per == "element"]
-        self._over_block(body, keys, self._scalars | self._read(self._factors, factors))
+        sizes = self._over_block(body, keys, self._scalars | self._read(self._factors, factors))
+        self._write(self._out, dict(enumerate(sizes)))
 
     def _over_block(self, body: _Body, keys: Collection[str], numbers: dict[str, ir.Value]) -> list[ir.Value]:
         """Emit a vector loop and one for the elements left over. Returns the sums of what `body` returns."""

@@ -14,9 +14,9 @@ from llvmlite import ir
 from numba import carray, njit, prange, types
 from numba.extending import intrinsic
 
-from lightning_stable_opt.kernels.spec import COLUMNS, SKIPPED, SUMS, Clipping
+from lightning_stable_opt.kernels.spec import COLUMNS, SKIPPED, SUMS, UPDATE_SQUARES, WEIGHT_SQUARES, Clipping
 
-MEASURE, APPLY, DECIDE = 1, 2, 4
+MEASURE, APPLY, DECIDE, SIZES = 1, 2, 4, 8
 HEADER = ("length", "total", "seed", "scalars")  # the last is where the item's begin among the batch's
 BLOCK = 4096  # elements; few enough that float32 sums over a block stay within 1e-6
 MOST_FACTORS = 8
@@ -101,7 +101,7 @@ def _run_pass(phase: int, threads: int, bundle: _Bundle) -> None:
 def run(
     function: int, passes: int, threads: int, items: int, table: int, scalars: int, clipping: int, out: int
 ) -> None:
-    """Run `MEASURE`, `APPLY` or both. The last four are addresses; `clipping` is 0 where there is none."""
+    """Run the `passes` that are set. The last four are addresses; `clipping` is 0 where there is none."""
     lengths = carray(_pointer(table), items, np.int64)
     stats = carray(_pointer(out), (items, COLUMNS), np.float64)
     factors = np.empty((items, MOST_FACTORS))
@@ -134,3 +134,8 @@ def run(
             for owner in range(first, last):
                 _call(np.int64(DECIDE), bundle, owner, stats[owner], np.int64(0))
             _run_pass(np.int64(APPLY), team, bundle)
+        if passes & SIZES:
+            for block in range(blocks):
+                if not stats[owners[block], SKIPPED]:
+                    stats[owners[block], WEIGHT_SQUARES] += sums[block, 0]
+                    stats[owners[block], UPDATE_SQUARES] += sums[block, 1]

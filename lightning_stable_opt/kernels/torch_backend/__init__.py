@@ -12,6 +12,7 @@ from lightning_stable_opt.kernels.spec import (
     OWN_SUM,
     SUMS,
     USED_SQUARES,
+    WEIGHT_SQUARES,
     Backend,
     Batch,
     Clipping,
@@ -49,8 +50,10 @@ class TorchBackend(Backend):
                 values = Values(self, piece, clipping)
                 result: Result = self.file_for(algorithm).update(item.scalars, values, row)
                 values.store_all(result.state, skip)
+                if batch.sizes:
+                    row[WEIGHT_SQUARES:] += torch.where(skip, 0, _sizes(values, result.change))
                 _move_weight(values, result.change, skip)
-            row[SUMS:] = torch.stack([result.ratio, result.clipped & ~skip, skip])
+            row[SUMS:WEIGHT_SQUARES] = torch.stack([result.ratio, result.clipped & ~skip, skip])
 
 
 def _clippings(batch: Batch) -> list[Clipping | None]:
@@ -58,6 +61,12 @@ def _clippings(batch: Batch) -> list[Clipping | None]:
         return [batch.clipping] * len(batch.lengths)
     # A number on the device multiplies as one on the host does.
     return [(batch.clipping or Clipping())._replace(factor=factor) for factor in batch.factors]
+
+
+def _sizes(values: Values, change: Tensor) -> Tensor:
+    weight = values["weight"]
+    old = values[COMPENSATION.key] if COMPENSATION.key in values.slots else weight
+    return torch.stack([weight.square().sum(), (old + change).sub_(old).square_().sum()])
 
 
 def _move_weight(values: Values, change: Tensor, skip: Tensor) -> None:

@@ -13,7 +13,15 @@ import torch
 import triton
 from torch import Tensor
 
-from lightning_stable_opt.kernels.spec import COLUMNS, COMPENSATION, SUMS, Backend, Batch, Kind
+from lightning_stable_opt.kernels.spec import (
+    COLUMNS,
+    COMPENSATION,
+    SUMS,
+    WEIGHT_SQUARES,
+    Backend,
+    Batch,
+    Kind,
+)
 from lightning_stable_opt.kernels.triton_backend import floats, sums, table
 from lightning_stable_opt.kernels.triton_backend.table import Constants, Table, upload
 
@@ -111,13 +119,18 @@ class TritonBackend(Backend):
     def _sum(self, table: Table) -> Tensor:
         # This may be dropped while kernels are queued: torch reuses it only later in the same stream.
         partials = table.words.new_empty((table.blocks, SUMS), dtype=torch.float32)
-        stats = table.words.new_empty((table.items, COLUMNS), dtype=torch.float64)
         self._measure.launch(table.blocks, table.words, table.items, partials)
+        return self._add_up(table, partials)
+
+    def _add_up(self, table: Table, partials: Tensor) -> Tensor:
+        stats = table.words.new_empty((table.items, COLUMNS), dtype=torch.float64)
         self._reduce.launch(table.items, table.words, partials, stats)
         return stats
 
     def _update(self, table: Table, stats: Tensor) -> None:
         self._apply.launch(table.blocks, table.words, table.items, stats)
+        if table.sizes is not None:
+            stats[:, WEIGHT_SQUARES:] = self._add_up(table, table.sizes)[:, : COLUMNS - WEIGHT_SQUARES]
 
 
 def _running_on(device: torch.device) -> AbstractContextManager[object]:

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from lightning_stable_opt.kernels.triton_backend.floats import to_nearest, write
+from lightning_stable_opt.kernels.triton_backend.sums import add_block_sizes
 from lightning_stable_opt.kernels.triton_backend.table import (
     BLOCK,
     SCALED,
@@ -128,16 +129,26 @@ def load_compensation(row: tl.tensor, KIND: tl.constexpr, index: tl.tensor, mask
 
 @triton.jit
 def move_weight(
-    row: tl.tensor, KIND: tl.constexpr, index: tl.tensor, mask: tl.tensor, w: tl.tensor, owed: tl.tensor
+    row: tl.tensor,
+    KIND: tl.constexpr,
+    index: tl.tensor,
+    mask: tl.tensor,
+    w: tl.tensor,
+    change: tl.tensor,
+    lost: tl.tensor,
 ) -> None:
-    """Write `w + owed` to the weight, and what rounding lost to the compensation, if there is one."""
+    """Write `w + change + lost` to the weight, and what rounding loses to the compensation, if any."""
+    owed = change + lost
     if getattr(KIND, "kahan_comp", None) is not None:
         new = to_nearest(w + owed, getattr(KIND, "dtype"))
         SLOT: tl.constexpr = getattr(KIND, "kahan_comp")
         getattr(SLOT, "store")(row, SLOT, index, mask, (w - new) + owed, new)
         write(address_of(row, KIND, "weight"), index, mask, new, getattr(KIND, "dtype"))
+        moved = owed - lost
     else:
         store(row, KIND, "weight", index, mask, w + owed)
+        moved = (w + owed) - w
+    add_block_sizes(row, mask, w, moved)
 
 
 @triton.jit

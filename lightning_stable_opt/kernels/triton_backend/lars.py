@@ -63,4 +63,4 @@ def _update(
         ahead = direction + scalar(record, KIND, "momentum") * buffer
         direction = tl.where(scalar(record, KIND, "nesterov") != 0, ahead, buffer)
         block.store(row, KIND, "momentum_buffer", index, mask, buffer)
-    block.move_weight(row, KIND, index, mask, w, -scalar(record, KIND, "lr") * direction + lost)
+    block.move_weight(row, KIND, index, mask, w, -scalar(record, KIND, "lr") * direction, lost)

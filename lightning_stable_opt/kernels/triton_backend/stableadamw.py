@@ -75,4 +75,4 @@ def _update(
     change = -1.0 * (decay * w + tl.div_rn(lr * m, denominator))
 
     block.store_pair(row, KIND, "exp_avg", index, mask, m, v)
-    block.move_weight(row, KIND, index, mask, w, change + lost)
+    block.move_weight(row, KIND, index, mask, w, change, lost)

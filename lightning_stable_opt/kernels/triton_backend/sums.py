@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from lightning_stable_opt.kernels import spec
-from lightning_stable_opt.kernels.triton_backend.table import blocks_of
+from lightning_stable_opt.kernels.triton_backend.table import blocks_of, sizes_address
 
 COLUMNS = tl.constexpr(spec.COLUMNS)
 ROWS = tl.constexpr(1024)  # blocks that `reduce` adds at a time
@@ -30,6 +30,19 @@ def write_block_sums(
     tl.store(out + 3, tl.sum(tl.where(inside, own, 0.0), 0))
 
 
+@triton.jit
+def add_block_sizes(row: tl.tensor, mask: tl.tensor, w: tl.tensor, moved: tl.tensor) -> None:
+    """Add Σw² and Σmoved² to this block's row of the partial sums that the table names, if it names any."""
+    partials = sizes_address(row)
+    if partials != 0:
+        if mask is not None:
+            moved = tl.where(mask, moved, 0.0)
+        out = partials.to(tl.pointer_type(tl.float32)) + tl.program_id(0).to(tl.int64) * 4
+        # One thread of one program stores here, piece after piece, so there is no race.
+        tl.store(out, tl.load(out) + tl.sum(w * w, 0))
+        tl.store(out + 1, tl.load(out + 1) + tl.sum(moved * moved, 0))
+
+
 @triton.jit(do_not_specialize=["stats"])
 def reduce(table: tl.tensor, partials: tl.tensor, stats: tl.tensor) -> None:
     """One program for each item: write its whole row of `stats`."""
@@ -42,9 +55,9 @@ def reduce(table: tl.tensor, partials: tl.tensor, stats: tl.tensor) -> None:
         rows = first + tl.arange(0, ROWS)[:, None]
         totals += tl.load(partials + rows * 4 + columns[None, :], mask=rows < end, other=0.0).to(tl.float64)
         first += ROWS
-    out = stats + item * COLUMNS + columns
-    tl.store(out, tl.sum(totals, 0))
-    tl.store(out + 4, 0.0, mask=columns < COLUMNS - 4)
+    out, others = stats + item * COLUMNS, 4 + tl.arange(0, 8)
+    tl.store(out + columns, tl.sum(totals, 0))
+    tl.store(out + others, 0.0, mask=others < COLUMNS)
 
 
 @triton.jit

@@ -5,8 +5,8 @@ It starts with a row of 16 int64 for each item:
     0 first block    2 elements over all shards    4 where its record is
     1 elements       3 seed                        5... the addresses of `Kind.tensors`
 
-Where the state has scales, 1 counts every scaled block as full, and 14 and 15 hold the elements and the
-scaled blocks in one row of the tensor.
+13 is the address of the blocks' partial sums for `Batch.sizes`, or 0. Where the state has scales, 1 counts
+every scaled block as full, and 14 and 15 hold the elements and the scaled blocks in one row of the tensor.
 
 Then comes a record of float32 for each distinct set of scalars: whether there is clipping, the fields of
 `Clipping`, and the scalars. Each item is cut into blocks from its own start, and a program takes one block.
@@ -30,7 +30,8 @@ from lightning_stable_opt.kernels.spec import Batch, Clipping, cache_name
 
 BLOCK = tl.constexpr(2048)
 SCALED, STRIDE = tl.constexpr(spec.SCALED), tl.constexpr(rounding.STRIDE)
-ROW, FIRST_ADDRESS, END_OF_ADDRESSES, FIRST_SCALAR = 16, 5, 14, 4
+ROW, FIRST_ADDRESS, END_OF_ADDRESSES, FIRST_SCALAR = 16, 5, 13, 4
+_SIZES, _ROW_SHAPE = 13, 14
 
 
 class Constants:
@@ -54,6 +55,7 @@ class Table(NamedTuple):
     words: Tensor  # on the batch's device
     items: int
     blocks: int
+    sizes: Tensor | None  # a row of partial sums for each block
 
 
 def upload(batch: Batch) -> Table:
@@ -72,13 +74,15 @@ def upload(batch: Batch) -> Table:
     host = torch.empty(size, dtype=torch.int64, device="cpu", pin_memory=device.type != "cpu")
     words = host.numpy()
     np.ndarray((len(columns) // count, count), np.int64, words, strides=(8, 8 * ROW)).flat[:] = columns
-    for column, values in enumerate(rows, END_OF_ADDRESSES):
+    for column, values in enumerate(rows, _ROW_SHAPE):
         words[column : ROW * count : ROW] = values
+    sizes = torch.zeros(blocks, spec.SUMS, dtype=torch.float32, device=device) if batch.sizes else None
+    words[_SIZES : ROW * count : ROW] = 0 if sizes is None else sizes.data_ptr()
     np.ndarray(len(records), np.float32, words, offset=8 * ROW * count)[:] = records
     table = host.to(device, non_blocking=True)
     if batch.factors is not None:  # each item then has a record of its own, with the factor at 2
         table.view(torch.float32)[places[0] + 2 :: len(records) // count][:count] = batch.factors
-    return Table(table, count, blocks)
+    return Table(table, count, blocks, sizes)
 
 
 @triton.jit
@@ -112,6 +116,11 @@ def locate(table: tl.tensor, items: tl.tensor) -> tuple:
 @triton.jit
 def total_of(row: tl.tensor) -> tl.tensor:
     return tl.load(row + 2)
+
+
+@triton.jit
+def sizes_address(row: tl.tensor) -> tl.tensor:
+    return tl.load(row + 13)
 
 
 @triton.jit
