@@ -73,6 +73,14 @@ def log_now(trainer: Trainer, metrics: dict[str, float], step: int | None = None
     trainer._logger_connector.log_metrics(metrics, step)  # type: ignore[arg-type]
 
 
+def forget_train_data(trainer: Trainer) -> None:
+    """Have Lightning set the training data up anew, which is the only time that it loads a loader's state."""
+    loop = trainer.fit_loop
+    if loop._data_fetcher is not None:
+        loop._data_fetcher.teardown()
+    loop._combined_loader = loop._data_fetcher = None
+
+
 def customises_ddp(strategy: Strategy) -> bool:
     """Whether the user gave the DDP strategy a say in how gradients are reduced."""
     names = ("_ddp_comm_hook", "_ddp_comm_state", "_ddp_comm_wrapper")

@@ -2,6 +2,7 @@
 
 import lightning as L
 import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -55,13 +56,40 @@ class Stream(IterableDataset):
         return iter(DATA)
 
 
+class Stateful:
+    """A loader that a checkpoint can put back in the middle of an epoch."""
+
+    def __init__(self):
+        self.at, self.given = 0, []
+
+    def __len__(self):
+        return 6
+
+    def __iter__(self):
+        self.at %= 6
+        while self.at < 6:
+            self.given.append(self.at)
+            self.at += 1
+            yield DATA[4 * self.at - 4 : 4 * self.at]
+
+    def state_dict(self):
+        return {"at": self.at}
+
+    def load_state_dict(self, state):
+        self.at = state["at"]
+
+
+def save_at(step, folder):
+    return ModelCheckpoint(folder, "{step}", every_n_train_steps=step, save_top_k=-1)
+
+
 def fit(model, data=DATA, ckpt_path=None, lightning=L, **options):
     """Six batches an epoch."""
     quiet = dict.fromkeys(
         ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
     )
     trainer = lightning.Trainer(**{"accelerator": "cpu", **quiet, **options})
-    trainer.fit(model, DataLoader(data, batch_size=4), ckpt_path=ckpt_path)
+    trainer.fit(model, data if isinstance(data, Stateful) else DataLoader(data, 4), ckpt_path=ckpt_path)
     return trainer
 
 

@@ -11,7 +11,15 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 
 from lightning_stable_opt import ConfigError, OptimizerConfigMixin, load_config
-from tests.config.training import Model, Regression, SaveAfterEpoch, assert_same_weights, fit
+from tests.config.training import (
+    Model,
+    Regression,
+    SaveAfterEpoch,
+    Stateful,
+    assert_same_weights,
+    fit,
+    save_at,
+)
 
 CONFIG = {
     "optimizer": {"name": "stableadamw", "lr": 0.01, "betas": [0.9, 0.95]},
@@ -209,3 +217,11 @@ def test_checkpoint_from_before_the_mixin(ckpt):
     torch.save(checkpoint, ckpt)
     with pytest.warns(UserWarning, match="was not saved in the checkpoint"):
         assert_same_weights(resume(changed("optimizer.lr=1"), ckpt), whole)
+
+
+def test_a_stateful_loader_goes_on_from_its_position(tmp_path):
+    whole, resumed, data = Model(CONFIG), Model(CONFIG), Stateful()
+    fit(whole, Stateful(), max_epochs=2, enable_checkpointing=True, callbacks=[save_at(4, tmp_path)])
+    fit(resumed, data, max_epochs=2, ckpt_path=tmp_path / "step=4.ckpt")
+    assert data.given == [4, 5, *range(6)]
+    assert_same_weights(resumed, whole)

@@ -11,7 +11,7 @@ from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.distributed.fsdp import fully_shard
 
 from lightning_stable_opt import ConfigError, load_config
-from tests.config.training import Model, SaveAfterEpoch, fit
+from tests.config.training import Model, SaveAfterEpoch, Stateful, fit, save_at
 
 CONFIG = {
     "optimizer": {"name": "stableadamw", "lr": 0.01, "filter_bias_norm_wd": True},
@@ -119,3 +119,10 @@ def test_a_checkpoint_of_0_1_0_with_torchs_adamw_replaced_by_ours_resumes(sharde
     )
     for ours, theirs in zip(resumed.parameters(), whole.parameters(), strict=True):
         torch.testing.assert_close(ours.full_tensor() if sharded else ours, theirs)
+
+
+def test_a_stateful_loader_keeps_its_position_under_model_parallel(fit_sharded, tmp_path):
+    saving = {"enable_checkpointing": True, "callbacks": [save_at(4, tmp_path)]}
+    fit_sharded(sharded_file=False, data=Stateful(), **saving)
+    fit_sharded(sharded_file=False, data=(data := Stateful()), ckpt_path=tmp_path / "step=4.ckpt")
+    assert data.given == [4, 5, *range(6)]

@@ -71,6 +71,7 @@ class ConfiguredFit:
         trainer = _running_trainer(module)
         if trainer is not None and trainer.state.fn == "fit":
             self._resume = Resume(self._settle(module, trainer), checkpoint, self._built)
+            self._resume.keep_loader_position(trainer)
 
     def configure_optimizers(self, module: LightningModule) -> dict[str, object]:
         trainer = _running_trainer(module)
@@ -103,7 +104,8 @@ class ConfiguredFit:
                     entry["monitor"] = schedule.monitor
 
         self._built = Built.of(config, optimizer, module)
-        if self._resume is not None:
+        if self._resume is not None and trainer is not None:
+            self._resume.keep_loader_position(trainer)
             self._resume.fit_state_to(self._built)
             self._resume.expect_saved_precision(optimizer)
         self._remembered = record.make(config, self._built.optimizer, self._built.groups)

@@ -16,6 +16,7 @@ from lightning_stable_opt.config import ConfigError
 from lightning_stable_opt.config.build import names_by_parameter
 from lightning_stable_opt.config.schedules import Curve, CurveScheduler
 from lightning_stable_opt.config.schema import Config, Duration, NamedSchedule, Schedule
+from lightning_stable_opt.plugin.compat import forget_train_data
 from lightning_stable_opt.plugin.mixin import record
 from lightning_stable_opt.plugin.mixin.run_length import describe_run
 
@@ -53,6 +54,9 @@ class Resume:
         self._saved = saved
         self.config = saved if saved and changes and not self._restarts else current
         self._scheduler_state = dict(next(iter(checkpoint.get("lr_schedulers", ())), {}))
+        self._has_loader_state = "combined_loader" in checkpoint.get("loops", {}).get("fit_loop", {}).get(
+            "state_dict", {}
+        )
         # Lightning is yet to restore from these two lists, so `fit_state_to` edits them in place.
         self._pending = [checkpoint.get(key, []) for key in ("optimizer_states", "lr_schedulers")]
 
@@ -74,6 +78,11 @@ class Resume:
     @property
     def saved_class(self) -> str | None:
         return self._record.get("optimizer")
+
+    def keep_loader_position(self, trainer: Trainer) -> None:
+        """Asking for the run's length has started the loaders, before Lightning could restore their state."""
+        if self._has_loader_state:
+            forget_train_data(trainer)
 
     def expect_saved_precision(self, optimizer: Optimizer) -> None:
         """`finish` will put the file's back, so the optimizer need not warn that the checkpoint's wins."""
