@@ -79,8 +79,11 @@ class Emitter:
                     with measuring:
                         self._measure()
                     with updating:
-                        if self._kind.algorithm.updates:
-                            self._update(factors)
+                        # Two loops, since the sums slow down one that is bound by arithmetic.
+                        for phase in (schedule.APPLY, schedule.APPLY | schedule.SIZES):
+                            with builder.if_then(in_phase(phase)):
+                                if self._kind.algorithm.updates:
+                                    self._update(factors, sizes=phase != schedule.APPLY)
 
     def _clip(self) -> None:
         """With clipping, sum |g| and g², and put a clipped copy of the block in the gradient's place.
@@ -146,7 +149,7 @@ class Emitter:
             spans[key].store_nearest(known[key].where(skipped > 0, value))
         return decision.factors
 
-    def _update(self, factors: Collection[str]) -> None:
+    def _update(self, factors: Collection[str], sizes: bool) -> None:
         def body(spans: dict[str, Span], numbers: dict[str, Lanes]) -> tuple[Lanes, ...]:
             weight, compensation = spans["weight"], spans.get(COMPENSATION.key)
             g, w = spans["grad"].load(), weight.load()
@@ -159,11 +162,11 @@ class Emitter:
                 new = old + change
                 compensation.store((w - weight.store_nearest(w + new)) + new)
             # Not `change`, whose square may be a slow subnormal, and whose second use would undo a fusion.
-            return w * w, (new - old) * (new - old)
+            return (w * w, (new - old) * (new - old)) if sizes else ()
 
         keys = [slot.key for slot in self._kind.tensors if slot.per == "element"]
-        sizes = self._over_block(body, keys, self._scalars | self._read(self._factors, factors))
-        self._write(self._out, dict(enumerate(sizes)))
+        sums = self._over_block(body, keys, self._scalars | self._read(self._factors, factors))
+        self._write(self._out, dict(enumerate(sums)))
 
     def _over_block(self, body: _Body, keys: Collection[str], numbers: dict[str, ir.Value]) -> list[ir.Value]:
         """Emit a vector loop and one for the elements left over. Returns the sums of what `body` returns."""

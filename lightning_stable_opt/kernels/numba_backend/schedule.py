@@ -75,7 +75,7 @@ def _call(phase: int, bundle: _Bundle, owner: int, out: np.ndarray, start: int) 
 @_inner
 def _run_share(phase: int, first: int, last: int, bundle: _Bundle) -> None:
     # Apply goes backwards, to begin with what measure left in the cache; in runs, for the prefetcher.
-    run = _RUN if phase == APPLY else max(last - first, 1)
+    run = _RUN if phase & APPLY else max(last - first, 1)
     for end in range(last, first, -run):
         for block in range(max(end - run, first), end):
             if not bundle.stats[bundle.owners[block], SKIPPED]:
@@ -133,7 +133,7 @@ def run(
         if passes & APPLY:
             for owner in range(first, last):
                 _call(np.int64(DECIDE), bundle, owner, stats[owner], np.int64(0))
-            _run_pass(np.int64(APPLY), team, bundle)
+            _run_pass(passes & (APPLY | SIZES), team, bundle)
         if passes & SIZES:
             for block in range(blocks):
                 if not stats[owners[block], SKIPPED]:
