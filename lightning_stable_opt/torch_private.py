@@ -1,9 +1,11 @@
 """Every private name of torch that the package uses. `test_torch_private` fails clearly if one changes."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from datetime import timedelta
 from functools import lru_cache
+from types import SimpleNamespace
 from typing import ParamSpec, TypeVar
 
 import torch
@@ -199,3 +201,31 @@ def unobserved() -> AbstractContextManager[object]:
 
 def timeout_of(group: "torch.distributed.ProcessGroup", device: torch.device) -> timedelta | None:
     return getattr(getattr(group._get_backend(device), "options", None), "_timeout", None)
+
+
+def default_store() -> "torch.distributed.Store":
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+@contextmanager
+def compiling_for_ddp(bucket_bytes: int) -> Iterator[None]:
+    """Have torch.compile cut its graphs at buckets of this size, as it does inside DDP's wrapper."""
+    outer = DistributedDataParallel._active_ddp_module
+    DistributedDataParallel._active_ddp_module = SimpleNamespace(bucket_bytes_cap=bucket_bytes)  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        DistributedDataParallel._active_ddp_module = outer
+
+
+def fsdp_units(model: torch.nn.Module) -> list[list[Tensor]]:
+    """The sharded parameters that FSDP2 reduces together, also while others stand in their places."""
+    kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)  # it is slow to import
+    states = [each._get_fsdp_state() for each in model.modules() if isinstance(each, kind)] if kind else []
+    groups = {
+        id(group): group
+        for state in states
+        for group in getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+        if group is not None
+    }
+    return [[each.sharded_param for each in group.fsdp_params] for group in groups.values()]

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 
 from lightning_stable_opt import torch_private
@@ -61,6 +62,13 @@ def test_what_is_read_from_wrappers():
         assert type(torch_private.local_shard(sharded)) is torch.Tensor
         wrapper = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
         assert not torch_private.reduces_in_its_own_way(wrapper)
+        assert torch_private.default_store().add("count", 1) == 1
+        with torch_private.compiling_for_ddp(5):
+            assert type(wrapper)._get_active_ddp_module().bucket_bytes_cap == 5
+        layer = fully_shard(torch.nn.Linear(1, 1), mesh=sharded.device_mesh)
+        assert [list(map(id, unit)) for unit in torch_private.fsdp_units(layer)] == [
+            [*map(id, layer.parameters())]
+        ]
         wrapper.register_comm_hook(None, allreduce_hook)
         assert torch_private.reduces_in_its_own_way(wrapper)
     finally:

@@ -1,7 +1,7 @@
 """Taking gradients off parameters as autograd finishes them, and handing them on."""
 
 import threading
-from collections.abc import Callable, Iterable, Set
+from collections.abc import Callable, Iterable, Mapping, Set
 from typing import Protocol
 
 import torch
@@ -9,10 +9,11 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle
 
+from lightning_stable_opt.backward import streams
 from lightning_stable_opt.optim import checks, shards
 from lightning_stable_opt.optim.parameters import parameters_in
 from lightning_stable_opt.optim.update import Stepper
-from lightning_stable_opt.torch_private import local_shard, versions_kept
+from lightning_stable_opt.torch_private import GRADIENT_ATTRIBUTES, fsdp_units, local_shard, versions_kept
 
 Sink = Callable[[list[Tensor], list[Tensor]], None]  # takes parameters and their gradients
 
@@ -23,11 +24,22 @@ BUNDLE_BYTES = {"cuda": 4 * 2**20}
 # seen, biases and norms wait for the next, since each call costs as much as 100,000 elements do.
 _LARGE, _SMALL = 2**20, 2**16
 
+_FSDP_WAITS_FOR_COPIES = torch.__version__ >= "2.13"
+LATE_ARRIVAL = (
+    "before torch 2.13, FSDP2 announces an offloaded gradient before it has reached the CPU. Upgrade torch, "
+    "or use CPUOffloadPolicy(pin_memory=False)."
+)
+
+# Past the property that `guard` puts in the attribute's place, which would run in every hook.
+_gradient_of, _set_gradient = GRADIENT_ATTRIBUTES["grad"].__get__, GRADIENT_ATTRIBUTES["grad"].__set__
+
 
 class Collector(Protocol):
     """The way from a hook to a sink, for one backward."""
 
-    held_bytes: int  # of gradients that it has taken and not yet passed on
+    @property
+    def held_bytes(self) -> int:
+        """Of gradients that it has taken and not yet passed on."""
 
     def add(self, param: Tensor) -> None:
         """Take `param.grad`, leaving None."""
@@ -39,33 +51,86 @@ class Collector(Protocol):
 class Bundler:
     """The collector for gradients that are final on this process."""
 
-    def __init__(self, sink: Sink) -> None:
+    def __init__(self, sink: Sink, units: Mapping[int, list[Tensor]] | None = None) -> None:
+        """`units` is what `units_of` gives."""
         self._sink = sink
-        self._params: list[Tensor] = []
-        self._grads: list[Tensor] = []
+        self._units = units or {}
+        # Stepping shards takes a collective, so nothing that differs between ranks may decide when.
+        self._plain, self._shards = _Bundle(), _Bundle()
+        self._unit: list[Tensor] | None = None
+        self._unit_size = 0
         self._least = 0
-        self.held_bytes = 0
+
+    @property
+    def held_bytes(self) -> int:
+        return self._plain.size + self._shards.size
 
     def add(self, param: Tensor) -> None:
-        grad, param.grad = param.grad, None
-        assert grad is not None
-        size = gradient_bytes(param)
-        self._params.append(param)
-        self._grads.append(grad)
-        self.held_bytes += size
-        if size >= _LARGE:
+        grad = _gradient_of(param)
+        _set_gradient(param, None)
+        if type(param) is not torch.nn.Parameter and shards.is_distributed(param):
+            self._add_shard(param, grad)
+            return
+        bundle = self._plain
+        if id(param) in bundle.params:
+            bundle.empty_into(self._sink)  # which can then refuse the second gradient
+        if bundle.add(param, grad) >= _LARGE:
             self._least = _SMALL
-        # A shard's gradient is a view that pins its whole block's, and comes on a stream of FSDP's own.
-        if self.held_bytes >= BUNDLE_BYTES.get(param.device.type, self._least) or shards.is_distributed(
-            param
-        ):
-            self.finish()
+        least = BUNDLE_BYTES.get("cpu" if param.is_cpu else param.device.type, self._least)
+        if bundle.size >= least or grad.layout is not torch.strided:
+            bundle.empty_into(self._sink)
+
+    def _add_shard(self, param: Tensor, grad: Tensor) -> None:
+        """A unit's gradients come in a row, as views of one tensor. So waiting for the last is free."""
+        bundle, unit = self._shards, self._units.get(id(param))
+        if unit is None or unit is not self._unit or id(param) in bundle.params:
+            bundle.empty_into(self._sink)  # of a unit that had unused parameters
+            self._unit, self._unit_size = unit, sum(each.requires_grad for each in unit or ())
+        bundle.add(param, grad)
+        if len(bundle.params) >= self._unit_size:
+            bundle.empty_into(self._sink)
 
     def finish(self) -> None:
-        params, grads = self._params, self._grads
-        self._params, self._grads, self.held_bytes = [], [], 0
-        if params:
-            self._sink(params, grads)
+        self._shards.empty_into(self._sink)
+        self._plain.empty_into(self._sink)
+
+
+class _Bundle:
+    def __init__(self) -> None:
+        self.params: dict[int, Tensor] = {}
+        self.size = 0
+        self._grads: list[Tensor] = []
+        self._streams: list[torch.Stream | None] = []
+
+    def add(self, param: Tensor, grad: Tensor) -> int:
+        """Returns the gradient's bytes."""
+        self.params[id(param)] = param
+        self._grads.append(grad)
+        self._streams.append(streams.current(grad))
+        self.size += (size := gradient_bytes(param))
+        return size
+
+    def empty_into(self, sink: Sink) -> None:
+        if not self.params:
+            return
+        params, grads, made_on = list(self.params.values()), self._grads, self._streams
+        self.params, self.size, self._grads, self._streams = {}, 0, [], []
+        streams.take_over(zip(grads, made_on, strict=True))
+        sink(params, grads)
+
+
+def units_of(model: torch.nn.Module, params: Iterable[Tensor]) -> dict[int, list[Tensor]]:
+    """By the id of each of `params` that FSDP2 shards, those of them that it reduces together."""
+    ours = set(map(id, params))
+    units = ([param for param in unit if id(param) in ours] for unit in fsdp_units(model))
+    return {id(param): unit for unit in units for param in unit}
+
+
+def arrives_too_late(params: Iterable[Tensor]) -> bool:
+    """Whether FSDP2 calls hooks while an offloaded gradient is still being copied to the CPU."""
+    return not _FSDP_WAITS_FOR_COPIES and any(
+        shards.is_offloaded(param) and local_shard(param).is_pinned() for param in params
+    )
 
 
 def gradient_bytes(param: Tensor) -> int:
@@ -80,7 +145,7 @@ def attach(params: Iterable[Tensor], receive: Callable[[Tensor], None]) -> list[
     lock = threading.Lock()  # autograd has a thread for each GPU that a model is spread over
 
     def hook(param: Tensor) -> None:
-        if param.grad is not None:  # a custom backward may return None
+        if _gradient_of(param) is not None:  # a custom backward may return None
             with lock:
                 receive(param)
 

@@ -1,6 +1,5 @@
 """Data parallelism without DistributedDataParallel, whose buckets are a lasting copy of every gradient."""
 
-import weakref
 from collections import deque
 from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
@@ -9,16 +8,18 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lightning_stable_opt.backward import streams
 from lightning_stable_opt.backward.collectors import Sink
+from lightning_stable_opt.backward.groups import Voters
 from lightning_stable_opt.kernels.layout import is_dense
 from lightning_stable_opt.optim import checks
-from lightning_stable_opt.torch_private import timeout_of
 
-BUCKET_BYTES = 4 * 2**20
+BUCKET_BYTES = 4 * 2**20  # unless the user has set `bucket_cap_mb`
+# The bytes in flight, as a multiple of the largest bucket. So while a large one is averaged, backward can go
+# on through many small ones, and the peak of memory is no higher for it.
 _IN_FLIGHT = 2
 _ALIGNMENT = 8  # elements; keeps every gradient in a bucket on a 16-byte boundary
 _LAST = 2**40
-_own_groups: "weakref.WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup]" = weakref.WeakKeyDictionary()
 
 
 class Order(NamedTuple):
@@ -28,18 +29,11 @@ class Order(NamedTuple):
     may_wait: bool = True  # whether a rank may stop in mid-backward for a bucket that others have yet to send
 
 
-def largest(values: list[int], group: dist.ProcessGroup | None, device: torch.device) -> list[int]:
-    """The maximum of each value over the ranks."""
-    tensor = torch.tensor(values, device=device)
-    dist.all_reduce(tensor, dist.ReduceOp.MAX, group=group)
-    return tensor.tolist()
-
-
 def agree(
     flags: list[int],
     params: Sequence[Tensor],
-    group: dist.ProcessGroup,
-    device: torch.device,
+    voters: Voters,
+    bucket_bytes: int,
     arrivals: Sequence[Tensor] = (),
     held: Container[int] = (),
     runs_own_code: bool = False,
@@ -56,7 +50,7 @@ def agree(
         for p in params
     ]
     signature = hash(tuple(mine)) % 2**62
-    agreed = largest([runs_own_code, signature, -signature, *flags, *mine], group, device)
+    agreed = voters.largest([runs_own_code, signature, -signature, *flags, *mine])
     (own_code, highest, minus_lowest), latest = agreed[:3], agreed[3 + len(flags) :]
     reached = sorted((place, index) for index, place in enumerate(latest) if place > 1)
     order = [params[index] for _, index in reached] + [
@@ -66,29 +60,18 @@ def agree(
     # Where graphs differ, the rank that we would wait for may itself wait in a collective of the user's.
     may_wait = highest == -minus_lowest or not own_code
     return agreed[3 : 3 + len(flags)], Order(
-        _buckets(order), absent, {id(params[index]) for _, index in reached}, may_wait
+        _buckets(order, bucket_bytes), absent, {id(params[index]) for _, index in reached}, may_wait
     )
 
 
-def own_group(parent: dist.ProcessGroup, device: torch.device) -> dist.ProcessGroup:
-    """A group of the same ranks, so that a user's collectives in backward cannot pair up with ours."""
-    if parent not in _own_groups:
-        ranks, timeout = dist.get_process_group_ranks(parent), timeout_of(parent, device)
-        whole = len(ranks) == dist.get_world_size()
-        _own_groups[parent] = dist.new_group(
-            ranks, timeout, dist.get_backend(parent), use_local_synchronization=not whole
-        )
-    return _own_groups[parent]
-
-
-def _buckets(order: Iterable[Tensor]) -> list[list[Tensor]]:
-    """Cut `order` into runs of one dtype and about `BUCKET_BYTES`, sorted by when they are complete."""
+def _buckets(order: Iterable[Tensor], limit: int) -> list[list[Tensor]]:
+    """Cut `order` into runs of one dtype and about `limit` bytes, sorted by when they are complete."""
     filling: dict[tuple, tuple[list[Tensor], int]] = {}
     completed: dict[int, list[Tensor]] = {}
     for param in order:
         key = (param.device, param.dtype)
         bucket, size = filling.get(key, ([], 0))
-        if size + param.nbytes > BUCKET_BYTES and size >= BUCKET_BYTES // 16:
+        if size + param.nbytes > limit and size >= max(limit // 16, 1):
             bucket, size = [], 0
         bucket.append(param)
         filling[key] = bucket, size + param.nbytes
@@ -103,6 +86,8 @@ class _Reduction(NamedTuple):
     used: Tensor  # a flag for each parameter, summed over the ranks
     complete: bool  # whether this rank supplied every gradient
     size: int
+    flat: Tensor  # that holds the gradients and the flags
+    stream: torch.Stream | None
 
 
 class Reducer:
@@ -115,7 +100,8 @@ class Reducer:
         self._unsent = {id(param) for bucket in order.buckets for param in bucket}
         self._group = group
         self._sink = sink
-        self._grads: dict[int, Tensor] = {}
+        self._grads: dict[int, tuple[Tensor, torch.Stream | None]] = {}
+        self._room = _IN_FLIGHT * max(map(_bytes_of, order.buckets), default=0)  # for more buckets in flight
         self._under_way: deque[_Reduction] = deque()
         self._ready = 0  # how many at the head of the first bucket
         self.held_bytes = 0
@@ -130,7 +116,7 @@ class Reducer:
             )
         if grad.layout is not torch.strided:
             raise checks.sparse_gradient(f"the parameter of shape {tuple(param.shape)}")
-        self._grads[id(param)] = grad
+        self._grads[id(param)] = grad, streams.current(grad)
         self.held_bytes += param.nbytes
         del grad  # so that it is freed as soon as it is in its bucket
         while self._buckets and self._first_is_ready():
@@ -152,37 +138,43 @@ class Reducer:
 
     @torch.no_grad()
     def _send(self) -> None:
-        while len(self._under_way) >= _IN_FLIGHT and (
-            self._may_wait or self._under_way[0].work.is_completed()
+        params, self._ready = self._buckets.popleft(), 0
+        size = _bytes_of(params)
+        while self._under_way and (
+            (self._may_wait and size > self._room) or self._under_way[0].work.is_completed()
         ):
             self._receive()
-        params, self._ready = self._buckets.popleft(), 0
+        self._room -= size
+        streams.take_over(self._grads[id(param)] for param in params if id(param) in self._grads)
         lengths = [-(-param.numel() // _ALIGNMENT) * _ALIGNMENT for param in params]
         # A copy, because a collective writes in place and autograd may still need a gradient's memory.
         flat = torch.empty(sum(lengths) + len(params), dtype=params[0].dtype, device=params[0].device)
         *stretches, used = flat.split([*lengths, len(params)])
         used.fill_(1)
-        grads, complete = [], True
+        grads, complete, share = [], True, 1 / dist.get_world_size(self._group)
         for index, (param, stretch) in enumerate(zip(params, stretches, strict=True)):
             view = stretch[: param.numel()]
-            if len(view) < len(stretch):
-                stretch[len(view) :].zero_()  # NCCL's check for NaN reads the padding too
+            if param.numel() < lengths[index]:
+                stretch[param.numel() :].zero_()  # NCCL's check for NaN reads the padding too
             view = view.as_strided(param.shape, param.stride()) if is_dense(param) else view.view(param.shape)
             grads.append(view)
             self._unsent.remove(id(param))
             if id(param) in self._grads:
-                torch.mul(self._grads.pop(id(param)), 1 / dist.get_world_size(self._group), out=view)
+                torch.mul(self._grads.pop(id(param))[0], share, out=view)
             else:
                 view.zero_()
                 used[index].zero_()
                 self.held_bytes += param.nbytes
                 complete = False
         work = dist.all_reduce(flat, group=self._group, async_op=True)
-        self._under_way.append(_Reduction(work, params, grads, used, complete, sum(p.nbytes for p in params)))
+        self._under_way.append(
+            _Reduction(work, params, grads, used, complete, size, flat, streams.current(flat))
+        )
 
     def _receive(self) -> None:
         reduction = self._under_way.popleft()
         reduction.work.wait()  # under NCCL this makes the current stream wait, not the host
+        streams.take_over([(reduction.flat, reduction.stream)])
         # A gradient that this rank supplied was used: only otherwise must the flags be read back.
         used = [True] * len(reduction.params) if reduction.complete else reduction.used.tolist()
         kept = [index for index, flag in enumerate(used) if flag]
@@ -191,6 +183,11 @@ class Reducer:
                 [reduction.params[index] for index in kept], [reduction.grads[index] for index in kept]
             )
         self.held_bytes -= reduction.size
+        self._room += reduction.size
+
+
+def _bytes_of(bucket: list[Tensor]) -> int:
+    return sum(param.nbytes for param in bucket)
 
 
 def put_back(params: list[Tensor], grads: list[Tensor]) -> None:
@@ -203,7 +200,7 @@ def put_back(params: list[Tensor], grads: list[Tensor]) -> None:
 def broadcast_buffers(model: torch.nn.Module, group: dist.ProcessGroup) -> None:
     """Give every rank the first rank's buffers, as DistributedDataParallel does before a forward."""
     source = dist.get_global_rank(group, 0)
-    for bucket in _buckets(buffer for buffer in model.buffers() if buffer.numel()):
+    for bucket in _buckets((buffer for buffer in model.buffers() if buffer.numel()), BUCKET_BYTES):
         flat = torch.cat([buffer.reshape(-1) for buffer in bucket])
         dist.broadcast(flat.view(torch.uint8), source, group=group)
         if dist.get_rank() != source:

@@ -54,7 +54,7 @@ def register_gradient_release(model: torch.nn.Module, optimizer: Optimizer) -> "
         )
     if not set(model.parameters()) & set(parameters_in(optimizer)):
         raise ValueError("The optimizer holds none of this model's parameters. Build it from this model.")
-    _refuse_replicas(optimizer)
+    _refuse_early_steps(optimizer)
     stepper = adapter.adapt(optimizer, in_trainer=False)
     if stepper.obstacle:
         adapter.restore(optimizer)
@@ -67,7 +67,7 @@ def register_gradient_release(model: torch.nn.Module, optimizer: Optimizer) -> "
             "Two parameters share memory, so under release stepping one changes the other's gradient. "
             "Tie them as one parameter (b.weight = a.weight), not through .data."
         )
-    return ReleaseHandle(optimizer, stepper, aliasing.sharing_a_version(model))
+    return ReleaseHandle(model, optimizer, stepper)
 
 
 def is_registered(optimizer: Optimizer) -> bool:
@@ -77,12 +77,13 @@ def is_registered(optimizer: Optimizer) -> bool:
 class ReleaseHandle:
     """The hooks of one `register_gradient_release`."""
 
-    def __init__(self, optimizer: Optimizer, stepper: Stepper, sharing_a_version: set[int]) -> None:
-        self._sharing_a_version = sharing_a_version
+    def __init__(self, model: torch.nn.Module, optimizer: Optimizer, stepper: Stepper) -> None:
+        self._sharing_a_version = aliasing.sharing_a_version(model)
+        self._units = collectors.units_of(model, parameters_in(optimizer))
         self._optimizer = optimizer
         self._stepper = stepper
         self._bundler = collectors.Bundler(stepper.latest.step)
-        self._checked_replicas = False
+        self._checked = False
         # Autograd owns the callback, so this dies with a backward that fails.
         self._backward: Callable[[], object] = lambda: None
         self._hooks = collectors.attach(parameters_in(optimizer), self._receive)
@@ -108,12 +109,11 @@ class ReleaseHandle:
         self._bundler.add(param)
 
     def _begin(self) -> None:
-        if not self._checked_replicas:
-            _refuse_replicas(self._optimizer)  # the model may have been wrapped since registration
-            self._checked_replicas = True
-        self._bundler = collectors.Bundler(
-            collectors.hiding_writes(self._stepper.begin_update().step, self._sharing_a_version)
-        )
+        if not self._checked:
+            _refuse_early_steps(self._optimizer)  # the model may have been wrapped since registration
+            self._checked = True
+        sink = collectors.hiding_writes(self._stepper.begin_update().step, self._sharing_a_version)
+        self._bundler = collectors.Bundler(sink, self._units)
         end = _EndOfBackward(self._end)
         self._backward = weakref.ref(end)
         end.queue()
@@ -145,7 +145,10 @@ class _EndOfBackward:
         self._relays = [node.register_prehook(self.queue) for node in following]
 
 
-def _refuse_replicas(optimizer: Optimizer) -> None:
+def _refuse_early_steps(optimizer: Optimizer) -> None:
+    """Where a gradient is not final when its hook is called."""
+    if collectors.arrives_too_late(parameters_in(optimizer)):
+        raise RuntimeError(f"Gradient release is not possible: {collectors.LATE_ARRIVAL}")
     if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
         return
     # A model does not know its wrapper, and the caller may well have passed the inner one.

@@ -1,12 +1,14 @@
 """The choice of a back end for each kind of tensor."""
 
 import os
+import subprocess
 from functools import cache
+from typing import NamedTuple
 
 import torch
 
 from lightning_stable_opt._messages import warn
-from lightning_stable_opt.kernels import forking, probe  # noqa: F401  (forking must see every fork)
+from lightning_stable_opt.kernels import agreement, forking, probe  # noqa: F401  (forking must see every fork)
 from lightning_stable_opt.kernels.spec import Backend, Kind
 from lightning_stable_opt.kernels.torch_backend import TorchBackend
 
@@ -17,9 +19,16 @@ _SLOW_FROM = 64 * 1024  # elements; the unfused step of a smaller tensor is not 
 _said: set[str] = set()
 
 
+class _Failure(NamedTuple):
+    problem: str
+    remedy: str
+
+
 def choose(requested: str, kind: Kind, largest: int = 0) -> Backend:
     """The back end for a kind, with one warning if a tensor of `largest` elements cannot be fused."""
     backend, name = _tried(requested, kind), _preferred(requested, kind.device)
+    if isinstance(backend, _Failure) or (backend and requested == "auto" and name != "torch"):
+        return _agreed(name, kind, backend)
     if backend is None and largest >= _SLOW_FROM:
         dtypes = " and ".join(dict.fromkeys(str(slot.encoding.dtype) for slot in kind.tensors))
         cause = (
@@ -32,9 +41,25 @@ def choose(requested: str, kind: Kind, largest: int = 0) -> Backend:
     return backend or TorchBackend(kind)
 
 
+def _agreed(name: str, kind: Kind, found: Backend | _Failure) -> Backend:
+    """What was `found` if it works on every rank. Otherwise all use torch, so that replicas stay equal."""
+    own = " ".join(found) if isinstance(found, _Failure) else ""
+    subject = f"{name}/{kind.algorithm.name}/{[slot.encoding for slot in kind.tensors]}"
+    problem = agreement.problem_on_any_rank(subject, own)
+    if problem:
+        _warn_once(f"The slower torch back end is used. {own or problem}", key=name, on_any_rank=bool(own))
+        return TorchBackend(kind)
+    if isinstance(found, _Failure):
+        raise RuntimeError(
+            f"{found.problem} Other ranks use it already, so with the torch back end this rank's weights "
+            f"would drift away from theirs. {found.remedy}"
+        )
+    return found
+
+
 @cache
-def _tried(requested: str, kind: Kind) -> Backend | None:
-    """The preferred back end, or None if it has no such kernel. If it fails, "auto" warns and uses torch."""
+def _tried(requested: str, kind: Kind) -> Backend | _Failure | None:
+    """The preferred back end, or None if it has no such kernel. A failure raises unless "auto" was asked."""
     name = _preferred(requested, kind.device)
     if name == "torch":
         return TorchBackend(kind)
@@ -50,12 +75,22 @@ def _tried(requested: str, kind: Kind) -> Backend | None:
         raise  # says nothing about the kernels, and must not be remembered
     except Exception as error:
         problem = f"The {name} back end does not work on {kind.device} ({type(error).__name__}: {error})."
-        remedy = f'Install a {name} that suits this torch, or pass backend="torch".'
+        remedy = f'{_remedy(name, error)}, or pass backend="torch".'
         if requested != "auto":
             raise RuntimeError(f"{problem} {remedy}") from error
-        _warn_once(f"{problem} The slower torch back end is used instead. {remedy}", key=name)
-        return TorchBackend(kind)
+        return _Failure(problem, remedy)
     return backend
+
+
+def _remedy(name: str, error: Exception) -> str:
+    """Triton builds its launcher on first use. It finds no compiler, cannot start it, or sees it fail."""
+    compiler_is_absent = isinstance(error, OSError) and error.filename == os.environ.get("CC", "")
+    if compiler_is_absent or isinstance(error, subprocess.CalledProcessError) or "C compiler" in str(error):
+        return (
+            f"{name.title()} needs a C compiler and Python's headers. Install them (on Debian, `apt install "
+            "gcc python3-dev`), and see that CC is unset or names the compiler"
+        )
+    return f"Install a {name} that suits this torch"
 
 
 def _preferred(requested: str, device: torch.device) -> str:
@@ -78,7 +113,7 @@ def _load(name: str) -> type[Backend]:
     return TritonBackend
 
 
-def _warn_once(message: str, key: str | None = None) -> None:
+def _warn_once(message: str, key: str | None = None, on_any_rank: bool = True) -> None:
     if (key or message) not in _said:
         _said.add(key or message)
-        warn(message)
+        warn(message, on_any_rank)

@@ -10,7 +10,7 @@ from lightning.pytorch.strategies import Strategy
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_stable_opt import torch_private
-from lightning_stable_opt.backward import ddp, engine
+from lightning_stable_opt.backward import ddp, engine, groups
 from lightning_stable_opt.plugin import compat
 from lightning_stable_opt.plugin.compat import both
 from lightning_stable_opt.plugin.patches import Patches
@@ -58,7 +58,12 @@ class Unwrapped:
     def __init__(self, trainer: Trainer, patches: Patches) -> None:
         strategy = trainer.strategy
         assert isinstance(strategy.model, DistributedDataParallel)
-        self.group = ddp.own_group(strategy.model.process_group, strategy.root_device)
+        self.group = groups.for_gradients(strategy.model.process_group, strategy.root_device)
+        self.voters = groups.voters(strategy.model.process_group, strategy.root_device)
+        self._wrappers_bucket_bytes = strategy.model.bucket_bytes_cap
+        # DDP's default of 25 MiB would leave a small model little to save.
+        is_default = strategy.model.bucket_bytes_cap_default
+        self.bucket_bytes = ddp.BUCKET_BYTES if is_default else self._wrappers_bucket_bytes
         self.had_second_copy = not strategy.model.gradient_as_bucket_view
         self._broadcasts = strategy.model.broadcast_buffers
         self._trainer = trainer
@@ -85,7 +90,9 @@ class Unwrapped:
         # Under manual optimization Lightning never tells it of one.
         automatic = self._trainer.lightning_module.automatic_optimization
         self._buffers_due = torch.is_grad_enabled() and automatic and self._syncs
-        return step(*args, **kwargs)
+        # Uncut, a compiled model would deliver all gradients at the end, and nothing would overlap backward.
+        with torch_private.compiling_for_ddp(self._wrappers_bucket_bytes):
+            return step(*args, **kwargs)
 
     def average_others(self, optimized: list[torch.Tensor]) -> None:
         """Average the gradients that this backward does not release, also those of no optimizer."""
@@ -93,7 +100,7 @@ class Unwrapped:
         module = self._trainer.lightning_module
         others = [param for param in module.parameters() if param.requires_grad and id(param) not in held]
         if others and self._syncs:
-            _, order = ddp.agree([], others, self.group, self._trainer.strategy.root_device)
+            _, order = ddp.agree([], others, self.voters, self.bucket_bytes)
             engine.drain(others, ddp.Reducer(order, self.group, ddp.put_back))
 
     def broadcast_buffers(self) -> None:

@@ -5,8 +5,10 @@ import os
 import signal
 import sys
 import warnings
+from contextlib import nullcontext
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import lightning.pytorch as pl
 import torch
@@ -22,7 +24,9 @@ from torch.utils.data import DataLoader
 
 from lightning_stable_opt import GradientRelease, GradNormMonitor, register_gradient_release
 from lightning_stable_opt.backward import ddp
+from lightning_stable_opt.kernels import selection
 from lightning_stable_opt.optim.parameters import parameters_in
+from lightning_stable_opt.optim.update import stepper_of
 from tests.plugin.harness import L1, L2, QUIET
 from tests.support import OPTIMIZERS, TORCH_OPTIMIZERS, peek
 
@@ -254,6 +258,22 @@ def refusals():
     torch.save((messages, torch.equal(before, model.weight)), f"refusals.{dist.get_rank()}.pt")
 
 
+def numba_fails_on_one_rank():
+    """Without the callback, and with dtypes that the ranks have not yet agreed on."""
+    failure = mock.patch.object(selection, "_load", side_effect=ImportError("no numba here"))
+    with failure if dist.get_rank() == 1 else nullcontext(), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.manual_seed(0)
+        model = nn.parallel.DistributedDataParallel(nn.Linear(99, 9).bfloat16())
+        optimizer = OPTIMIZERS["stableadamw"](model.parameters(), state_dtype=torch.float32, kahan_sum=False)
+        for step in range(3):
+            model(torch.randn(4, 99).bfloat16() + step * dist.get_rank()).sum().backward()
+            optimizer.step()
+    said = [str(each.message) for each in caught]
+    found = model.state_dict(), stepper_of(optimizer).backend_name(), said
+    torch.save(found, f"fallback.{dist.get_rank()}.pt")
+
+
 def matrix():
     ranks = int(os.environ["WORLD_SIZE"])
     for optimizer in OPTIMIZERS:
@@ -282,6 +302,7 @@ def matrix():
         **everything,
     )
     refusals()
+    numba_fails_on_one_rank()
 
 
 class Kill(pl.Callback):

@@ -96,6 +96,16 @@ def test_plain_hooks_refuse_a_wrapped_model_however_they_meet_it(three_ranks):
         assert unchanged and len(messages) == 3 and all("drift apart" in message for message in messages)
 
 
+def test_when_one_rank_falls_back_to_the_torch_back_end_all_do(three_ranks):
+    weights, backends, said = zip(
+        *(torch.load(three_ranks / f"fallback.{n}.pt") for n in range(3)), strict=True
+    )
+    assert backends == ("torch",) * 3
+    assert_same(weights[1:], weights[:2])
+    assert list(map(len, said)) == [1, 1, 0]
+    assert "On rank 1" in said[0][0] and "no numba here" in said[0][0] and "no numba here" in said[1][0]
+
+
 def test_when_a_rank_is_killed_the_others_fail_and_the_checkpoint_resumes_exactly(killed, three_ranks):
     _, codes, output = killed
     assert codes[1] == -signal.SIGKILL and all(codes), output

@@ -1,10 +1,13 @@
+import subprocess
 import sys
 import warnings
+from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 
-from lightning_stable_opt.kernels import selection
+from lightning_stable_opt.kernels import agreement, selection
 from lightning_stable_opt.optim.update import stepper_of
 from tests.support import OPTIMIZERS, assert_same, parameters, train
 
@@ -71,3 +74,47 @@ def test_a_large_tensor_on_the_slow_path_is_mentioned_once():
     with pytest.warns(UserWarning, match="gaps in memory") as caught:
         train(build([torch.zeros(100_000, 2)[:, 0]]), [0, 1])
     assert len(caught) == 1
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        RuntimeError("Failed to find C compiler. Please specify via CC environment variable."),
+        FileNotFoundError(2, "No such file or directory", "/opt/cc"),
+        subprocess.CalledProcessError(1, ["gcc", "cuda_utils.c"]),  # as without Python.h
+    ],
+    ids=["none", "CC names none", "it fails"],
+)
+def test_a_missing_c_compiler_is_named(error, monkeypatch):
+    monkeypatch.setenv("CC", "/opt/cc")
+    monkeypatch.setattr(selection, "_FUSED_FOR", {"cpu": "triton"})
+    monkeypatch.setattr(selection, "_load", mock.Mock(side_effect=error))
+    with pytest.warns(UserWarning, match="needs a C compiler and Python's headers") as caught:
+        train(build(parameters()), [0])
+    assert "suits this torch" not in str(caught[0].message)
+
+
+@pytest.fixture
+def store(monkeypatch):
+    """This process is rank 1 of two, and the other never comes unless the test writes for it."""
+    world, store = mock.Mock(**{"size.return_value": 2, "rank.return_value": 1}), dist.HashStore()
+    monkeypatch.setattr(agreement, "dist", mock.Mock(**{"group.WORLD": world}))
+    monkeypatch.setattr(agreement, "default_store", lambda: store)
+    monkeypatch.setattr(agreement, "PATIENCE", 0.05)
+    return store
+
+
+def test_an_optimizer_on_one_rank_alone_waits_once_and_keeps_its_back_end(store, monkeypatch):
+    assert stepper_of(build(parameters())).backend_name() == "numba"
+    monkeypatch.setattr(agreement, "PATIENCE", 1e9)
+    assert stepper_of(OPTIMIZERS["lars"](parameters())).backend_name() == "numba"
+
+
+def test_a_rank_that_fails_after_the_others_have_gone_ahead_raises(store, monkeypatch):
+    train(build(parameters()), [0])
+    agreement._meetings.clear()
+    selection._tried.cache_clear()
+    monkeypatch.setattr(selection, "_load", mock.Mock(side_effect=ImportError("no numba")))
+    with pytest.raises(RuntimeError, match=r"no numba.*drift"):
+        train(build(params := parameters()), [0])
+    assert_same(params, parameters())

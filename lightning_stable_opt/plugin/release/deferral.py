@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from lightning_stable_opt._messages import qualified_name
-from lightning_stable_opt.backward.collectors import sparse_embedding
+from lightning_stable_opt.backward.collectors import LATE_ARRIVAL, arrives_too_late, sparse_embedding
 from lightning_stable_opt.plugin import strategies, user_hooks
 from lightning_stable_opt.plugin.release.situation import Situation
 
@@ -84,6 +84,7 @@ CAUSES = (
         lambda s: _wrapped(s) and "no_sync" in s.names_in_training_step(),
         "training_step calls no_sync() on DDP's wrapper. Use self.trainer.strategy.block_backward_sync().",
     ),
+    Cause(lambda s: s.sharded and arrives_too_late(s.trainable), LATE_ARRIVAL),
     UNMARKED,
     Cause(
         lambda s: _listed(s.judge.suspects(s.hooks)),

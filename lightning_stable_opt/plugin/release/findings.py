@@ -23,6 +23,7 @@ class Findings:
     reads_last_gradients: bool = False  # so that they may not be cleared ahead of the forward
     generators: set[torch.Generator] = field(default_factory=set)  # that backward draws from
     sharing_a_version: set[int] = field(default_factory=set)
+    units: dict[int, list[Tensor]] = field(default_factory=dict)  # of FSDP2, by each parameter's id
     had_all_gradients: bool = False  # the run that is resumed did, so there is room for them
     _extents: dict[str, tuple[list[int], Extents]] = field(default_factory=dict)
     _watched: dict[int, Counter[str]] = field(default_factory=dict)  # by optimizer

@@ -1,15 +1,13 @@
 """How much memory release saves, and the settings under which it is exact but saves none."""
 
-import sys
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 
-from lightning_stable_opt.backward import ddp
 from lightning_stable_opt.backward.collectors import gradient_bytes
 from lightning_stable_opt.optim import shards
 from lightning_stable_opt.plugin.release.situation import Situation
+from lightning_stable_opt.torch_private import fsdp_units
 
 _SMALL = 16 * 2**20  # bytes of gradients that any run has room for
 _MOST = 0.75  # where this share of the gradients arrives at once, the saving counts as lost
@@ -21,10 +19,14 @@ class Estimate(NamedTuple):
     obstacles: tuple[str, ...]  # why nothing is saved, each with its remedy
 
 
-def estimate(situation: Situation, replicated: bool) -> Estimate:
+def estimate(situation: Situation, bucket_bytes: int | None) -> Estimate:
+    """`bucket_bytes` is None unless gradients are averaged in buckets."""
     sizes = list(map(gradient_bytes, situation.trainable))
     total, burst = sum(sizes), situation.graph.burst_bytes if situation.graph else 0
-    units = list(_fsdp_units(situation.trainer.lightning_module))
+    units = [
+        sum(gradient_bytes(param) for param in unit if param.requires_grad)
+        for unit in fsdp_units(situation.trainer.lightning_module)
+    ]
     obstacles = {
         "with gradient accumulation, gradients must persist between micro-batches. Set "
         f"accumulate_grad_batches=1. {situation.inexact_remedy}": (
@@ -43,8 +45,8 @@ def estimate(situation: Situation, replicated: bool) -> Estimate:
     if any(obstacles.values()):
         return Estimate(total, total, tuple(text for text, applies in obstacles.items() if applies))
     at_once = max([0, *sizes, *units, burst])
-    if replicated:
-        at_once = 3 * max(at_once, ddp.BUCKET_BYTES)  # two buckets in flight, and one filling
+    if bucket_bytes is not None:
+        at_once = 3 * max(at_once, bucket_bytes)  # the largest bucket's size twice in flight, and one filling
     at_once += sum(gradient_bytes(param) for param in situation.trainable if id(param) in situation.held)
     return Estimate(total, min(at_once, total), ())
 
@@ -57,17 +59,6 @@ def may_hold_gradients(situation: Situation) -> bool:
         or situation.findings.had_all_gradients
         or situation.stepper.state_to_come() >= 1
     )
-
-
-def _fsdp_units(model: torch.nn.Module) -> Iterator[int]:
-    """The gradient bytes of each module that FSDP2 reduces as one."""
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    claimed: set[int] = set()
-    for module in reversed(list(model.modules())) if fsdp else ():  # children before their parents
-        if isinstance(module, getattr(fsdp, "FSDPModule", ())):
-            own = [param for param in module.parameters() if id(param) not in claimed and param.requires_grad]
-            claimed.update(map(id, own))
-            yield sum(map(gradient_bytes, own))
 
 
 def _is_hybrid(param: torch.Tensor) -> bool:

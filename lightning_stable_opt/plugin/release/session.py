@@ -6,11 +6,12 @@ from functools import partial
 from operator import sub
 
 import torch
+import torch.distributed as dist
 from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_stable_opt.backward import aliasing, collectors, ddp, engine, graph, handle
+from lightning_stable_opt.backward import aliasing, collectors, ddp, engine, graph, groups, handle
 from lightning_stable_opt.optim import adapter
 from lightning_stable_opt.optim.parameters import unwrapped
 from lightning_stable_opt.optim.update import Stepper
@@ -149,6 +150,7 @@ class Session:
         if not self._prepared.issuperset(map(id, situation.trainable)):
             collectors.prepare(model, optimizer, stepper)
             self.findings.sharing_a_version = aliasing.sharing_a_version(model)
+            self.findings.units |= collectors.units_of(model, situation.params)
             self._prepared.update(map(id, situation.trainable))
         return situation
 
@@ -224,25 +226,23 @@ class Session:
         reached = set(map(id, situation.params if situation.sharded else situation.graph.arrivals))
         if self._ddp is not None:
             own_code = situation.graph.has_functions or bool(self._judge.backward_hooks)
-            device, group = self._trainer.strategy.root_device, self._ddp.group
+            voters, size = self._ddp.voters, self._ddp.bucket_bytes
             flags, order = ddp.agree(
-                flags, situation.params, group, device, situation.graph.arrivals, situation.held, own_code
+                flags, situation.params, voters, size, situation.graph.arrivals, situation.held, own_code
             )
-            return flags, partial(ddp.Reducer, order, group), order.reached
+            return flags, partial(ddp.Reducer, order, self._ddp.group), order.reached
+        bundler = partial(collectors.Bundler, units=self.findings.units)
         if not strategies.has_ddp_wrapper(self._trainer.strategy):
-            return self._on_any_rank(flags), collectors.Bundler, reached
+            return self._on_any_rank(flags), bundler, reached
         flags = list(map(max, flags, self._flags_elsewhere))
-        return (
-            flags if any(flags) else deferral.also(flags, deferral.STILL_WRAPPED),
-            collectors.Bundler,
-            reached,
-        )
+        return flags if any(flags) else deferral.also(flags, deferral.STILL_WRAPPED), bundler, reached
 
     def _on_any_rank(self, flags: list[int]) -> list[int]:
         strategy = self._trainer.strategy
         if self._trainer.world_size == 1 or not strategies.is_supported(strategy):
             return flags
-        return ddp.largest(flags, None, strategy.root_device)
+        assert dist.group.WORLD is not None
+        return groups.voters(dist.group.WORLD, strategy.root_device).largest(flags)
 
     def _optimizer_to_release(self) -> Optimizer | None:
         optimizers = self._trainer.optimizers

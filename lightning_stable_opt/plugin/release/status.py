@@ -38,17 +38,17 @@ class Reporter:
         self.speak(situation)
 
     def deferred(self, situation: Situation, causes: list[str]) -> None:
-        total, _, obstacles = self._estimated(situation, replicated=False)
+        total, _, obstacles = self._estimated(situation, None)
         self._set(situation, False, (*causes, *obstacles), total, 0)
 
     def released(self, situation: Situation, ddp: Unwrapped | None) -> None:
-        total, at_once, obstacles = self._estimated(situation, ddp is not None)
+        total, at_once, obstacles = self._estimated(situation, None if ddp is None else ddp.bucket_bytes)
         saved = total - at_once + (total if ddp is not None and ddp.had_second_copy else 0)
         self._set(situation, True, obstacles, total, saved)
         if situation.graph is not None:
             self.saw(situation.graph.burst_bytes)  # hooks meet these one by one, but they were made together
 
-    def _estimated(self, situation: Situation, replicated: bool) -> savings.Estimate:
+    def _estimated(self, situation: Situation, bucket_bytes: int | None) -> savings.Estimate:
         graph = situation.graph  # lazy modules have their sizes once there is one
         facts = (
             situation.accumulates,
@@ -56,10 +56,10 @@ class Reporter:
             graph and graph.burst_bytes,
             list(map(id, situation.trainable)),
             situation.held,
-            replicated,
+            bucket_bytes,
         )
         if facts != self._estimated_for:  # an estimate walks the whole model
-            self._estimated_for, self._estimate = facts, savings.estimate(situation, replicated)
+            self._estimated_for, self._estimate = facts, savings.estimate(situation, bucket_bytes)
         return self._estimate
 
     def _set(
