@@ -24,6 +24,11 @@ WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
 
 # The attributes behind `.grad`, which no property on a subclass can hide.
 GRADIENT_ATTRIBUTES = {name: vars(torch._C.TensorBase)[name] for name in ("grad", "_grad")}
+# These pass the property that guards `.grad` under release, and so cost far less.
+gradient_of: Callable[[Tensor], Tensor | None] = GRADIENT_ATTRIBUTES["grad"].__get__
+set_gradient: Callable[[Tensor, Tensor | None], None] = GRADIENT_ATTRIBUTES["grad"].__set__
+# The class of the nodes that add a gradient to a leaf's.
+LEAF_NODE: type = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 # An optimizer's attributes that hold its hooks.
 HOOK_TABLES = tuple(
     f"_optimizer_{event}_{when}_hooks"
@@ -75,6 +80,22 @@ def norms_of(tensors: list[Tensor]) -> Sequence[Tensor]:
 
 def copy_each(targets: list[Tensor], sources: Sequence[Tensor]) -> None:
     torch._foreach_copy_(targets, list(sources))
+
+
+def add_gradient_hook(params: Iterable[Tensor], hook: Callable[[Tensor], None]) -> Callable[[], None]:
+    """`register_post_accumulate_grad_hook` without the cost of a handle for each. Returns what removes it."""
+    tables = []
+    for param in params:
+        if param._post_accumulate_grad_hooks is None:
+            param.register_post_accumulate_grad_hook(hook).remove()  # which leaves its table
+        tables.append(table := param._post_accumulate_grad_hooks)
+        table[id(hook)] = hook
+
+    def remove() -> None:
+        while tables:
+            tables.pop().pop(id(hook), None)
+
+    return remove
 
 
 def creation_number(node: Node) -> int:

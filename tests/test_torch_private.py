@@ -41,6 +41,13 @@ def test_what_is_read_from_autograd():
     outer.backward()
     assert seen == ["MulBackward0", True]
 
+    for calls in (3, 4):
+        remove = torch_private.add_gradient_hook([weight], seen.append)
+        (loss := weight.sum()).backward()
+        remove()
+        loss.backward()
+        assert len(seen) == calls and type(loss.grad_fn.next_functions[0][0]) is torch_private.LEAF_NODE
+
 
 @pytest.mark.filterwarnings("error")
 def test_what_is_read_from_optimizers():

@@ -7,31 +7,35 @@ from typing import Protocol
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
-from torch.utils.hooks import RemovableHandle
 
 from lightning_stable_opt.backward import streams
 from lightning_stable_opt.optim import checks, shards
 from lightning_stable_opt.optim.parameters import parameters_in
 from lightning_stable_opt.optim.update import Stepper
-from lightning_stable_opt.torch_private import GRADIENT_ATTRIBUTES, fsdp_units, local_shard, versions_kept
+from lightning_stable_opt.torch_private import (
+    add_gradient_hook,
+    fsdp_units,
+    gradient_of,
+    local_shard,
+    set_gradient,
+    versions_kept,
+)
 
 Sink = Callable[[list[Tensor], list[Tensor]], None]  # takes parameters and their gradients
 
 # On a GPU a step's launches cost more than a small tensor's arithmetic, so small gradients are batched into
 # one launch of this many bytes.
 BUNDLE_BYTES = {"cuda": 4 * 2**20}
-# On a CPU a large gradient is stepped at once, while it is in the cache. After one of `_LARGE` bytes has been
-# seen, biases and norms wait for the next, since each call costs as much as 100,000 elements do.
-_LARGE, _SMALL = 2**20, 2**16
+# On a CPU a large gradient is stepped at once, while it is in the cache. But a call costs as much as 100,000
+# elements do. So once a backward has given `_BATCH_FROM` bytes, small gradients are batched up to a sixteenth
+# of what it has given, and at most `_CPU_BUNDLE`.
+_BATCH_FROM, _CPU_BUNDLE = 2**20, 2**19
 
 _FSDP_WAITS_FOR_COPIES = torch.__version__ >= "2.13"
 LATE_ARRIVAL = (
     "before torch 2.13, FSDP2 announces an offloaded gradient before it has reached the CPU. Upgrade torch, "
     "or use CPUOffloadPolicy(pin_memory=False)."
 )
-
-# Past the property that `guard` puts in the attribute's place, which would run in every hook.
-_gradient_of, _set_gradient = GRADIENT_ATTRIBUTES["grad"].__get__, GRADIENT_ATTRIBUTES["grad"].__set__
 
 
 class Collector(Protocol):
@@ -59,24 +63,25 @@ class Bundler:
         self._plain, self._shards = _Bundle(), _Bundle()
         self._unit: list[Tensor] | None = None
         self._unit_size = 0
-        self._least = 0
+        self._given = 0
 
     @property
     def held_bytes(self) -> int:
         return self._plain.size + self._shards.size
 
     def add(self, param: Tensor) -> None:
-        grad = _gradient_of(param)
-        _set_gradient(param, None)
+        grad = gradient_of(param)
+        assert grad is not None
+        set_gradient(param, None)
         if type(param) is not torch.nn.Parameter and shards.is_distributed(param):
             self._add_shard(param, grad)
             return
         bundle = self._plain
         if id(param) in bundle.params:
             bundle.empty_into(self._sink)  # which can then refuse the second gradient
-        if bundle.add(param, grad) >= _LARGE:
-            self._least = _SMALL
-        least = BUNDLE_BYTES.get("cpu" if param.is_cpu else param.device.type, self._least)
+        self._given += bundle.add(param, grad)
+        least = min(self._given // 16, _CPU_BUNDLE) if self._given >= _BATCH_FROM else 0
+        least = BUNDLE_BYTES.get("cpu" if param.is_cpu else param.device.type, least)
         if bundle.size >= least or grad.layout is not torch.strided:
             bundle.empty_into(self._sink)
 
@@ -140,16 +145,19 @@ def gradient_bytes(param: Tensor) -> int:
     return 0 if is_lazy(param) else local_shard(param).nbytes
 
 
-def attach(params: Iterable[Tensor], receive: Callable[[Tensor], None]) -> list[RemovableHandle]:
-    """Have `receive` called with each trainable parameter whose gradient is complete."""
+def attach(params: Iterable[Tensor], receive: Callable[[Tensor], None]) -> Callable[[], None]:
+    """Have `receive` called with each trainable parameter whose gradient is complete.
+
+    Returns a function that takes the hooks off.
+    """
     lock = threading.Lock()  # autograd has a thread for each GPU that a model is spread over
 
     def hook(param: Tensor) -> None:
-        if _gradient_of(param) is not None:  # a custom backward may return None
+        if gradient_of(param) is not None:  # a custom backward may return None
             with lock:
                 receive(param)
 
-    return [param.register_post_accumulate_grad_hook(hook) for param in params if param.requires_grad]
+    return add_gradient_hook([param for param in params if param.requires_grad], hook)
 
 
 def hiding_writes(sink: Sink, shared: Set[int]) -> Sink:

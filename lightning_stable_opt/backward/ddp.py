@@ -13,6 +13,7 @@ from lightning_stable_opt.backward.collectors import Sink
 from lightning_stable_opt.backward.groups import Voters
 from lightning_stable_opt.kernels.layout import is_dense
 from lightning_stable_opt.optim import checks
+from lightning_stable_opt.torch_private import gradient_of, set_gradient
 
 BUCKET_BYTES = 4 * 2**20  # unless the user has set `bucket_cap_mb`
 # The bytes in flight, as a multiple of the largest bucket. So while a large one is averaged, backward can go
@@ -107,7 +108,8 @@ class Reducer:
         self.held_bytes = 0
 
     def add(self, param: Tensor) -> None:
-        grad, param.grad = param.grad, None
+        grad = gradient_of(param)
+        set_gradient(param, None)
         assert grad is not None
         if id(param) not in self._unsent or id(param) in self._grads:
             raise RuntimeError(

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from torch import Tensor
 
 from lightning_stable_opt.backward.collectors import Collector, attach, gradient_bytes
+from lightning_stable_opt.torch_private import gradient_of
 
 
 @contextmanager
@@ -15,12 +16,11 @@ def hooked(params: Sequence[Tensor], receive: Callable[[Tensor], None]) -> Itera
     So no other backward can train the model, new and unfrozen parameters need no care, and an error leaves
     nothing behind.
     """
-    handles = attach(params, receive)
+    detach = attach(params, receive)
     try:
         yield
     finally:
-        for handle in handles:
-            handle.remove()
+        detach()
 
 
 def collect(
@@ -35,7 +35,7 @@ def collect(
     The parameters whose ids are `held` keep their gradients until backward ends.
     """
     sizes = {id(param): gradient_bytes(param) for param in params}
-    accumulated = {id(param): sizes[id(param)] for param in params if param.grad is not None}
+    accumulated = {id(param): sizes[id(param)] for param in params if gradient_of(param) is not None}
     on_params = peak = sum(accumulated.values())
 
     def receive(param: Tensor) -> None:
@@ -56,6 +56,7 @@ def collect(
 
 def drain(params: Sequence[Tensor], collector: Collector) -> None:
     """Hand over the gradients that no hook announced, such as those of earlier micro-batches."""
-    for param in [param for param in params if param.grad is not None]:  # a sink may put gradients back
+    # The list is made first, since a sink may put gradients back.
+    for param in [param for param in params if gradient_of(param) is not None]:
         collector.add(param)
     collector.finish()

@@ -11,7 +11,7 @@ from types import FrameType
 
 from torch import Tensor
 
-from lightning_stable_opt.torch_private import GRADIENT_ATTRIBUTES
+from lightning_stable_opt.torch_private import GRADIENT_ATTRIBUTES, gradient_of
 
 # These look at `.grad` in order to describe, move or reduce a parameter, and do not mind what they find.
 _INDIFFERENT = (
@@ -24,7 +24,6 @@ _INDIFFERENT = (
 )
 _guards: dict[int, "Guard"] = {}  # by the id of each parameter that is guarded now
 _users: dict[type, set["Guard"]] = {}
-_raw_gradient = GRADIENT_ATTRIBUTES["grad"].__get__
 
 
 class Guard:
@@ -69,7 +68,7 @@ class Guard:
             users.discard(self)
 
     def note(self, param: Tensor, caller: FrameType, clears: bool) -> None:
-        matters = self.present_too or _raw_gradient(param) is None
+        matters = self.present_too or gradient_of(param) is None
         if self._paused or (self.before_step and not matters):
             return
         name = caller.f_code.co_name

@@ -86,13 +86,12 @@ class ReleaseHandle:
         self._checked = False
         # Autograd owns the callback, so this dies with a backward that fails.
         self._backward: Callable[[], object] = lambda: None
-        self._hooks = collectors.attach(parameters_in(optimizer), self._receive)
+        self._detach = collectors.attach(parameters_in(optimizer), self._receive)
         _handles.add(self)
 
     def remove(self) -> None:
         """Take the hooks off. The optimizer then steps in the ordinary way."""
-        for hook in self._hooks:
-            hook.remove()
+        self._detach()
         self._stepper.latest.abort()
         adapter.restore(self._optimizer)
         _handles.discard(self)

@@ -92,6 +92,15 @@ def test_a_bucket_waits_for_the_streams_that_made_its_gradients(gpu, sent):
     ]
 
 
+def test_a_cpu_batches_small_gradients_but_holds_only_a_small_share():
+    params, calls = with_gradients(*[2**12] * 400, 2**18), []
+    bundler = collectors.Bundler(lambda params, _: calls.append(len(params)))
+    for given, param in enumerate(params, 1):
+        bundler.add(param)
+        assert bundler.held_bytes <= given * params[0].nbytes / 16
+    assert sum(calls) == len(params) and len(calls) < 100
+
+
 def test_a_second_gradient_within_one_bundle_is_not_stepped_twice(monkeypatch):
     monkeypatch.setitem(collectors.BUNDLE_BYTES, "cpu", 2**20)
     model = torch.nn.Linear(2, 2)

@@ -25,6 +25,7 @@ from lightning_stable_opt.plugin.release.situation import Options, Situation
 from lightning_stable_opt.plugin.release.status import Reporter
 from lightning_stable_opt.plugin.release.step import NewCollector, Step
 from lightning_stable_opt.plugin.user_hooks import Judge, When
+from lightning_stable_opt.torch_private import gradient_of, set_gradient
 
 _marks: list[Optimizer] = []  # of the `releasing` blocks that are open
 
@@ -165,8 +166,8 @@ class Session:
             return
         self._pending.cleared_early = True
         for param in situation.params:
-            if param.grad is not None:
-                param.grad = None
+            if gradient_of(param) is not None:
+                set_gradient(param, None)
                 self._pending.guard.add(param)
 
     def _forward(self, original: Callable[..., object], *args: object, **kwargs: object) -> object:

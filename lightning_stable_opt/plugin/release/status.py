@@ -9,6 +9,7 @@ from lightning_stable_opt.backward.collectors import gradient_bytes
 from lightning_stable_opt.plugin.release import deferral, savings
 from lightning_stable_opt.plugin.release.situation import Situation
 from lightning_stable_opt.plugin.strategies import Unwrapped
+from lightning_stable_opt.torch_private import gradient_of
 
 _NOT_STARTED = "training has not started."
 
@@ -108,7 +109,7 @@ class Reporter:
             self.status = replace(self.status, peak_gradient_bytes=live_bytes)
 
     def saw_gradients_on(self, params: list[Tensor]) -> None:
-        self.saw(sum(gradient_bytes(param) for param in params if param.grad is not None))
+        self.saw(sum(gradient_bytes(param) for param in params if gradient_of(param) is not None))
 
 
 def _human(size: int) -> str:
