@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test lint benchmark gpu-check
 
 demo: .venv/.installed
 	$(BIN)/python examples/language_model.py
@@ -20,6 +20,10 @@ benchmark: .venv/.installed-dev
 	$(BIN)/python -m benchmarks.step_time
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.memory --transformer
+
+# With the Python at hand: a machine with a GPU has a torch that suits it, and may have no network.
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu_check $(ARGS)
 
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -23,7 +23,7 @@ print(time.perf_counter() - start)
 
 def phases(field, sizes, dtype):
     """The whole step, its Python alone, and each pass alone over the whole model."""
-    step, fused = (stepper(field(gpu=False)[name], sizes, dtype) for name in ("ours", "torch fused"))
+    step, fused = (stepper(field("cpu")[name], sizes, dtype) for name in ("ours", "torch fused"))
     step()
     run, calls = NumbaBackend._run, []
     NumbaBackend._run = lambda self, passes, batch, stats: (

@@ -1,5 +1,6 @@
 """The parameter shapes of well-known models, written out so that no model library is needed."""
 
+import math
 import random
 
 
@@ -29,3 +30,14 @@ def gpt2():
 def small_tensors(count=1000):
     generator = random.Random(0)
     return [(generator.randint(1, 4096),) for _ in range(count)]
+
+
+def transformer(width, depth):
+    """Those of `models.transformer`. A width of 2048 and a depth of 20 make 1B parameters."""
+    attention = [(3 * width, width), (3 * width,), (width, width), (width,)]
+    mlp = [(4 * width, width), (4 * width,), (width, 4 * width), (width,)]
+    return [(256, width), *depth * (attention + mlp + 4 * [(width,)]), (256, width), (256,)]
+
+
+def describe(shapes):
+    return f"{sum(map(math.prod, shapes)) / 1e6:,.1f}M parameters in {len(shapes)} tensors"

@@ -1,20 +1,21 @@
-"""A whole Trainer step on a 25M-parameter transformer: release, two passes, and the monitor's share.
+"""A whole Trainer step on a transformer, by default of 25M parameters: release, clipping and norms.
 
 Each variant trains in a process of its own. They take turns step by step, so that drift hits all alike.
 """
 
-import argparse
+import math
 import multiprocessing
 import re
 import tempfile
 import time
+from functools import partial
 from statistics import mean, median
 
 import torch
 from lightning.pytorch.loggers import CSVLogger
 
 import lightning_stable_opt
-from benchmarks import models, other_checkout
+from benchmarks import models, other_checkout, running
 from benchmarks.timing import describe_machine
 
 BASELINE, SILENT = "torch's fused AdamW, no norms", "release, no norms"
@@ -40,26 +41,30 @@ VARIANTS = {
 }
 
 
-def train(name, args, pipe):
+def train(name, args, timer):
+    """Returns the variant's callbacks."""
     ours = other_checkout.load(args.against) if name.startswith(OTHER) else lightning_stable_opt
     name = name.removeprefix(OTHER)
 
     def build(params):
-        return (
-            torch.optim.AdamW(params, 1e-4, fused=True)
-            if name.startswith("torch")
-            else ours.StableAdamW(params, 1e-4)
-        )
+        if name.startswith("torch"):
+            return torch.optim.AdamW(params, 1e-4, fused=True)
+        return ours.StableAdamW(params, 1e-4, backend=running.fused_backend(args.device))
 
+    callbacks, options = VARIANTS[name](ours)
+    model = models.Subject(*models.transformer(args.tokens, args.width, args.depth, args.device), build)
+    with tempfile.TemporaryDirectory() as folder:
+        options = options | {"logger": CSVLogger(folder), "log_every_n_steps": args.log_every}
+        models.fit(model, args.steps, [*callbacks, timer], args.device, precision=args.precision, **options)
+    return callbacks
+
+
+def train_in_turns(name, args, pipe):
     def wait_for_turn():
         pipe.send(None)
         pipe.recv()
 
-    callbacks, options = VARIANTS[name](ours)
-    model = models.Subject(*models.transformer(args.tokens), build)
-    with tempfile.TemporaryDirectory() as folder:
-        options = options | {"logger": CSVLogger(folder), "log_every_n_steps": args.log_every}
-        stopwatch = models.fit(model, args.steps, callbacks, args.device, wait_for_turn, **options)
+    train(name, args, stopwatch := models.Stopwatch(wait_for_turn))
     pipe.send((stopwatch.steps(), stopwatch.outside()))
 
 
@@ -68,7 +73,7 @@ def take_turns(names, args):
     context, pipes = multiprocessing.get_context("spawn"), {}
     for name in names:
         pipes[name], theirs = context.Pipe()
-        context.Process(target=train, args=(name, args, theirs), daemon=True).start()
+        context.Process(target=train_in_turns, args=(name, args, theirs), daemon=True).start()
         theirs.close()
         pipes[name].recv()
     times = {}
@@ -80,9 +85,34 @@ def take_turns(names, args):
     return times
 
 
+def print_one_by_one(names, args):
+    print("| Variant | Step, ms | × the first | Release |\n|---|---|---|---|")
+    times = {}
+    with running.Attempts() as attempts:
+        for name in names:
+            timer = models.Throughput(warm_up=args.log_every)  # the first logged step loads more kernels
+            callbacks = attempts.run(name, partial(train, name, args, timer))
+            if callbacks is not None:
+                times[name] = timer.seconds
+                ratio, status = times[name] / times.get(BASELINE, math.nan), models.release_status(callbacks)
+                print(f"| {name} | {times[name] * 1e3:.1f} | {ratio:.2f} | {status} |", flush=True)
+
+
+def print_in_turns(names, args):
+    times = take_turns(names, args)
+    print("| Variant | Step, ms | × the first | Monitor's share |\n|---|---|---|---|")
+    for name, (steps, outside) in times.items():
+        ratio = median(ours / theirs for ours, theirs in zip(steps, times[BASELINE][0], strict=True))
+        share = ""
+        if name.startswith("release and") and SILENT in times:
+            # The monitor works after backward. Timing that part alone leaves out the noise of the rest.
+            share = f"{(mean(outside) - mean(times[SILENT][1])) / median(steps):.2%}"
+        print(f"| {name} | {median(steps) * 1e3:.0f} | {ratio:.2f} | {share} |")
+
+
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cpu")
+    parser = running.parser(__doc__)
+    parser.add_argument("--precision", default="32-true")
     parser.add_argument("--steps", type=int, default=103)
     parser.add_argument("--tokens", type=int, default=128, help="in a batch; a multiple of 64")
     parser.add_argument("--log-every", type=int, default=10)
@@ -92,17 +122,11 @@ def main():
     args = parser.parse_args()
     chosen = [name for name in list(VARIANTS)[1 : args.variants] if not re.search(args.without, name)]
     chosen += [OTHER + "release and norms"] * bool(args.against)
-    times = take_turns([BASELINE, *chosen], args)
+    if args.one_by_one and args.steps <= args.log_every:
+        parser.error("with --one-by-one, --steps must exceed --log-every: that many steps warm up")
 
     print(describe_machine(args.device))
-    print("| Variant | Step, ms | × the first | Monitor's share |\n|---|---|---|---|")
-    for name, (steps, outside) in times.items():
-        ratio = median(ours / theirs for ours, theirs in zip(steps, times[BASELINE][0], strict=True))
-        share = ""
-        if name.startswith("release and") and SILENT in times:
-            # The monitor works after backward. Timing that part alone leaves out the noise of the rest.
-            share = f"{(mean(outside) - mean(times[SILENT][1])) / median(steps):.2%}"
-        print(f"| {name} | {median(steps) * 1e3:.0f} | {ratio:.2f} | {share} |")
+    (print_one_by_one if args.one_by_one else print_in_turns)([BASELINE, *chosen], args)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,15 @@
-"""What only a GPU can show of the Triton back end. The other kernel tests also use one if they can."""
+"""What only a GPU can show of the Triton back end. The other kernel tests also use one if they can.
+
+Without a GPU, most of these run small in Triton's interpreter, with the CPU's one stream. That shows only
+that the tests themselves work.
+"""
 
 import copy
 
 import lightning as L
 import pytest
 import torch
+from lightning.pytorch.plugins.environments import LightningEnvironment
 from torch import nn
 
 import lightning_stable_opt
@@ -12,11 +17,14 @@ from lightning_stable_opt import LARS, StableAdamW
 from lightning_stable_opt.kernels import rounding
 from lightning_stable_opt.kernels.spec import ABS, SQUARES, Batch, Item
 from tests.kernels import kinds
+from tests.kernels.kinds import DEVICE
 from tests.support import peek
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA or ROCm device")
+pytest.importorskip("triton")
 
-DEVICE = torch.device("cuda", 0)
+GPU = DEVICE.type == "cuda"
+RUNTIME = torch.get_device_module(DEVICE)
+needs_gpu = pytest.mark.skipif(not GPU, reason="needs a CUDA or ROCm device")
 OPTIMIZERS = {
     "adam": lambda params: StableAdamW(params, lr=1e-2, backend="triton"),
     "lars": lambda params: LARS(params, momentum=0.9, weight_decay=0.1, backend="triton"),
@@ -24,7 +32,7 @@ OPTIMIZERS = {
 both_optimizers = pytest.mark.parametrize("make", OPTIMIZERS.values(), ids=OPTIMIZERS)
 
 
-def parameters(sizes=(100_000, 4096, 7), device=DEVICE):
+def parameters(sizes=(100_000, 4096, 7) if GPU else (7,), device=DEVICE):
     generator = torch.Generator().manual_seed(0)
     params = [nn.Parameter(torch.randn(size, generator=generator).to(device)) for size in sizes]
     for param in params:
@@ -38,7 +46,7 @@ def after_steps(make, steps, device=DEVICE):
     optimizer = make(params)
     for _ in range(steps):
         optimizer.step()
-        torch.cuda.synchronize(device)
+        RUNTIME.synchronize(device)
     return params
 
 
@@ -46,11 +54,13 @@ def assert_equal(ours, theirs):
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0, check_device=False)
 
 
-def keep_busy():
-    """Queue most of a second of waiting, so that the host runs ahead of the current stream."""
-    torch.cuda._sleep(1_000_000_000)
+def keep_busy(cycles=1_000_000_000):
+    """Queue waiting, by default half a second, so that the host runs ahead of the current stream."""
+    if GPU:
+        torch.cuda._sleep(cycles)
 
 
+@needs_gpu
 @both_optimizers
 def test_a_step_does_not_wait_for_the_device(make):
     params = parameters()
@@ -68,10 +78,11 @@ def test_a_step_does_not_wait_for_the_device(make):
 
 @both_optimizers
 def test_queued_steps_keep_their_own_tables(make):
-    expected, params = after_steps(make, 20), parameters()
+    steps = 20 if GPU else 2
+    expected, params = after_steps(make, steps), parameters()
     optimizer = make(params)
     keep_busy()
-    for _ in range(20):
+    for _ in range(steps):
         optimizer.step()
     assert_equal(params, expected)
 
@@ -82,13 +93,26 @@ def test_kernels_run_in_the_current_stream(make):
     grads = [param.grad.clone() for param in params]
     for param in params:
         param.grad.zero_()
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
+    RUNTIME.synchronize()
+    with RUNTIME.stream(RUNTIME.Stream()):
         keep_busy()  # a kernel in any other stream would see the zeros
         for param, grad in zip(params, grads, strict=True):
             param.grad.copy_(grad)
         make(params).step()
-    torch.cuda.synchronize()
+    RUNTIME.synchronize()
+    assert_equal(params, expected)
+
+
+@needs_gpu
+@both_optimizers
+def test_a_step_during_graph_capture_raises_and_changes_nothing(make):
+    expected, params = after_steps(make, 2), parameters()
+    optimizer = make(params)
+    optimizer.step()
+    with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(RuntimeError, match="graph capture"):
+        torch.zeros(1, device=DEVICE)  # torch warns of an empty graph
+        optimizer.step()
+    optimizer.step()
     assert_equal(params, expected)
 
 
@@ -100,6 +124,7 @@ def test_tensors_on_a_device_that_is_not_the_current_one(make):
         assert torch.cuda.current_device() == 0
 
 
+@needs_gpu
 @both_optimizers
 def test_a_large_tensor_has_accurate_norms_and_no_large_temporary(make):
     (param,) = parameters([50_000_000])
@@ -117,8 +142,8 @@ def test_a_large_tensor_has_accurate_norms_and_no_large_temporary(make):
 def test_more_elements_than_an_int32_counts():
     from lightning_stable_opt.kernels.triton_backend import TritonBackend
 
-    start, tail = 2**31, 5000
-    if torch.cuda.mem_get_info()[0] < 4 * start + 2**30:
+    start, tail = 2**31 if GPU else 2048, 5000
+    if GPU and torch.cuda.mem_get_info()[0] < 4 * start + 2**30:
         pytest.skip("needs 9 GiB of free device memory")
     weight = torch.ones(start + tail, dtype=torch.bfloat16, device=DEVICE)
     grad = torch.zeros_like(weight)
@@ -140,13 +165,23 @@ def test_more_elements_than_an_int32_counts():
 
 
 class Regression(L.LightningModule):
-    def __init__(self, make):
+    def __init__(self, make, side_stream):
         super().__init__()
-        self.make, self.gradients_left = make, []
-        self.net = nn.Sequential(nn.Linear(64, 300), nn.Tanh(), nn.Linear(300, 64))
+        self.make, self.side_stream, self.gradients_left = make, side_stream, []
+        self.first, self.second = nn.Linear(64, 300 if GPU else 3), nn.Linear(300 if GPU else 3, 64)
 
     def training_step(self, batch):
-        return (self.net(batch) - batch).square().mean()
+        hidden = self.first(batch).tanh()
+        if not self.side_stream:
+            return (self.second(hidden) - batch).square().mean()
+        # Backward then makes this layer's gradients late and in that stream, and the other's in the main one.
+        main, side = RUNTIME.current_stream(), RUNTIME.Stream()
+        side.wait_stream(main)
+        with RUNTIME.stream(side):
+            output = self.second(batch.new_ones(hidden.shape))
+            output.register_hook(lambda grad: keep_busy(100_000_000))
+        RUNTIME.synchronize()
+        return (output - batch).square().mean() + hidden.square().mean()
 
     def on_after_backward(self):
         self.gradients_left.append(any(peek(param) is not None for param in self.parameters()))
@@ -156,15 +191,17 @@ class Regression(L.LightningModule):
 
 
 @both_optimizers
-def test_release_under_a_trainer_gives_the_weights_of_an_ordinary_run(make):
+@pytest.mark.parametrize("side_stream", [False, True], ids=["one stream", "two streams"])
+def test_release_under_a_trainer_gives_the_weights_of_an_ordinary_run(make, side_stream):
     torch.manual_seed(0)
-    loader = torch.utils.data.DataLoader(torch.randn(40, 64), batch_size=8)
-    ordinary = Regression(make)
+    loader = torch.utils.data.DataLoader(torch.randn(24, 64), batch_size=8)
+    ordinary = Regression(make, side_stream)
     released = copy.deepcopy(ordinary)
     release = lightning_stable_opt.GradientRelease(strict=True, harmless_hooks=["on_after_backward"])
     for model, callbacks in (ordinary, []), (released, [release]):
         L.Trainer(
-            accelerator="cuda",
+            accelerator=DEVICE.type,
+            plugins=[LightningEnvironment()],
             devices=1,
             max_epochs=1,
             callbacks=callbacks,
@@ -173,6 +210,6 @@ def test_release_under_a_trainer_gives_the_weights_of_an_ordinary_run(make):
             enable_progress_bar=False,
             enable_model_summary=False,
         ).fit(model, loader)
-    assert ordinary.gradients_left == [True] * 5
-    assert released.gradients_left == [True] + [False] * 4  # the first step is watched
+    assert ordinary.gradients_left == [True] * 3
+    assert released.gradients_left == [True] + [False] * 2  # the first step is watched
     assert_equal(released.state_dict(), ordinary.state_dict())
