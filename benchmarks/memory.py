@@ -132,8 +132,8 @@ def train(name, args, tiny=False):
     """Returns the number of parameters, and the stopwatch."""
     build, callback, options, tokens = VARIANTS[name]
     if tokens:
-        width = 96 if tiny else args.width
-        net = models.transformer(tokens * max(width // 512, 1), width, args.depth, args.device)
+        width, depth = (96, min(args.depth, 8)) if tiny else (args.width, args.depth)
+        net = models.transformer(tokens * max(width // 512, 1), width, depth, args.device)
     else:
         net = models.mlp(192 if tiny else 2048)
     sharded = options.get("strategy") == "fsdp"

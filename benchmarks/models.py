@@ -114,9 +114,3 @@ def fit(model, steps, callbacks=(), device="cpu", **options):
         **quiet | options,
     )
     trainer.fit(model, range(steps * trainer.accumulate_grad_batches))
-
-
-def release_status(callbacks):
-    """Whether the gradients were released, for a table: `fit` hides the warning that they were not."""
-    statuses = [callback.status for callback in callbacks if hasattr(callback, "status")]
-    return "".join("on" if status.active else "deferred" for status in statuses)

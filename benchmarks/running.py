@@ -33,6 +33,7 @@ class Attempts:
         self.notes, self.failed = {}, False
 
     def __enter__(self):
+        gc.freeze()  # or each collection would search all of torch and Lightning
         return self
 
     def run(self, name, measure, peer=False):
@@ -52,6 +53,7 @@ class Attempts:
         self.notes[package] = f"Left out: {package} is not installed."
 
     def __exit__(self, error, *_):
+        gc.unfreeze()
         for note in self.notes.values():
             print(f"\n{note}")
         if self.failed and error is None:

@@ -1,6 +1,7 @@
 """A whole Trainer step on a transformer, by default of 25M parameters: release, clipping and norms.
 
 Each variant trains in a process of its own. They take turns step by step, so that drift hits all alike.
+With --one-by-one they train one after another, and the host does not wait for a GPU between steps.
 """
 
 import math
@@ -42,7 +43,7 @@ VARIANTS = {
 
 
 def train(name, args, timer):
-    """Returns the variant's callbacks."""
+    """Returns whether gradients were released, since `fit` hides the warning that they were not."""
     ours = other_checkout.load(args.against) if name.startswith(OTHER) else lightning_stable_opt
     name = name.removeprefix(OTHER)
 
@@ -56,7 +57,8 @@ def train(name, args, timer):
     with tempfile.TemporaryDirectory() as folder:
         options = options | {"logger": CSVLogger(folder), "log_every_n_steps": args.log_every}
         models.fit(model, args.steps, [*callbacks, timer], args.device, precision=args.precision, **options)
-    return callbacks
+    releases = (callback for callback in callbacks if isinstance(callback, ours.GradientRelease))
+    return "".join("on" if release.status.active else "deferred" for release in releases)
 
 
 def train_in_turns(name, args, pipe):
@@ -91,10 +93,10 @@ def print_one_by_one(names, args):
     with running.Attempts() as attempts:
         for name in names:
             timer = models.Throughput(warm_up=args.log_every)  # the first logged step loads more kernels
-            callbacks = attempts.run(name, partial(train, name, args, timer))
-            if callbacks is not None:
+            status = attempts.run(name, partial(train, name, args, timer))
+            if status is not None:
                 times[name] = timer.seconds
-                ratio, status = times[name] / times.get(BASELINE, math.nan), models.release_status(callbacks)
+                ratio = times[name] / times.get(BASELINE, math.nan)
                 print(f"| {name} | {times[name] * 1e3:.1f} | {ratio:.2f} | {status} |", flush=True)
 
 

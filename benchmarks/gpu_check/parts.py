@@ -74,11 +74,14 @@ def read_facts(output):
 
 
 def others(facts, folder):
-    """The most telling come first. The last takes longest, and gets whatever time is left."""
+    """The most telling come first. The last takes longest, and gets whatever time is left.
+
+    A rehearsal collects all the tests, and runs one in each part: the test suite runs the rest.
+    """
     gpu = facts.gpus > 0
     several = _distributed(gpu, max(facts.gpus, 2))
     return [
-        _tests("GPU tests", ["tests/kernels/test_gpu.py"], 50),
+        _tests("GPU tests", ["tests/kernels/test_gpu.py", *([] if gpu else ["-k", "int32"])], 50),
         _distributed(gpu, 1),
         several._replace(skipped="there is only one GPU") if facts.gpus == 1 else several,
         _demo(gpu, folder),
@@ -107,8 +110,7 @@ def _tests(title, arguments, share, notes=()):
 def _kernel_tests(gpu):
     lacking = {path: _lacking(*needs) for path, needs in KERNEL_TESTS.items()}
     notes = tuple(f"Left out: `{path}`, since {why}." for path, why in lacking.items() if why)
-    # Triton's interpreter would take minutes over all of them, and the test suite does that.
-    chosen = "triton" if gpu else "triton and zeros_stay_finite"
+    chosen = "triton" if gpu else "triton and first_step_is_not_clipped"
     paths = [path for path, why in lacking.items() if not why]
     return _tests("Triton's kernels against the references", ["-k", chosen, *paths], 90, notes)
 
