@@ -14,7 +14,7 @@ _MOVED = {
     "config.load.load_config": "config.load_config",
     "config.schema.GroupRule": "config.schema.GroupConfig",
     "plugin.configured.fit.ConfiguredFit": "plugin.mixin.fit.ConfiguredFit",
-    "plugin.configured.resume.Built": "plugin.mixin.resume.Built",
+    "plugin.configured.resume.Built": "plugin.mixin.built.Built",
     "plugin.configured.resume.Resume": "plugin.mixin.resume.Resume",
     "plugin.gradient_release.GradientRelease": "plugin.release.callback.GradientRelease",
     "plugin.mixin.OptimizerConfigMixin": "plugin.mixin.module.OptimizerConfigMixin",

@@ -5,17 +5,20 @@
 | `source/`   | A file, mapping or DictConfig to a tree; overrides and interpolation    |
 | `dialects/` | Other projects' spellings to ours                                       |
 | `sections/` | Checks each section, and gives the dataclasses of `schema`              |
-| `build`     | Those dataclasses to torch objects for a model                          |
+| `unread`    | Finds the training settings that the file has elsewhere                 |
+| `build`     | Those dataclasses to torch objects, with `groups`, `layers`, `schedules` |
 | `check`     | Those dataclasses in words, for the command line                        |
 """
 
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
+from lightning_stable_opt._messages import inform
 from lightning_stable_opt.config.errors import ConfigError
 from lightning_stable_opt.config.schema import Config
-from lightning_stable_opt.config.sections import read_document
+from lightning_stable_opt.config.sections import finding, read_document
 from lightning_stable_opt.config.source import Document
 
 __all__ = ["ConfigError", "load_config"]
@@ -38,11 +41,17 @@ def load_config(
     {'momentum': 0.9, 'lr': 4.0}
     """
     overrides = [overrides] if isinstance(overrides, str) else list(overrides)
-    if isinstance(source, Config):
-        if not overrides:
-            return source
-        source = source.resolved
-    document = Document.open(source)
+    earlier = source if isinstance(source, Config) else None
+    if earlier is not None and not overrides:
+        return earlier
+    document = Document.open(source if earlier is None else earlier.resolved)
+    finding.settle(document)
     for override in overrides:
         document.override(override)
-    return read_document(document)
+    config = read_document(document)
+    if config._home:
+        inform(f"{config.source}: using the optimizer's section that is under {config._home}.")
+    if earlier is not None:
+        unread = dict.fromkeys((*earlier._unread_settings, *config._unread_settings))
+        config = replace(config, _unread_settings=tuple(unread))
+    return config

@@ -1,95 +1,73 @@
-"""From the dataclasses to torch objects for a model: its groups, their optimizer, and its scheduler."""
+"""From the dataclasses to torch objects for a model: each entry's optimizer, and its scheduler."""
 
-from fnmatch import fnmatchcase
-from typing import Any
+from dataclasses import replace
 
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from lightning_stable_opt._messages import inform, warn
+from lightning_stable_opt.backward.collectors import sparse_embedding
 from lightning_stable_opt.config.classes import default_of
-from lightning_stable_opt.config.errors import ConfigError, best_guess, first_line
-from lightning_stable_opt.config.schedules import Curve, CurveScheduler, instantiate
-from lightning_stable_opt.config.schema import (
-    GroupConfig,
-    NamedSchedule,
-    OptimizerConfig,
-    RunLength,
-    Schedule,
-)
-from lightning_stable_opt.optim.parameters import plain_name
+from lightning_stable_opt.config.dialects import modernbert
+from lightning_stable_opt.config.errors import ConfigError, first_line
+from lightning_stable_opt.config.groups import assign_entries, build_groups, names_by_parameter
+from lightning_stable_opt.config.schedulers import instantiate
+from lightning_stable_opt.config.schedules import Curve, CurveScheduler
+from lightning_stable_opt.config.schema import Config, NamedSchedule, OptimizerConfig, RunLength, Schedule
+from lightning_stable_opt.optim.base import FusedOptimizer
+from lightning_stable_opt.optim.checks import Group
+from lightning_stable_opt.optim.combined import ENTRY, Combined
 
 _SOLO_LEARN_BATCH = 256
 
 
-def names_by_parameter(module: nn.Module) -> dict[nn.Parameter, list[str]]:
-    """Each parameter once, with every name that it has: a tied one has several."""
-    names: dict[nn.Parameter, list[str]] = {}
-    for name, parameter in module.named_parameters(remove_duplicate=False):
-        names.setdefault(parameter, []).append(plain_name(name))
-    return names
+def build_optimizers(config: Config, module: nn.Module, run: RunLength, as_one: bool) -> list[Optimizer]:
+    """An optimizer for each entry. With `as_one`, several become the parts of a single one."""
+    if not config.optimizers:
+        optimizer = build_optimizer(config.optimizer, build_groups(config.optimizer, module), run)
+        if config.optimizer.filter_bias_norm_wd and isinstance(optimizer, Optimizer):
+            optimizer.register_load_state_dict_pre_hook(modernbert.reorder_groups)
+        return [optimizer]
 
-
-def build_groups(config: OptimizerConfig, module: nn.Module) -> list[dict[str, Any]]:
-    """Named groups of the trainable parameters, none of them empty.
-
-    The default group comes first, because fine-tuning callbacks derive their rates from the first.
-    """
-    names = names_by_parameter(module)
-    default = GroupConfig("default", ("*",), {}, config.filter_bias_norm_wd)
-    members: dict[str, list[nn.Parameter]] = {entry.name: [] for entry in (default, *config.groups)}
-    for parameter, aliases in names.items():
-        first_match = next(entry for entry in (*config.groups, default) if _fits(entry, aliases))
-        members[first_match.name].append(parameter)
-    all_names = [name for aliases in names.values() for name in aliases]
-    for entry in config.groups:
-        # Frozen parameters count here: a pattern for them is no typing error.
-        if not _fits(entry, all_names):
-            raise _no_match(entry, all_names)
-        if not members[entry.name]:
-            warn(
-                f"{entry.where}: earlier groups take every parameter that this matches; the first match wins."
+    owners = assign_entries(config.optimizers, module)
+    parts = {}
+    for entry in config.optimizers:
+        own = {param for param, name in owners.items() if name == entry.name}
+        # An entry whose parameters are all frozen waits for a fine-tuning callback to add them.
+        groups = build_groups(entry.optimizer, module, own) or [{"params": [], "name": "default"}]
+        for group in groups:
+            label = group["name"]
+            is_default = label.partition("/")[0] in ("default", "default_no_decay", "default_1d")
+            group["name"] = entry.name + (label.removeprefix("default") if is_default else f"/{label}")
+            group[ENTRY] = entry.name
+        part = parts[entry.name] = build_optimizer(entry.optimizer, groups, run)
+        if isinstance(part, FusedOptimizer) and (weight := sparse_embedding(module, part)) is not None:
+            raise ConfigError(
+                f"{entry.where}: {type(part).__name__} cannot step the sparse gradient of "
+                f"{names_by_parameter(module)[weight][0]}. Give it to an earlier entry with SparseAdam."  # type: ignore[index]
             )
-
-    groups = []
-    for entry in (default, *config.groups):
-        ordinary: dict[str, Any] = {"params": [], "name": entry.name, **entry.arguments}
-        exempt = {**ordinary, "params": [], "name": f"{entry.name}_no_decay", "weight_decay": 0.0}
-        vectors = {**exempt, "params": [], **config.vector_arguments}
-        for parameter in members[entry.name]:
-            if not parameter.requires_grad:
-                continue
-            is_vector = not nn.parameter.is_lazy(parameter) and parameter.ndim <= 1
-            is_bias = any(name.rpartition(".")[2] == "bias" for name in names[parameter])
-            if is_vector and config.vector_arguments:
-                vectors["params"].append(parameter)
-            elif entry.filter_bias_norm_wd and (is_vector or is_bias):
-                exempt["params"].append(parameter)
-            else:
-                ordinary["params"].append(parameter)
-        if exempt["params"]:
-            vectors["name"] = f"{entry.name}_1d"
-        groups += [group for group in (ordinary, exempt, vectors) if group["params"]]
-    if not groups:
-        raise ConfigError(f"{config.where}: {type(module).__name__} has no trainable parameters.")
-    return groups
+    if not as_one or len(parts) == 1:
+        return list(parts.values())
+    try:
+        return [Combined(parts, dict(owners.items()))]
+    except ValueError as error:
+        raise ConfigError(f"{config.source}: optimizers: {error}.") from None
 
 
-def _fits(entry: GroupConfig, names: list[str]) -> bool:
-    return any(fnmatchcase(name, pattern) for name in names for pattern in entry.patterns)
+def with_rate(config: OptimizerConfig, rate: float) -> OptimizerConfig:
+    """With this `lr`, not to be scaled by the batch size. Groups keep their proportion to it."""
+    factor = rate / (default_of(config, "lr") or rate)
+    groups = tuple(
+        replace(group, arguments={**group.arguments, "lr": factor * own})
+        if isinstance(own := group.arguments.get("lr"), int | float)
+        else group
+        for group in config.groups
+    )
+    return replace(config, arguments={**config.arguments, "lr": rate}, groups=groups, batch_size=None)
 
 
-def _no_match(entry: GroupConfig, names: list[str]) -> ConfigError:
-    pattern = entry.patterns[0]
-    modules = {".".join(name.split(".")[:depth]) + ".*" for name in names for depth in (1, 2, 3)}
-    candidates = [*names, *(module for module in sorted(modules) if module[:-2] not in names)]
-    close = best_guess(pattern, candidates)
-    advice = f"Did you mean '{close}'?" if close else f"Their names begin {', '.join(names[:3])}."
-    return ConfigError(f"{entry.where}: the pattern '{pattern}' matches no parameter. {advice}")
-
-
-def build_optimizer(config: OptimizerConfig, groups: list[dict[str, Any]], run: RunLength) -> Optimizer:
+def build_optimizer(config: OptimizerConfig, groups: list[Group], run: RunLength) -> Optimizer:
     arguments = dict(config.arguments)
     if config.batch_size is not None:
         scale = config.batch_size * run.world_size * run.accumulation / _SOLO_LEARN_BATCH
@@ -115,7 +93,9 @@ def build_scheduler(schedule: Schedule, optimizer: Optimizer, run: RunLength) ->
         _remark_on(curve, run)
         return CurveScheduler(optimizer, curve)
     try:
-        return instantiate(schedule, optimizer)
+        return instantiate(schedule, optimizer, run)
+    except ConfigError:
+        raise
     except Exception as error:
         raise ConfigError(f"{schedule.where}: {schedule.target.__name__}: {first_line(error)}.") from error
 
@@ -142,6 +122,10 @@ def _remark_on(curve: Curve, run: RunLength) -> None:
         )
     elif curve.decay_start < curve.warmup:
         warn(
-            f"{schedule.where}: t_warmup and t_decay together exceed the schedule's {total:,} steps, "
-            "so the rate starts its decay below the peak."
+            f"{schedule.where}: t_warmup and {'t_cooldown' if curve.cosine else 't_decay'} together exceed "
+            f"the schedule's {total:,} steps, so the rate starts its decay below the peak."
+        )
+    elif curve.cosine and curve.decay_start < total and curve.rate(1, curve.decay_start) < schedule.alpha_f:
+        warn(
+            f"{schedule.where}: the rate falls below alpha_f before the cooldown, which then raises it again."
         )

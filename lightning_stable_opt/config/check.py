@@ -9,6 +9,8 @@ from collections.abc import Mapping
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from lightning_stable_opt._messages import warn
+from lightning_stable_opt.config import unread
 from lightning_stable_opt.config.build import build_optimizer, build_scheduler
 from lightning_stable_opt.config.classes import parameters_of, stand_in_parameter
 from lightning_stable_opt.config.errors import first_line
@@ -17,6 +19,7 @@ from lightning_stable_opt.config.schema import (
     CallbackConfig,
     ClassSchedule,
     Config,
+    Entry,
     NamedSchedule,
     OptimizerConfig,
     RunLength,
@@ -31,18 +34,35 @@ _MOST_REPLAYED = 100_000
 
 def summarise(config: Config, steps: int | None = None, epoch_steps: int | None = None) -> str:
     """`steps` and `epoch_steps` stand for the Trainer. What is assumed in their place is printed."""
-    chosen = config.optimizer
-    lines = _optimizer_lines(chosen)
+    lines = [f"found under: {config._home}"] if config._home else []
+    for entry in config.entries:
+        own = [*_optimizer_lines(entry.optimizer), f"scheduler: {_schedule_line(entry.scheduler)}"]
+        lines += [_entry_line(entry), *(f"  {line}" for line in own)] if config.optimizers else own
     lines += [
-        f"scheduler: {_schedule_line(config.scheduler)}",
         f"gradient_release: {_switch(config.gradient_release)}",
         f"grad_norms: {_switch(config.grad_norms)}",
         f"restart_override: {str(config.restart_override).lower()}",
+        f"reset_time: {str(config.reset_time).lower()}",
     ]
-    if config._unread:
-        unread = "ignored, unless ${...} refers to them: " + ", ".join(config._unread)
-        lines.append(textwrap.fill(unread, 100, subsequent_indent="  "))
-    return "\n".join([*lines, "", *_preview(chosen, config.scheduler, steps, epoch_steps)])
+    # Without a Trainer, there is no telling whether its settings are in effect.
+    trainers = [each for each in config._unread_settings if each.kind in unread.ON_THE_TRAINER]
+    if others := [each for each in config._unread_settings if each not in trainers]:
+        warn(unread.message(config.source, others))
+    lists = {
+        "for you to give to the Trainer": list(map(str, trainers)),
+        "ignored, unless ${...} refers to them": list(config._unread),
+    }
+    for heading, keys in lists.items():
+        lines += textwrap.wrap(f"{heading}: {', '.join(keys)}", 100, subsequent_indent="  ") if keys else []
+    for entry in config.entries:
+        lines += ["", *_preview(entry, steps, epoch_steps)]
+    return "\n".join(lines)
+
+
+def _entry_line(entry: Entry) -> str:
+    taken = "the rest" if entry.patterns == ("*",) else ", ".join(entry.patterns)
+    ndim = f", with ndim {' or '.join(map(str, entry.ndim))}" if entry.ndim else ""
+    return f"entry {entry.name}: {taken}{ndim}"
 
 
 def _settings(arguments: Mapping[str, object]) -> str:
@@ -63,6 +83,9 @@ def _optimizer_lines(config: OptimizerConfig) -> list[str]:
         lines.append("  biases and 1-D tensors: weight_decay=0.0")
     if config.vector_arguments:
         lines.append(f"  1-D tensors: {_settings(config.vector_arguments)}")
+    if config.layer_decay != 1:
+        stack = ", ".join(config.layer_stack) or "the model's stack"
+        lines.append(f"  layer_decay: {config.layer_decay} for each block of {stack}, from the top down")
     for entry in config.groups:
         own = dict(entry.arguments)
         if entry.filter_bias_norm_wd != config.filter_bias_norm_wd:
@@ -78,23 +101,25 @@ def _schedule_line(schedule: Schedule | None) -> str:
         keys = {"interval": schedule.interval, "frequency": schedule.frequency, "monitor": schedule.monitor}
         return f"{_call(schedule)}, {_settings({key: value for key, value in keys.items() if value})}"
     own = SHAPES[schedule.name].keys if schedule.name in SHAPES else ("warmup_start_lr", "min_lr", "interval")
-    values = {key: getattr(schedule, key) for key in ("t_warmup", *own, "t_max", "max_duration")}
+    values = {key: getattr(schedule, key) for key in ("t_warmup", *own, "t_max")}
+    values["max_duration"] = schedule.max_duration or schedule.one_dur
     return f"{schedule.name}, {_settings({key: value for key, value in values.items() if value is not None})}"
 
 
 def _call(schedule: ClassSchedule) -> str:
-    parts = [*map(_call, schedule.children), _settings(schedule.arguments)]
+    length = {schedule.length_key: "from the Trainer"} if schedule.length_key else {}
+    parts = [*map(_call, schedule.children), _settings({**schedule.arguments, **length})]
     return f"{schedule.target.__name__}({', '.join(filter(None, parts))})"
 
 
-def _preview(
-    config: OptimizerConfig, schedule: Schedule | None, steps: int | None, epoch_steps: int | None
-) -> list[str]:
+def _preview(entry: Entry, steps: int | None, epoch_steps: int | None) -> list[str]:
+    config, schedule = entry.optimizer, entry.scheduler
     run, assumptions = _assume_run(schedule, steps, epoch_steps)
-    groups = {"default": {}, **{entry.name: entry.arguments for entry in config.groups}}
+    groups = {"default": {}, **{group.name: group.arguments for group in config.groups}}
     stand_ins = [{"name": name, **own, "params": [stand_in_parameter()]} for name, own in groups.items()]
     optimizer = build_optimizer(config, stand_ins, run)
-    heading = "learning rate" + (f", assuming {' and '.join(assumptions)}:" if assumptions else ":")
+    heading = f"learning rate of {entry.name}" if entry.name else "learning rate"
+    heading += f", assuming {' and '.join(assumptions)}:" if assumptions else ":"
     return [heading, *_rate_lines(schedule, optimizer, run)]
 
 
@@ -110,13 +135,17 @@ def _assume_run(
     elif schedule is not None and not issubclass(schedule.target, ReduceLROnPlateau):
         if steps is None and isinstance(stated := schedule.arguments.get("total_steps"), int):
             steps = stated
-        needs_steps, needs_epochs = True, schedule.interval == "epoch"
+        needs_steps, needs_epochs = (
+            True,
+            schedule.interval == "epoch" or "epoch" in (schedule.length_key or ""),
+        )
     if steps is None and needs_steps:
         steps = _ASSUMED_STEPS
         assumptions.append(f"{steps:,} steps (--steps)")
     if epoch_steps is None and needs_epochs:
         assumptions.append(f"{_ASSUMED_EPOCH_STEPS} steps in an epoch (--steps-per-epoch)")
-    return RunLength(steps, (epoch_steps or _ASSUMED_EPOCH_STEPS,)), assumptions
+    epoch_steps = epoch_steps or _ASSUMED_EPOCH_STEPS
+    return RunLength(steps, (epoch_steps,), epochs=steps and math.ceil(steps / epoch_steps)), assumptions
 
 
 def _rate_lines(schedule: Schedule | None, optimizer: Optimizer, run: RunLength) -> list[str]:
@@ -139,6 +168,7 @@ def _rate_lines(schedule: Schedule | None, optimizer: Optimizer, run: RunLength)
         total = curve.total or 0
         middle = (curve.decay_start + total) // 2
         points = {0, curve.warmup // 2, curve.warmup, max(0, curve.decay_start), max(0, middle), total}
+        points.add(curve.warmup + curve.cosine)
         for t in sorted(t for t in points if curve.total is None or t <= total):
             scheduler.move_to(t)
             lines.append(row(f"{schedule.interval} {t:,}"))

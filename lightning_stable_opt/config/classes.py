@@ -4,6 +4,7 @@ import importlib
 import inspect
 import re
 import typing
+import warnings
 from collections.abc import Callable, Collection, Iterable, Sequence
 from types import ModuleType, NoneType, SimpleNamespace, UnionType
 from typing import Any, Literal, SupportsFloat, get_args, get_origin
@@ -45,6 +46,11 @@ def classes_in(module: ModuleType, base: type) -> dict[str, type]:
         for name, value in vars(module).items()
         if isinstance(value, type) and issubclass(value, base) and value is not base and name[0] != "_"
     }
+
+
+def optimizer_names() -> list[str]:
+    """Ours come last, and so take the names that torch has too."""
+    return [*classes_in(torch.optim, torch.optim.Optimizer), *NAMED_OPTIMIZERS]
 
 
 def find_class(section: Section, key: str, base: type, home: ModuleType) -> type:
@@ -115,7 +121,9 @@ def try_out(section: Section, arguments: dict[str, object], construct: Callable[
 
     def objection(arguments: dict[str, object]) -> Exception | None:
         try:
-            construct(**arguments)
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # It has its say when it is built for the model.
+                construct(**arguments)
         except Exception as error:
             return error
         return None

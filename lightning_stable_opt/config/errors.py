@@ -31,7 +31,6 @@ class Origin:
 
     def locate(self, path: KeyPath) -> str:
         """For example `run.yaml, line 7: optimizer.groups[0].lr`."""
-        key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).lstrip(".")
         prefixes = [path[:length] for length in range(len(path), 0, -1)]
         line = next((self.lines[prefix] for prefix in prefixes if prefix in self.lines), None)
         place = self.name
@@ -39,7 +38,7 @@ class Origin:
             place += ", override"
         elif line is not None:
             place += f", line {line}"
-        return f"{place}: {key[:200]}" if key else place
+        return f"{place}: {dotted(path)}" if path else place
 
     def error(self, path: KeyPath, problem: str) -> ConfigError:
         return ConfigError(f"{self.locate(path)}: {problem}")
@@ -47,6 +46,10 @@ class Origin:
     def line_error(self, index: int, problem: str | None) -> ConfigError:
         """For a fault in the text itself, at a line counted from 0."""
         return ConfigError(f"{self.name}, line {index + 1}: {problem}")
+
+
+def dotted(path: KeyPath) -> str:
+    return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).lstrip(".")[:200]
 
 
 def folded(name: str) -> str:

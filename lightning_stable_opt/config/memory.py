@@ -1,6 +1,7 @@
 """The memory that `check --parameters` prints: weights, optimizer state and gradients on each device."""
 
 import textwrap
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -38,14 +39,14 @@ class Setup:
 
 
 def describe(config: Config, setup: Setup) -> str:
-    chosen = config.optimizer
     dtype = PRECISIONS[setup.precision]
     largest = setup.largest or round(_LARGEST_SHARE * setup.parameters)
     replicated = setup.devices > 1 and setup.strategy == "ddp"
     shards = 1 if replicated else setup.devices
 
     weights = setup.parameters * dtype.itemsize / shards
-    rate = _state_bytes(chosen, {}, dtype)
+    rates = {entry.name: _state_bytes(entry.optimizer, {}, dtype) for entry in config.entries}
+    rate = max(rates.values())
     state = setup.parameters * rate / shards
     kept, released = weights, largest * dtype.itemsize / shards
     if replicated:
@@ -60,9 +61,14 @@ def describe(config: Config, setup: Setup) -> str:
     where = f"each of {setup.devices} devices under {setup.strategy}" if setup.devices > 1 else "one device"
     gathered = ", as do the one or two units that FSDP2 has gathered" if shards > 1 else ""
     notes = [f"Activations come on top{gathered}.", f"State takes {rate:.3g} bytes a parameter."]
-    for group in chosen.groups:
-        if (own := _state_bytes(chosen, group.arguments, dtype)) != rate:
-            notes.append(f"In group {group.name} it takes {own:.3g}, which the table leaves out.")
+    for entry in config.entries:
+        if rates[entry.name] != rate:
+            notes.append(
+                f"In entry {entry.name} it takes {rates[entry.name]:.3g}, which the table leaves out."
+            )
+        for group in entry.optimizer.groups:
+            if (own := _state_bytes(entry.optimizer, group.arguments, dtype)) != rates[entry.name]:
+                notes.append(f"In group {group.name} it takes {own:.3g}, which the table leaves out.")
     unit = "unit" if shards > 1 else "tensor"
     if setup.largest is None:
         notes.append(f"The largest {unit} is assumed to have {largest:,} elements (--largest).")
@@ -83,7 +89,9 @@ def _state_bytes(config: OptimizerConfig, own: Mapping[str, object], dtype: torc
     """For each parameter, found by stepping one matrix, so that any optimizer class can be asked."""
     weight = torch.nn.Parameter(torch.ones(_SAMPLE, dtype=dtype, device="cpu"))
     weight.grad = torch.ones_like(weight)
-    optimizer = build_optimizer(config, [{**own, "params": [weight]}], RunLength())
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # One group alone is not the optimizer that will train.
+        optimizer = build_optimizer(config, [{**own, "params": [weight]}], RunLength())
     if isinstance(optimizer, FusedOptimizer):
         optimizer.backend = "torch"  # which needs neither a GPU nor compiling
     try:

@@ -10,22 +10,35 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from lightning_stable_opt._messages import warn
-from lightning_stable_opt.config.schema import ClassSchedule, Duration, NamedSchedule, RunLength, endless_run
+from lightning_stable_opt.config.schema import Duration, NamedSchedule, RunLength, endless_run
 
 
 class Shape(NamedTuple):
-    # The share of the way from the final rate to the peak, given the decay's progress x and `power`.
-    height: Callable[[float, float], float]
+    # The share of the way from the final rate to the peak, given the decay's progress x.
+    height: Callable[[float, NamedSchedule], float]
     keys: tuple[str, ...]
 
 
+def _cosine(x: float) -> float:
+    return (1 + math.cos(math.pi * x)) / 2
+
+
+# Ways to fall from 1 to 0.
+RAMPS: dict[str, Callable[[float], float]] = {"linear": lambda x: 1 - x, "cosine": _cosine}
 SHAPES = {
     "constant_with_warmup": Shape(lambda x, _: 1.0, ()),
     "linear_decay_with_warmup": Shape(lambda x, _: 1 - x, ("alpha_f",)),
-    "cosine_with_warmup": Shape(lambda x, _: (1 + math.cos(math.pi * x)) / 2, ("alpha_f",)),
-    "polynomial_with_warmup": Shape(lambda x, power: (1 - x) ** power, ("alpha_f", "power")),
+    "cosine_with_warmup": Shape(lambda x, s: _cosine(2 * s.num_cycles * x), ("alpha_f", "num_cycles")),
+    "cosine_with_restarts": Shape(
+        lambda x, s: _cosine(s.num_cycles * x % 1 if x < 1 else 1), ("alpha_f", "num_cycles")
+    ),
+    "polynomial_with_warmup": Shape(lambda x, s: (1 - x) ** s.power, ("alpha_f", "power")),
     "warmup_stable_decay": Shape(lambda x, _: 1 - x, ("alpha_f", "t_decay")),
     "one_minus_sqrt": Shape(lambda x, _: 1 - math.sqrt(x), ("alpha_f", "t_decay")),
+    "cosine_inverse_sqrt": Shape(
+        lambda x, s: RAMPS[s.cooldown_schedule](x),
+        ("alpha_f", "alpha_s", "t_cosine", "t_cooldown", "warmup_schedule", "cooldown_schedule"),
+    ),
 }
 
 
@@ -38,13 +51,15 @@ class Curve:
     decay_start: int
     total: int | None
     accumulation: int = 1
+    cosine: int = 0  # the length of the first fall of `cosine_inverse_sqrt`
 
     @classmethod
     def fit(cls, schedule: NamedSchedule, run: RunLength) -> "Curve":
         total = run.total_steps
         for length in (schedule.max_duration, schedule.t_max):
             total = total if length is None else length.steps(run, total)
-        warmup = schedule.t_warmup.steps(run, total)
+        one_dur = total if schedule.one_dur is None else schedule.one_dur.steps(run, None)
+        warmup = schedule.t_warmup.steps(run, one_dur)
         if total is None:
             if schedule.name != "constant_with_warmup":
                 raise endless_run(schedule.where)
@@ -52,8 +67,10 @@ class Curve:
         if schedule.interval == "epoch":
             per_epoch = Duration(1, "ep", where=schedule.where).steps(run, total)
             warmup, total = warmup // per_epoch, math.ceil(total / per_epoch)
-        start = warmup if schedule.t_decay is None else total - schedule.t_decay.steps(run, total)
-        return cls(schedule, warmup, start, total, run.accumulation)
+        decay = schedule.t_decay or schedule.t_cooldown
+        start = warmup if decay is None else total - decay.steps(run, one_dur)
+        cosine = 0 if schedule.t_cosine is None else max(1, schedule.t_cosine.steps(run, one_dur))
+        return cls(schedule, warmup, start, total, run.accumulation, cosine)
 
     def rate(self, peak: float, t: int) -> float:
         """The learning rate after `t` steps, of a group whose configured rate is `peak`."""
@@ -62,14 +79,26 @@ class Curve:
         if t < self.warmup:
             # solo-learn reaches the peak one step sooner.
             length = max(1, self.warmup - 1) if is_solo_learn else self.warmup
-            first = schedule.warmup_start_lr * self.accumulation
+            first = schedule.warmup_start_lr * self.accumulation + peak * schedule.alpha_s
+            if schedule.warmup_schedule == "cosine":
+                return peak - (peak - first) * _cosine(t / length)
             return first + (peak - first) * t / length
+        top = peak * self._before_decay(min(t, self.decay_start) - self.warmup)
         if self.total is None or t < self.decay_start:
-            return peak
+            return top
         x = 1.0 if t >= self.total else (t - self.decay_start) / (self.total - self.decay_start)
-        height = SHAPES["cosine_with_warmup" if is_solo_learn else schedule.name].height(x, schedule.power)
+        height = SHAPES["cosine_with_warmup" if is_solo_learn else schedule.name].height(x, schedule)
         last = peak * schedule.alpha_f + schedule.min_lr * self.accumulation
-        return peak if height == 1 else last + (peak - last) * height
+        return top if height == 1 else last + (top - last) * height
+
+    def _before_decay(self, t: int) -> float:
+        """Half of a cosine's fall, and then the inverse square root that continues it with the same slope."""
+        if not self.cosine or t <= 0:
+            return 1.0
+        alpha, x = self.schedule.alpha_f, t / self.cosine
+        if x <= 1:
+            return alpha + (1 - alpha) * _cosine(x / 2)
+        return (1 + alpha) / 2 / math.sqrt(1 + (x - 1) * math.pi * (1 - alpha) / (1 + alpha))
 
     def peak_for(self, rate: float, t: int) -> float:
         """The inverse of `rate`, which is linear in the peak. Where that has none, the rate itself."""
@@ -122,10 +151,3 @@ class CurveScheduler(LRScheduler):
                 )
             if is_new or group["lr"] != self.curve.rate(group["initial_lr"], t):
                 group["initial_lr"] = self.curve.peak_for(group["lr"], t)
-
-
-def instantiate(schedule: ClassSchedule, optimizer: Optimizer) -> LRScheduler:
-    if not schedule.children:
-        return schedule.target(optimizer, **schedule.arguments)
-    children = [instantiate(child, optimizer) for child in schedule.children]
-    return schedule.target(optimizer=optimizer, schedulers=children, **schedule.arguments)

@@ -3,7 +3,8 @@
 A `where` field is the place in the file, for errors that only show once there is a model or a Trainer.
 """
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from lightning_stable_opt.config.errors import ConfigError
@@ -11,8 +12,8 @@ from lightning_stable_opt.config.errors import ConfigError
 # What YAML can hold, and a checkpoint can load with `weights_only`.
 Value: TypeAlias = "bool | int | float | str | list[Value] | dict[str, Value] | None"
 
-SECTIONS = ("optimizer", "scheduler", "lr_scheduler")
-SWITCHES = ("gradient_release", "grad_norms", "restart_override", "optimizer_in_bwd")
+SECTIONS = ("optimizer", "optimizers", "scheduler", "lr_scheduler")
+SWITCHES = ("gradient_release", "grad_norms", "restart_override", "reset_time", "optimizer_in_bwd")
 TOP_LEVEL_KEYS = (*SECTIONS, *SWITCHES, "max_duration", "global_train_batch_size", "max_seq_len")
 
 
@@ -25,6 +26,7 @@ class RunLength:
     epoch_steps: tuple[int, ...] = ()
     world_size: int = 1
     accumulation: int = 1
+    epochs: int | None = None
 
     def steps_in(self, epochs: float) -> int:
         listed = min(int(epochs), len(self.epoch_steps) - 1)
@@ -86,6 +88,8 @@ class OptimizerConfig:
     vector_arguments: dict[str, object] = field(default_factory=dict)
     batch_size: int | None = None
     where: str = field(default="", compare=False, repr=False)
+    layer_decay: float = 1.0
+    layer_stack: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -104,10 +108,21 @@ class NamedSchedule:
     min_lr: float = 0.0
     interval: str = "step"
     where: str = field(default="", compare=False, repr=False)
+    # What `dur` is a share of, where that is not the schedule's own length: `max_duration` beside `t_max`.
+    one_dur: Duration | None = None
+    num_cycles: float = 0.5
+    # `cosine_inverse_sqrt` only.
+    t_cosine: Duration | None = None
+    t_cooldown: Duration | None = None
+    alpha_s: float = 0.0
+    warmup_schedule: str = "linear"
+    cooldown_schedule: str = "linear"
+    label: str | None = field(default=None, compare=False)  # for `LearningRateMonitor`
 
     @property
     def durations(self) -> list[Duration]:
-        return [d for d in (self.t_warmup, self.t_decay, self.t_max, self.max_duration) if d is not None]
+        parts = (self.t_warmup, self.t_decay, self.t_cosine, self.t_cooldown)
+        return [d for d in (*parts, self.t_max, self.max_duration, self.one_dur) if d is not None]
 
 
 @dataclass(frozen=True)
@@ -121,6 +136,13 @@ class ClassSchedule:
     frequency: int = 1
     monitor: str | None = None
     where: str = field(default="", compare=False, repr=False)
+    length_key: str | None = None  # the argument that gets the run's length from the Trainer
+    label: str | None = field(default=None, compare=False)  # for `LearningRateMonitor`
+    strict: bool = field(default=True, compare=False)  # whether `monitor` must have been logged
+
+    @property
+    def needs_length(self) -> bool:
+        return self.length_key is not None or any(child.needs_length for child in self.children)
 
     @property
     def has_group_lists(self) -> bool:
@@ -130,6 +152,30 @@ class ClassSchedule:
 
 
 Schedule = NamedSchedule | ClassSchedule
+
+
+@dataclass(frozen=True)
+class Entry:
+    """An optimizer with its schedule, for the parameters that fit one of `patterns` and of `ndim`."""
+
+    name: str
+    optimizer: OptimizerConfig
+    scheduler: Schedule | None
+    patterns: tuple[str, ...] = ("*",)
+    ndim: tuple[int, ...] = ()
+    where: str = field(default="", compare=False, repr=False)
+
+
+@dataclass(frozen=True)
+class Unread:
+    """A key that looks like a training setting of some `kind`, and that we do not read."""
+
+    key: str
+    kind: str
+    value: float | None = None
+
+    def __str__(self) -> str:
+        return self.key if self.value is None else f"{self.key} ({self.value:g})"
 
 
 @dataclass(frozen=True)
@@ -146,7 +192,10 @@ class CallbackConfig:
 
 @dataclass(frozen=True)
 class Config:
-    """The result of `load_config`. Loading `resolved`, which holds plain values, gives an equal one."""
+    """The result of `load_config`. Loading `resolved`, which holds plain values, gives an equal one.
+
+    For a file with `optimizers`, `optimizer` and `scheduler` are those of its first entry.
+    """
 
     optimizer: OptimizerConfig
     scheduler: Schedule | None
@@ -156,3 +205,18 @@ class Config:
     source: str = field(compare=False)
     resolved: dict[str, Value] = field(compare=False, repr=False)
     _unread: tuple[str, ...] = field(default=(), compare=False, repr=False)  # top-level keys
+    optimizers: tuple[Entry, ...] = ()
+    reset_time: bool = False
+    _unread_settings: tuple[Unread, ...] = field(default=(), compare=False, repr=False)
+    _home: str = field(default="", compare=False, repr=False)  # the section that holds ours, if it is nested
+
+    @property
+    def entries(self) -> tuple[Entry, ...]:
+        """Those of `optimizers`, or one without a name."""
+        return self.optimizers or (Entry("", self.optimizer, self.scheduler),)
+
+    def with_entries(self, entries: Sequence[Entry]) -> "Config":
+        several = tuple(entries) if self.optimizers else ()
+        return replace(
+            self, optimizer=entries[0].optimizer, scheduler=entries[0].scheduler, optimizers=several
+        )

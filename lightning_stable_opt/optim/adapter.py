@@ -9,6 +9,7 @@ from lightning_stable_opt.kernels.algorithms.lars import obstacle_for_momentum
 from lightning_stable_opt.kernels.spec import SQUARES, Clipping, MicroBatch
 from lightning_stable_opt.optim import norms, trial
 from lightning_stable_opt.optim.checks import Group
+from lightning_stable_opt.optim.combined import Combined
 from lightning_stable_opt.optim.one_pass import OnePass
 from lightning_stable_opt.optim.parameters import Places
 from lightning_stable_opt.optim.report import Report
@@ -19,6 +20,10 @@ _NO_CLIPPING = Clipping()
 
 def adapt(optimizer: Optimizer, in_trainer: bool) -> Stepper:
     """The optimizer's stepper, which is made if it has none. Check its `obstacle` before use."""
+    if isinstance(optimizer, Combined):
+        for part in optimizer.parts.values():
+            adapt(part, in_trainer)
+        optimizer._stepper.survey_parts()
     if (stepper := stepper_of(optimizer)) is None:
         stepper = vars(optimizer)["_stepper"] = _Adapter(optimizer, in_trainer)
     return stepper
@@ -26,6 +31,10 @@ def adapt(optimizer: Optimizer, in_trainer: bool) -> Stepper:
 
 def restore(optimizer: Optimizer) -> None:
     """Leave no trace of `adapt`."""
+    if isinstance(optimizer, Combined):
+        for part in optimizer.parts.values():
+            restore(part)
+        optimizer._stepper.survey_parts()
     if isinstance(stepper := stepper_of(optimizer), _Adapter):
         del vars(optimizer)["_stepper"]
         if stepper.hook is not None:

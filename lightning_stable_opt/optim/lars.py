@@ -3,6 +3,7 @@
 import torch
 from torch.optim.optimizer import ParamsT
 
+from lightning_stable_opt._messages import warn
 from lightning_stable_opt.kernels.algorithms import lars
 from lightning_stable_opt.optim import checks
 from lightning_stable_opt.optim.base import FusedOptimizer
@@ -129,6 +130,12 @@ class LARS(FusedOptimizer):
         super().__init__(
             params, defaults, return_norms=return_norms, gradient_release=gradient_release, backend=backend
         )
+        asked = [group for group in self.param_groups if group["adapt"] and group["params"]]
+        if asked and not any(group["weight_decay"] or group["always_adapt"] for group in asked):
+            warn(
+                "This LARS is plain SGD: a tensor adapts only where it has weight decay, and none has. Set "
+                "weight_decay, or always_adapt=True. If plain SGD is what you want, set adapt=False."
+            )
 
     def _checked(self, group: Group) -> Group:
         group = super()._checked(group)

@@ -81,6 +81,15 @@ def forget_train_data(trainer: Trainer) -> None:
     loop._combined_loader = loop._data_fetcher = None
 
 
+def rate_finder_attributes(trainer: Trainer) -> tuple[str, ...]:
+    """The module's attributes in which a learning rate finder of this Trainer may leave its result."""
+    finders = both("callbacks", "LearningRateFinder")
+    for callback in callbacks_of(trainer):
+        if isinstance(callback, finders):
+            return (name,) if (name := callback._attr_name) else ("lr", "learning_rate")  # type: ignore[attr-defined]
+    return ()
+
+
 def customises_ddp(strategy: Strategy) -> bool:
     """Whether the user gave the DDP strategy a say in how gradients are reduced."""
     names = ("_ddp_comm_hook", "_ddp_comm_state", "_ddp_comm_wrapper")

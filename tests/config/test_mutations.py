@@ -44,6 +44,35 @@ lr_scheduler:
 optimizer_in_bwd: true
 copy: *a
 """,
+    """
+optimizers:
+  hidden:
+    match: ["blocks.*"]
+    ndim: [2, 4]
+    optimizer: {type: SGD, args: {lr: 0.02}}
+    scheduler: {scheduler: {_target_: OneCycleLR, max_lr: 1}, interval: step, name: a, strict: false}
+  probe: {ndim: 1, optimizer: {name: lars}, lr_scheduler: null}
+  rest: {optimizer: {name: adamw, layer_decay: 0.75, layer_stack: blocks}}
+scheduler: {name: cosine_inverse_sqrt, t_warmup: 2, t_cooldown: 0.1dur, t_max: 0.5dur, alpha_s: 0.1}
+max_duration: 40ba
+reset_time: true
+""",
+    """
+defaults: [{scheduler: cosine}, _self_]
+train: {lr_warmup_steps: 5, max_norm: 1, accumulate_grad_batches: 2, optimizer_d: {lr: 1}}
+model:
+  init_args:
+    optimizer: {target: torch.optim.Adam, params: {lr: 0.1}}
+    lr_scheduler:
+      _target_: transformers.get_polynomial_decay_schedule_with_warmup
+      num_warmup_steps: 2
+      lr_end: 1e-5
+""",
+    """
+_target_: torch.optim.AdamW
+lr: 0.1
+scheduler: {name: SequentialLR, milestones: [2], schedulers: [{name: LinearLR}, {name: CosineAnnealingLR}]}
+""",
     "opt: sgd\nlr: 0.1\nmin_lr: 0.01\nsched: cosine\nepochs: 3\nopt_betas: [0.9, 0.9]\n",
 ]
 TEXTS = [*":-[]{},#&*!|>'\"%@`?\t\n \u00a0\0\u2028é", "${", "${peak}", "${..}", "<<: ", "- ", "---\n"]
@@ -78,7 +107,7 @@ def mutate_value(text, rng):
 def test_mutated_yaml(load, mutate):
     rng = random.Random(0)
     outcomes = Counter()
-    for _ in range(600):
+    for _ in range(700):
         text = mutate(rng.choice(SEEDS), rng)
         try:
             summarise(load(text.encode()), steps=20, epoch_steps=2)

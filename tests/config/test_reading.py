@@ -87,7 +87,6 @@ def test_other_spellings_mean_the_same(load, content):
         (PLAIN + "gradient_norms: {per_layer: true}\n", "line 10: .*Did you mean 'grad_norms'"),
         ("optimizer:\n  name: lars\n  lr:1e-3\n", "line 3: .*space after the colon in 'lr:1e-3'"),
         (PLAIN + "max_duraton: 5ba\n", "Did you mean 'max_duration'"),
-        ("model: {optimizer: {name: lars}}", "one under 'model'"),
         (PLAIN.replace("0.001", "???"), r"optimizer.lr: it is still \?\?\?"),
         (PLAIN.replace("0.001", "${peak}"), "line 4: optimizer.lr: cannot resolve .*'peak' not found"),
         (PLAIN.replace("0.001", "${peak"), "line 4: optimizer.lr: cannot resolve"),

@@ -166,8 +166,6 @@ def test_torchtune(load):
     ours = "optimizer: {_target_: AdamW}\nscheduler: {name: cosine_with_warmup, t_warmup: 7}"
     assert load(content) == load(ours, "gradient_release=true")
     assert not load(content, "gradient_release=false").gradient_release
-    with pytest.raises(ConfigError, match="num_cycles"):
-        load(content, "lr_scheduler.num_cycles=2")
 
 
 def test_modernbert(load):
@@ -198,9 +196,11 @@ def test_timm_is_refused_with_a_block_that_loads(load):
 
 @pytest.mark.parametrize("path", sorted((ROOT / "configs").iterdir()), ids=lambda path: path.name)
 def test_shipped_files(path):
+    if path.stem == "muon" and not hasattr(torch.optim, "Muon"):
+        pytest.skip("torch has Muon from 2.9 on")
     config = load_config(path)
-    assert config.optimizer.target.__name__ == ("LARS" if path.stem == "lars" else "StableAdamW")
-    assert config.gradient_release and not config.optimizer.groups
+    assert config.entries[-1].optimizer.target.__name__ == ("LARS" if path.stem == "lars" else "StableAdamW")
+    assert config.gradient_release and not config.optimizer.groups and not config._unread_settings
 
 
 def test_every_key_is_documented():

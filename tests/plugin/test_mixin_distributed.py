@@ -9,9 +9,10 @@ import pytest
 import torch
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.distributed.fsdp import fully_shard
+from torch.utils.data import DistributedSampler
 
 from lightning_stable_opt import ConfigError, load_config
-from tests.config.training import Model, SaveAfterEpoch, Stateful, fit, save_at
+from tests.config.training import DATA, Model, SaveAfterEpoch, Stateful, assert_same_weights, fit, save_at
 
 CONFIG = {
     "optimizer": {"name": "stableadamw", "lr": 0.01, "filter_bias_norm_wd": True},
@@ -126,3 +127,32 @@ def test_a_stateful_loader_keeps_its_position_under_model_parallel(fit_sharded, 
     fit_sharded(sharded_file=False, data=Stateful(), **saving)
     fit_sharded(sharded_file=False, data=(data := Stateful()), ckpt_path=tmp_path / "step=4.ckpt")
     assert data.given == [4, 5, *range(6)]
+
+
+ENTRIES = {
+    "optimizers": {
+        "hidden": {"ndim": 2, "optimizer": {"name": "rmsprop", "momentum": 0.9}},
+        "rest": {"optimizer": {"name": "stableadamw", "lr": 0.01}},
+    },
+    "scheduler": {"name": "linear_decay_with_warmup"},
+}
+
+
+@mock.patch.dict(os.environ)
+def test_entries_are_released_under_ddp(tmp_path):
+    model = Model({**ENTRIES, "gradient_release": {"strict": True}})
+    fit(model, max_epochs=1, strategy="ddp_spawn", devices=2, default_root_dir=tmp_path)
+    # Two ranks with four rows each see what one does with eight, in the sampler's order.
+    order = list(DistributedSampler(DATA, num_replicas=1, rank=0))
+    fit(alone := Model(ENTRIES), DATA[order], max_epochs=1, accumulate_grad_batches=2)
+    assert_same_weights(model, alone, 1e-5)
+
+
+@pytest.mark.parametrize("sharded_file", [True, False])
+def test_entries_resume_under_model_parallel(fit_sharded, sharded_file, tmp_path):
+    entries, path = ("optimizer=null", f"optimizers={ENTRIES['optimizers']}"), tmp_path / "c.ckpt"
+    whole = fit_sharded(*entries, sharded_file=sharded_file, callbacks=[SaveAfterEpoch(path)])
+    resumed = fit_sharded(*entries, sharded_file=sharded_file, ckpt_path=path)
+    assert resumed.kept_gradients == {False} and len(resumed.rates) == 6
+    for ours, theirs in zip(resumed.parameters(), whole.parameters(), strict=True):
+        assert torch.equal(ours.full_tensor(), theirs.full_tensor())

@@ -60,7 +60,7 @@ def _with_our_lars_keys(section: Section) -> Section:
         if theirs in values:
             if ours in values:
                 raise section.error(theirs, f"duplicate key: it means the same as {ours}.")
-            values[ours], moved[ours] = values.pop(theirs), moved.get(theirs, (theirs,))
+            values[ours], moved[ours] = values.pop(theirs), section.path_to(theirs)
     section = replace(section, values=values, moved=moved)
     section.refuse_near_misses([*_LARS_KEYS, "exclude_bias_n_norm"], cutoff=0.8)
     return section

@@ -12,7 +12,7 @@ _SCHEDULES = {"cosine": "cosine_with_warmup", "poly": "polynomial_with_warmup"}
 
 def refuse_timm(document: Document) -> None:
     """timm's keys lie among all others and lean on its script's defaults, so they are not guessed at."""
-    if not isinstance(document.unresolved.get("opt"), str):
+    if not isinstance(document.whole.get("opt"), str):
         return
     keys = ("opt", "lr", "weight_decay", "momentum", "opt_eps", "opt_betas", "sched", "min_lr")
     flat = document.read(*keys, "epochs", "warmup_epochs")

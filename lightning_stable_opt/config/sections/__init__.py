@@ -3,39 +3,83 @@
 import re
 from collections.abc import Mapping
 
-from lightning_stable_opt.config.dialects.timm import refuse_timm
-from lightning_stable_opt.config.errors import ConfigError, did_you_mean, folded, nearest
-from lightning_stable_opt.config.schema import SECTIONS, SWITCHES, TOP_LEVEL_KEYS, Config
+from lightning_stable_opt.config.errors import ConfigError, KeyPath, dotted, folded, nearest
+from lightning_stable_opt.config.schema import SECTIONS, SWITCHES, TOP_LEVEL_KEYS, Config, Entry
+from lightning_stable_opt.config.sections import finding
 from lightning_stable_opt.config.sections.callbacks import read_callbacks
+from lightning_stable_opt.config.sections.entries import read_entries
 from lightning_stable_opt.config.sections.optimizer import read_optimizer
 from lightning_stable_opt.config.sections.scheduler import read_scheduler
 from lightning_stable_opt.config.source import Document
+from lightning_stable_opt.config.source.interpolation import value_at
 from lightning_stable_opt.config.source.section import loosened
+from lightning_stable_opt.config.unread import find_unread
+
+# What a file's `defaults` would have supplied.
+_LACKS = re.compile("not found|is no 'optimizer'|say what to build|is required|still \\?\\?\\?")
 
 
 def read_document(document: Document) -> Config:
-    _refuse_near_misses(document)
-    if "optimizer" not in document.unresolved:
-        refuse_timm(document)
-        raise _no_optimizer(document)
-    top = document.read(*SECTIONS, "restart_override")
-    if "scheduler" in top and "lr_scheduler" in top:
-        raise top.error("lr_scheduler", "give either scheduler or lr_scheduler, not both.")
-    optimizer, optimizer_keys = read_optimizer(top.section("optimizer"), document)
-    scheduler = read_scheduler(top.section("scheduler" if "scheduler" in top else "lr_scheduler"), document)
+    try:
+        return _read(document)
+    except ConfigError as error:
+        if not isinstance(document.whole.get("defaults"), list) or not _LACKS.search(str(error)):
+            raise
+        raise ConfigError(
+            f"{error} This file's 'defaults' list is not followed: if the rest comes from there, compose the "
+            "file with Hydra and pass the result."
+        ) from None
+
+
+def _read(document: Document) -> Config:
+    is_found = finding.settle(document)
+    for path in dict.fromkeys(((), document.home)):
+        _refuse_near_misses(document, path)
+    if not is_found:
+        raise finding.not_found(document)
+    top = document.read("optimizer", "scheduler", "lr_scheduler", "restart_override", "reset_time")
+    several: tuple[Entry, ...] = ()
+    if "optimizer" not in top and (listed := document.read("optimizers")).values:
+        several = read_entries(
+            top.joined(listed, ["optimizers"]) if "optimizers" in listed else listed, document
+        )
+        optimizer, scheduler = several[0].optimizer, several[0].scheduler
+        optimizer_keys = top.section("optimizer")
+    else:
+        if (place := document.place_of("optimizers")) and isinstance(value_at(document.whole, place), dict):
+            raise document.origin.error(place, "give either optimizer or optimizers, not both.")
+        if "optimizer" in top and not isinstance(top.raw("optimizer"), dict):
+            raise top.expected(
+                "optimizer", "indented 'key: value' lines, such as 'name: adamw' and 'lr: 1e-3'"
+            )
+        optimizer, optimizer_keys = read_optimizer(top.section("optimizer"), document)
+        scheduler = read_scheduler(top, optimizer, document)
     release, grad_norms = read_callbacks(document, optimizer_keys)
-    restart = "restart_override" in top and top.flag("restart_override")
-    source, resolved = document.origin.name, document.resolved
-    unread = tuple(key for key in document.unresolved if key not in resolved)
-    return Config(optimizer, scheduler, release, grad_norms, restart, source, resolved, unread)
+    read = {place[0] for place in document.places.values() if place}
+    return Config(
+        optimizer,
+        scheduler,
+        release,
+        grad_norms,
+        restart_override="restart_override" in top and top.flag("restart_override"),
+        reset_time="reset_time" in top and top.flag("reset_time"),
+        source=document.origin.name,
+        resolved=document.resolved,
+        optimizers=several,
+        _unread=() if document.is_node else tuple(key for key in document.whole if key not in read),
+        _unread_settings=find_unread(document, several or [Entry("", optimizer, scheduler)]),
+        _home=dotted(document.home),
+    )
 
 
-def _refuse_near_misses(document: Document) -> None:
+def _refuse_near_misses(document: Document, path: KeyPath) -> None:
     """A misspelt section would be skipped in silence, and the run would go ahead without it.
 
     The value must look like ours too, since `grad_norm: 1.0` and `optimize: true` are the user's own.
     """
-    for key, value in document.unresolved.items():
+    for key, value in value_at(document.whole, path).items():
+        if (*path, key) == document.home[: len(path) + 1]:
+            continue
         # So are `optimizer_d`, `optimizer2` and `wd_scheduler`.
         words = re.findall(r"[a-z]+|\d+", key.lower())
         if key in TOP_LEVEL_KEYS or (len(words) > 1 and {"optimizer", "scheduler"} & set(words)):
@@ -50,13 +94,5 @@ def _refuse_near_misses(document: Document) -> None:
             match = nearest(key, ["max_duration"], cutoff=0.9)
         if match not in (None, key):
             raise document.origin.error(
-                (key,), f"unknown key. Did you mean '{match}'? If the key is your own, rename it."
+                (*path, key), f"unknown key. Did you mean '{match}'? If the key is your own, rename it."
             )
-
-
-def _no_optimizer(document: Document) -> ConfigError:
-    advice = did_you_mean("optimizer", document.unresolved).replace("Did you mean", "Should it be this one:")
-    for key, value in document.unresolved.items():
-        if isinstance(value, dict) and "optimizer" in value:
-            advice = f" There is one under '{key}': pass that node, as in OmegaConf.load(path)['{key}']."
-    return document.origin.error((), f"there is no top-level 'optimizer' section.{advice}")

@@ -14,8 +14,7 @@ def read_callbacks(document: Document, optimizer: Section) -> tuple[CallbackConf
     """Our own keys win over torchtune's and ModernBERT's, so that an override of ours always works."""
     top = document.read("gradient_release", "optimizer_in_bwd", "grad_norms")
     for name, keys in (("gradient_release", RELEASE_KEYS), ("grad_norms", MONITOR_KEYS)):
-        if name in document.unresolved:
-            document.warn_of_strays(name, keys)
+        document.warn_of_strays(top.path_to(name), keys)
     enabled, section = _switch(
         (top, "gradient_release"), (top, "optimizer_in_bwd"), (optimizer, "gradient_release")
     )

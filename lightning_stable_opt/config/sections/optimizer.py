@@ -11,14 +11,21 @@ from lightning_stable_opt.config.classes import NAMED_OPTIMIZERS, default_of, st
 from lightning_stable_opt.config.dialects import solo_learn
 from lightning_stable_opt.config.schema import GroupConfig, OptimizerConfig
 from lightning_stable_opt.config.source import Document
-from lightning_stable_opt.config.source.section import Section
+from lightning_stable_opt.config.source.section import Section, is_number
 from lightning_stable_opt.optim.base import SETTINGS
 from lightning_stable_opt.optim.lars import LARS
 from lightning_stable_opt.optim.stableadamw import StableAdamW
 
 _MAX_GROUPS = 1_000
 # `callbacks.py` reads the last two, which switch callbacks on.
-_SECTION_KEYS = ("groups", "filter_bias_norm_wd", "log_grad_norm", "gradient_release")
+_SECTION_KEYS = (
+    "groups",
+    "filter_bias_norm_wd",
+    "layer_decay",
+    "layer_stack",
+    "log_grad_norm",
+    "gradient_release",
+)
 _GROUP_KEYS = ("match", "name", "lr_scale", "filter_bias_norm_wd")
 
 
@@ -26,21 +33,30 @@ def read_optimizer(whole: Section, document: Document) -> tuple[OptimizerConfig,
     """The configuration, and the section's keys in our own form."""
     selector, section = dialects.split_selector(whole)
     other_keys: tuple[str, ...] = _SECTION_KEYS
-    if selector == "name":
+    if dialects.is_name(whole, selector):
         from_torch = classes.classes_in(torch.optim, torch.optim.Optimizer)
-        # Ours come last, and so take the names that both have.
-        name = whole.choice("name", [*from_torch, *NAMED_OPTIMIZERS])
+        names = classes.optimizer_names()
+        if selector == "type" or "args" in whole:
+            names += from_torch  # In these forms, other projects mean torch's class.
+        name = whole.choice(selector, names)
         target, defaults = NAMED_OPTIMIZERS.get(name) or (from_torch[name], {})
         section, config = solo_learn.translate_optimizer(section, OptimizerConfig(target, defaults))
         other_keys += solo_learn.OPTIMIZER_KEYS
     else:
         config = OptimizerConfig(classes.find_class(whole, selector, torch.optim.Optimizer, torch.optim), {})
 
+    for key in ("scheduler", "lr_scheduler", "sched"):
+        if key in section.values and key not in classes.parameters_of(config.target)[0]:
+            raise section.error(key, "a schedule goes beside the optimizer's section, as 'scheduler'.")
+    # A class that has such an argument keeps it.
+    own = {"layer_decay", "layer_stack"} & classes.parameters_of(config.target)[0].keys()
+    other_keys = tuple(key for key in other_keys if key not in own)
     arguments = {**config.arguments, **classes.read_arguments(section, config.target, other_keys)}
     classes.require_arguments(section, config.target, arguments)
     _try_out(section, config.target, arguments)
     config = replace(config, arguments=arguments, where=section.locate())
     config = replace(config, filter_bias_norm_wd=_read_filter(section, config))
+    config = _read_layer_decay(section.without(*own), config)
 
     groups = section.sections("groups")
     if len(groups) > _MAX_GROUPS:
@@ -49,7 +65,7 @@ def read_optimizer(whole: Section, document: Document) -> tuple[OptimizerConfig,
     for group in groups:
         entries += (_read_group(group, config, {"default", *(entry.name for entry in entries)}),)
     keys = {*classes.parameters_of(config.target)[0], *_SECTION_KEYS}
-    document.warn_of_strays("optimizer", keys - section.values.keys())
+    document.warn_of_strays(whole.path, keys - section.values.keys())
     return replace(config, groups=entries), section
 
 
@@ -59,6 +75,19 @@ def _read_filter(section: Section, config: OptimizerConfig) -> bool:
     if filters and "weight_decay" not in keywords and not open_ended:
         raise section.error("filter_bias_norm_wd", f"{config.target.__name__} has no weight_decay.")
     return filters
+
+
+def _read_layer_decay(section: Section, config: OptimizerConfig) -> OptimizerConfig:
+    if "layer_decay" not in section:
+        if "layer_stack" in section:
+            raise section.error("layer_stack", "this has no effect without layer_decay.")
+        return config
+    if not is_number(decay := section.get("layer_decay")) or not 0 < decay <= 1:
+        raise section.expected("layer_decay", "a factor above 0 and up to 1, such as 0.75")
+    if not is_number(default_of(config, "lr")):
+        raise section.error("layer_decay", "there is no optimizer.lr to scale.")
+    stack = section.texts("layer_stack") if "layer_stack" in section else ()
+    return replace(config, layer_decay=float(decay), layer_stack=stack)
 
 
 def _read_group(section: Section, config: OptimizerConfig, taken: set[str]) -> GroupConfig:

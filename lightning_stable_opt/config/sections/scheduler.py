@@ -1,10 +1,7 @@
 """The `scheduler` or `lr_scheduler` section."""
 
-import math
-import re
 import warnings
 from dataclasses import replace
-from fractions import Fraction
 from functools import partial
 
 import torch
@@ -12,59 +9,99 @@ from torch.optim import lr_scheduler
 
 from lightning_stable_opt.config import classes, dialects
 from lightning_stable_opt.config.dialects import solo_learn
-from lightning_stable_opt.config.schedules import SHAPES, instantiate
-from lightning_stable_opt.config.schema import ClassSchedule, Duration, NamedSchedule, Schedule
+from lightning_stable_opt.config.schedulers import LENGTH_KEYS, instantiate
+from lightning_stable_opt.config.schedules import RAMPS, SHAPES
+from lightning_stable_opt.config.schema import (
+    ClassSchedule,
+    Duration,
+    NamedSchedule,
+    OptimizerConfig,
+    RunLength,
+    Schedule,
+)
+from lightning_stable_opt.config.sections.durations import read_duration, read_max_duration
+from lightning_stable_opt.config.sections.schedule_functions import is_function, read_function
 from lightning_stable_opt.config.source import Document
-from lightning_stable_opt.config.source.section import Section, is_number
-from lightning_stable_opt.config.source.yaml_text import scalar
+from lightning_stable_opt.config.source.section import Section
 
 _LIGHTNING_KEYS = ("interval", "frequency", "monitor")
+# Lightning's dictionary has these too. Whether a scheduler waits for a plateau shows in its class.
+_DICTIONARY_KEYS = (*_LIGHTNING_KEYS, "scheduler", "name", "strict", "reduce_on_plateau")
 _COMBINERS = (lr_scheduler.SequentialLR, lr_scheduler.ChainedScheduler)
-_WITH_UNIT = re.compile(r"(.{1,60}?) ?(ba|ep|dur|sp|tok)", re.IGNORECASE)
-_FORMS = "a duration: steps (100 or 100ba), 2ep, 0.05dur, 4096sp or 1_000_000tok"
-_MOST = 10**18
-# The top-level keys whose product is the amount that one optimizer step consumes.
-_STEP_SIZE_KEYS = {"sp": ("global_train_batch_size",), "tok": ("global_train_batch_size", "max_seq_len")}
+_DEFAULT_SHARES = {"t_decay": 0.1, "t_cosine": 0.25, "t_cooldown": 0}
+_ANY_RUN = RunLength(10**9, (1000,), epochs=10**6)
 
 
-def read_scheduler(whole: Section, document: Document) -> Schedule | None:
+def scheduler_key(holder: Section) -> str:
+    if "scheduler" in holder and "lr_scheduler" in holder:
+        raise holder.error("lr_scheduler", "give either scheduler or lr_scheduler, not both.")
+    return "lr_scheduler" if "lr_scheduler" in holder or "scheduler" not in holder.values else "scheduler"
+
+
+def read_scheduler(holder: Section, optimizer: OptimizerConfig, document: Document) -> Schedule | None:
+    """`holder` is the section that has the key."""
+    key = scheduler_key(holder)
+    if isinstance(holder.get(key) if key in holder else None, str):
+        raise holder.expected(key, "a section, such as {name: cosine_with_warmup, t_warmup: 100}")
+    outer = whole = holder.section(key)
+    if "scheduler" in outer.values and dialects.selector_of(outer.without("name").values) is None:
+        outer.allow_only(_DICTIONARY_KEYS)
+        whole = outer.section("scheduler")
+        whole = whole.joined(outer, _LIGHTNING_KEYS) if whole.values else whole
     if not whole.values or ("name" in whole.values and "name" not in whole):
         return None
     selector, section = dialects.split_selector(whole)
-    schedule = _read_any(whole, selector, section, document)
+    schedule = _read_any(whole, selector, section, optimizer, document)
     if isinstance(schedule, ClassSchedule):
         keys = (*classes.parameters_of(schedule.target)[0], *_LIGHTNING_KEYS)
     else:
         keys = _named_keys(schedule.name) if schedule.name in SHAPES else solo_learn.SCHEDULE_KEYS
-    document.warn_of_strays(str(whole.path[0]), keys - section.values.keys())
+    document.warn_of_strays(outer.path, keys - section.values.keys())
+    if whole is not outer and "name" in outer:
+        schedule = replace(schedule, label=outer.text("name"))
+    if whole is not outer and isinstance(schedule, ClassSchedule):
+        schedule = replace(schedule, strict=outer.flag("strict", True))
     return schedule
 
 
-def _read_any(whole: Section, selector: str, section: Section, document: Document) -> Schedule:
-    if dialects.is_cosine_function(whole, selector):
-        return _read_cosine_function(section, document)
-    if selector == "name":
+def _read_any(
+    whole: Section, selector: str, section: Section, optimizer: OptimizerConfig, document: Document
+) -> Schedule:
+    if is_function(path := whole.text(selector)):
+        return read_function(path, _without_pace(section), optimizer, document)
+    if dialects.is_name(whole, selector):
         from_torch = classes.classes_in(lr_scheduler, lr_scheduler.LRScheduler)
-        name = whole.choice("name", [*SHAPES, *solo_learn.SCHEDULES, *from_torch])
+        name = whole.choice(selector, [*SHAPES, *solo_learn.SCHEDULES, *from_torch])
         if name in solo_learn.SCHEDULES:
             return solo_learn.read_schedule(name, section)
         if name in SHAPES:
-            return _read_named(name, section, document)
+            return _read_named(name, _without_pace(section), document)
 
+    schedule = _read_class(whole, _LIGHTNING_KEYS)
+    counts_steps = "steps" in (schedule.length_key or "")
     schedule = replace(
-        _read_class(whole, _LIGHTNING_KEYS),
-        interval=section.choice("interval", ("step", "epoch"), "epoch"),
+        schedule,
+        interval=section.choice("interval", ("step", "epoch"), "step" if counts_steps else "epoch"),
         frequency=section.count("frequency", 1),
         monitor=section.text("monitor") if "monitor" in section else None,
     )
     if issubclass(schedule.target, lr_scheduler.ReduceLROnPlateau) and schedule.monitor is None:
-        nested = "init_args." if selector == "class_path" else ""
+        nested = ("init_args",) if selector == "class_path" else ()
         raise section.error(
             None,
             f"{schedule.target.__name__} needs the name of a logged metric to watch. "
-            f"Set {whole.path[0]}.{nested}monitor, for example to val/loss.",
+            f"Set {'.'.join(map(str, whole.path + nested))}.monitor, for example to val/loss.",
         )
     return schedule
+
+
+def _without_pace(section: Section) -> Section:
+    """A curve may be given Lightning's keys, as long as they say what it does anyway."""
+    if section.choice("interval", ("step", "epoch"), "step") != "step":
+        raise section.expected("interval", "step: this schedule counts steps. For epochs, write 5ep")
+    if section.count("frequency", 1) != 1:
+        raise section.expected("frequency", "1: this schedule advances with every step")
+    return section.without(*_LIGHTNING_KEYS)
 
 
 def _named_keys(name: str) -> tuple[str, ...]:
@@ -74,64 +111,31 @@ def _named_keys(name: str) -> tuple[str, ...]:
 def _read_named(name: str, section: Section, document: Document) -> NamedSchedule:
     keys = _named_keys(name)
     section.allow_only(keys)
-    t_max = _read_duration(section, "t_max", document)
-    max_duration = None
-    if t_max is None or t_max.unit == "dur":
-        top = document.read("max_duration")
-        max_duration = _read_duration(top, "max_duration", document)
-        if max_duration is not None and max_duration.unit == "dur":
-            raise top.error("max_duration", "the length of the run cannot be a fraction of itself.")
-    t_decay = _read_duration(section, "t_decay", document)
-    if t_decay is None and "t_decay" in keys:
-        t_decay = Duration(0.1, "dur", where=section.locate("t_decay"))
+    t_max = read_duration(section, "t_max", document)
+    parts = {
+        key: read_duration(section, key, document) or Duration(share, "dur", where=section.locate(key))
+        for key, share in _DEFAULT_SHARES.items()
+        if key in keys
+    }
+    t_warmup = read_duration(section, "t_warmup", document) or Duration(0)
+    has_shares = any(part.unit == "dur" and part.amount for part in (t_warmup, *parts.values()))
     return NamedSchedule(
         name,
-        t_warmup=_read_duration(section, "t_warmup", document) or Duration(0),
-        t_decay=t_decay,
+        t_warmup=t_warmup,
+        t_decay=parts.get("t_decay"),
+        t_cosine=parts.get("t_cosine"),
+        t_cooldown=parts.get("t_cooldown"),
         t_max=t_max,
-        max_duration=max_duration,
+        max_duration=read_max_duration(document) if t_max is None or t_max.unit == "dur" else None,
+        one_dur=read_max_duration(document) if t_max is not None and has_shares else None,
         alpha_f=section.number("alpha_f", 0, most=1),
+        alpha_s=section.number("alpha_s", 0, most=1),
         power=section.number("power", 2),
+        num_cycles=section.number("num_cycles", 1 if name == "cosine_with_restarts" else 0.5, most=1e6),
+        warmup_schedule=section.choice("warmup_schedule", RAMPS, "linear"),
+        cooldown_schedule=section.choice("cooldown_schedule", RAMPS, "linear"),
         where=section.locate(),
     )
-
-
-def _read_cosine_function(section: Section, document: Document) -> NamedSchedule:
-    section.allow_only(("num_warmup_steps", "num_training_steps", "num_cycles"))
-    if section.number("num_cycles", 0.5) != 0.5:
-        raise section.expected("num_cycles", "0.5, the single fall to zero that cosine_with_warmup makes")
-    warmup = _read_duration(section, "num_warmup_steps", document)
-    if warmup is None:
-        raise section.error("num_warmup_steps", "this key is required.")
-    t_max = _read_duration(section, "num_training_steps", document)
-    return NamedSchedule("cosine_with_warmup", warmup, t_max=t_max, where=section.locate())
-
-
-def _read_duration(section: Section, key: str, document: Document) -> Duration | None:
-    """None where the key is absent. Samples and tokens become steps here, rounded up."""
-    if key not in section:
-        return None
-    amount, unit = section.get(key), None
-    if isinstance(amount, str) and (match := _WITH_UNIT.fullmatch(amount)):
-        amount, unit = scalar(match[1]), match[2].lower()
-    if not is_number(amount) or not 0 <= amount <= _MOST:
-        raise section.expected(key, _FORMS)
-    if unit is None and isinstance(amount, float) and 0 < amount <= 1:
-        raise section.error(key, f"{amount} has no unit. For a fraction of the run, write {amount}dur.")
-    if unit == "dur" and amount > 1:
-        raise section.expected(key, "a fraction of the run, from 0dur to 1dur")
-    if unit in ("ep", "dur"):
-        return Duration(amount, unit, where=section.locate(key))
-    if amount != int(amount):
-        raise section.expected(key, "a whole number of steps, samples or tokens")
-
-    size_keys = _STEP_SIZE_KEYS.get(unit or "ba", ()) if amount else ()
-    sizes = document.read(*size_keys)
-    for size_key in size_keys:
-        if size_key not in sizes:
-            raise section.error(key, f"a duration in {unit} needs the top-level key {size_key}.")
-    steps = math.ceil(Fraction(int(amount), math.prod(map(sizes.count, size_keys))))
-    return Duration(steps, from_tokens=unit == "tok" and steps > 0, where=section.locate(key))
 
 
 def _read_class(whole: Section, other_keys: tuple[str, ...] = ()) -> ClassSchedule:
@@ -142,14 +146,26 @@ def _read_class(whole: Section, other_keys: tuple[str, ...] = ()) -> ClassSchedu
         section.raw("schedulers")
         children = tuple(_read_class(child) for child in section.sections("schedulers"))
         other_keys += ("schedulers",)
-    arguments = classes.read_arguments(section, target, other_keys)
+    length_key = _missing_length(section, target)
+    arguments = classes.read_arguments(section.without(length_key or ""), target, other_keys)
     if "monitor" in classes.parameters_of(target)[0] and "monitor" in section:
         arguments["monitor"] = section.text("monitor")  # LightningCLI's own subclass takes it too.
-    classes.require_arguments(section, target, [*arguments, *other_keys])
-    schedule = ClassSchedule(target, arguments, children, where=section.locate())
+    classes.require_arguments(section, target, [*arguments, *other_keys, length_key or ""])
+    schedule = ClassSchedule(target, arguments, children, length_key=length_key, where=section.locate())
     if _is_from_torch(schedule) and not schedule.has_group_lists:
         classes.try_out(section, arguments, partial(_take_a_step, schedule))
     return schedule
+
+
+def _missing_length(section: Section, target: type) -> str | None:
+    """The argument that must be given the run's length, since the file leaves it open."""
+    given = section.without_unset(*LENGTH_KEYS, "epochs", "steps_per_epoch").values
+    if issubclass(target, lr_scheduler.OneCycleLR):
+        if "total_steps" in given or given.keys() >= {"epochs", "steps_per_epoch"}:
+            return None
+        return "steps_per_epoch" if "epochs" in given else "total_steps"
+    required = [key for key, each in classes.parameters_of(target)[0].items() if each.default is each.empty]
+    return next((key for key in required if key in LENGTH_KEYS and key not in given), None)
 
 
 def _is_from_torch(schedule: ClassSchedule) -> bool:
@@ -160,5 +176,5 @@ def _take_a_step(schedule: ClassSchedule, /, **arguments: object) -> None:
     optimizer = torch.optim.SGD([classes.stand_in_parameter()], lr=1.0, momentum=0.9)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        scheduler = instantiate(replace(schedule, arguments=arguments), optimizer)
+        scheduler = instantiate(replace(schedule, arguments=arguments), optimizer, _ANY_RUN)
         scheduler.step(*([0] if isinstance(scheduler, lr_scheduler.ReduceLROnPlateau) else []))

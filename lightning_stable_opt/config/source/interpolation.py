@@ -7,6 +7,7 @@ which each interpolation is a call back into this module: only what is reached i
 
 import functools
 import os
+import re
 from collections.abc import Mapping
 from enum import Enum
 from typing import Any
@@ -18,7 +19,7 @@ from omegaconf import __version__ as omegaconf_version
 
 from lightning_stable_opt.config.errors import ConfigError, KeyPath, Origin, first_line, shown
 from lightning_stable_opt.config.schema import Value
-from lightning_stable_opt.config.source.tree import copy_tree
+from lightning_stable_opt.config.source.tree import copy_tree, undo_partial
 
 # The work for one top-level key, in characters of expanded text.
 _BUDGET = 200_000
@@ -26,6 +27,9 @@ _COST_OF_ONE = 200
 # The budget cannot stop OmegaConf's parser within one value, nor keep a chain within Python's stack.
 _MAX_LENGTH = 1_000
 _MAX_CHAIN = 16
+_REGISTER = (
+    " That resolver is not registered here: register it with OmegaConf before loading, or override this key."
+)
 
 
 def detach(node: Container, origin: Origin) -> tuple[object, KeyPath]:
@@ -45,9 +49,12 @@ def value_at(tree: Any, path: KeyPath) -> Any:
     return functools.reduce(lambda node, key: node[key], path, tree)
 
 
-def resolve(tree: object, base: KeyPath, path: KeyPath, origin: Origin) -> Value:
-    """The plain value at `base + path`. Messages give `path`, which is what the user passed us."""
-    resolver = _Resolver(tree, base, origin)
+def resolve(tree: object, base: KeyPath, path: KeyPath, origin: Origin, referred_to: set[str]) -> Value:
+    """The plain value at `base + path`. Messages give `path`, which is what the user passed us.
+
+    The keys that interpolations lead to are added to `referred_to`.
+    """
+    resolver = _Resolver(tree, base, origin, referred_to)
     try:
         return copy_tree(value_at(tree, base + path), origin, resolver.plain, path)
     finally:
@@ -55,7 +62,8 @@ def resolve(tree: object, base: KeyPath, path: KeyPath, origin: Origin) -> Value
 
 
 class _Resolver:
-    def __init__(self, tree: object, base: KeyPath, origin: Origin) -> None:
+    def __init__(self, tree: object, base: KeyPath, origin: Origin, referred_to: set[str]) -> None:
+        self._referred_to = referred_to
         self.name = f"lightning_stable_opt_{id(self)}"
         self._tree, self._base, self._origin = tree, base, origin
         self._leaves: list[tuple[object, KeyPath]] = []
@@ -76,7 +84,9 @@ class _Resolver:
         except Exception as error:  # A user's resolver may raise anything.
             # OmegaConf rewraps our own refusal once for each link of the chain.
             problem = self._refusal or first_line(error).split("resolving interpolation: ")[-1]
-            raise self._origin.error(path, f"cannot resolve the interpolation: {problem}.") from None
+            advice = _REGISTER if "Unsupported interpolation type" in problem else ""
+            raise self._origin.error(path, f"cannot resolve the interpolation: {problem}.{advice}") from None
+        value = undo_partial(value)
         # Only built-in types may pass: they go into checkpoints, which load with `weights_only`.
         if isinstance(value, Mapping | list | tuple):
             return value
@@ -105,6 +115,7 @@ class _Resolver:
             self._limit(len(value), _MAX_LENGTH, "characters in one interpolated value")
             self._limit(self._chain + 1, _MAX_CHAIN, "interpolations in a chain")
             self._spend(_COST_OF_ONE * value.count("${"))
+            self._referred_to.update(re.findall(r"([\w-]+)\]?\s*[},]", value))
             # The text goes to its own place for a moment, so that `${.sibling}` finds its target.
             parent, text = value_at(self._skeleton, path[:-1]), value
             parent[path[-1]] = text

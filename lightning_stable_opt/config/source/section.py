@@ -42,21 +42,21 @@ class Section:
     values: dict[str, Value]
     path: KeyPath
     origin: Origin
-    # For a key that a dialect lifted or renamed, its path in the file, from this section down.
+    # For a key that a dialect lifted or renamed, its path in the file.
     moved: dict[str, KeyPath] = field(default_factory=dict)
 
     def __contains__(self, key: str) -> bool:
         """Whether the key has a value; null counts as none."""
         return loosened(self.values.get(key)) is not None
 
-    def _path_to(self, key: str | None) -> KeyPath:
-        return self.path if key is None else self.path + self.moved.get(key, (key,))
+    def path_to(self, key: str | None) -> KeyPath:
+        return self.path if key is None else self.moved.get(key, (*self.path, key))
 
     def locate(self, key: str | None = None) -> str:
-        return self.origin.locate(self._path_to(key))
+        return self.origin.locate(self.path_to(key))
 
     def error(self, key: str | None, problem: str) -> ConfigError:
-        return self.origin.error(self._path_to(key), problem)
+        return self.origin.error(self.path_to(key), problem)
 
     def expected(self, key: str, what: str) -> ConfigError:
         value = self.values.get(key)
@@ -67,6 +67,16 @@ class Section:
 
     def without(self, *keys: str) -> "Section":
         return replace(self, values={key: value for key, value in self.values.items() if key not in keys})
+
+    def without_unset(self, *keys: str) -> "Section":
+        """Drop those that hold a placeholder for what the program will fill in."""
+        return self.without(*(key for key in keys if loosened(self.values.get(key)) in (None, MISSING, -1)))
+
+    def joined(self, other: "Section", keys: Iterable[str]) -> "Section":
+        """With those of these keys that have a value in `other`."""
+        present = [key for key in keys if key in other]
+        values = {**self.values, **{key: other.values[key] for key in present}}
+        return replace(self, values=values, moved={**self.moved, **{k: other.path_to(k) for k in present}})
 
     def allow_only(self, keys: Collection[str]) -> None:
         for key in self.values:
@@ -144,11 +154,11 @@ class Section:
         values = self.raw(key) if key in self else {}
         if not isinstance(values, dict):
             raise self.expected(key, "indented 'key: value' lines")
-        return Section(values, self._path_to(key), self.origin)
+        return Section(values, self.path_to(key), self.origin)
 
     def sections(self, key: str) -> list["Section"]:
         items = self.raw(key) if key in self else []
         mappings = [item for item in items if isinstance(item, dict)] if isinstance(items, list) else []
         if mappings != items:
             raise self.expected(key, "a list of mappings, each starting with '- '")
-        return [Section(item, (*self._path_to(key), i), self.origin) for i, item in enumerate(mappings)]
+        return [Section(item, (*self.path_to(key), i), self.origin) for i, item in enumerate(mappings)]

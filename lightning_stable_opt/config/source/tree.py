@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from omegaconf import Container
@@ -24,21 +24,25 @@ def excess(nodes: int, depth: int) -> str | None:
     return None
 
 
-def hydra_section(partial: functools.partial) -> dict[str, object]:
-    """Undo what Hydra's `instantiate` makes of a section with `_partial_: true`."""
-    return {"_target_": qualified_name(partial.func), **partial.keywords}
-
-
-def _undo_partial(value: object, _: KeyPath) -> object:
-    if isinstance(value, functools.partial) and isinstance(value.func, type) and not value.args:
-        return hydra_section(value)
+def undo_partial(value: object, _: KeyPath = ()) -> object:
+    """The section with `_partial_: true` from which Hydra's `instantiate` made `value`, else `value`."""
+    if isinstance(value, functools.partial) and hasattr(value.func, "__qualname__") and not value.args:
+        return {"_target_": qualified_name(value.func), **value.keywords}
     return value
+
+
+def walk(tree: object, path: KeyPath = ()) -> Iterator[tuple[KeyPath, object]]:
+    """Every node with its path, parents first."""
+    yield path, tree
+    children = tree.items() if isinstance(tree, dict) else enumerate(tree) if isinstance(tree, list) else ()
+    for key, child in children:
+        yield from walk(child, (*path, key))
 
 
 def copy_tree(
     tree: object,
     origin: Origin,
-    convert: Callable[[Any, KeyPath], object] = _undo_partial,
+    convert: Callable[[Any, KeyPath], object] = undo_partial,
     path: KeyPath = (),
 ) -> Any:
     """A copy whose dicts and lists share nothing, so that an override changes one place.

@@ -1,28 +1,33 @@
 """What the mixin does at each point of `Trainer.fit`.
 
-Lightning calls `configure_callbacks`, `on_load_checkpoint` (on resume), `configure_optimizers`, and,
-once it has restored the optimizer, `on_train_start`. `ModelParallelStrategy` swaps the middle two.
+Lightning calls `configure_callbacks`, `on_load_checkpoint` (on resume), `configure_optimizers`,
+`on_fit_start` and, once it has restored the optimizer, `on_train_start`. `ModelParallelStrategy` reads the
+checkpoint only after `on_fit_start`.
 """
 
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_stable_opt._messages import inform, warn
-from lightning_stable_opt.config import ConfigError, load_config
-from lightning_stable_opt.config.build import build_groups, build_optimizer, build_scheduler
+from lightning_stable_opt.config import ConfigError, load_config, unread
+from lightning_stable_opt.config.build import build_optimizers
 from lightning_stable_opt.config.errors import MissingSourceError
-from lightning_stable_opt.config.schema import ClassSchedule, Config
+from lightning_stable_opt.config.schema import Config, Unread
 from lightning_stable_opt.config.substitution import as_saved
 from lightning_stable_opt.optim.update import name_parameters
+from lightning_stable_opt.plugin.code_reach import is_library
 from lightning_stable_opt.plugin.compat import attached_trainer
-from lightning_stable_opt.plugin.mixin import callbacks, record
-from lightning_stable_opt.plugin.mixin.resume import Built, Resume
-from lightning_stable_opt.plugin.mixin.run_length import describe_run
+from lightning_stable_opt.plugin.mixin import assembly, callbacks, record
+from lightning_stable_opt.plugin.mixin.built import Built
+from lightning_stable_opt.plugin.mixin.found_rate import Search, at_rate
+from lightning_stable_opt.plugin.mixin.resume import Resume
+from lightning_stable_opt.plugin.mixin.run_length import Start, accumulation_by_epoch, describe_run
 from lightning_stable_opt.plugin.sharded_resume import before_loading, mend_resume
 from lightning_stable_opt.plugin.strategies import refuse_unsupported
 
@@ -30,9 +35,11 @@ from lightning_stable_opt.plugin.strategies import refuse_unsupported
 class ConfiguredFit:
     """The mixin's state. It refers to no module, Trainer or optimizer, so it copies and pickles freely."""
 
-    _saved_class: str | None = (
-        None  # of the checkpoint's optimizer, where that is read before the hooks get it
-    )
+    # On the class, since older pickles lack them.
+    _saved_class: str | None = None  # the checkpoint's optimizer, where that is read before the hooks get it
+    _timing: record.Timing | None = None
+    _search: Search | None = None
+    _found_rate: float | None = None
 
     def __init__(self) -> None:
         # From the latest checkpoint or fit, to stand in for a file that has gone.
@@ -68,12 +75,14 @@ class ConfiguredFit:
     ) -> None:
         users_hook(checkpoint)
         self._remembered = checkpoint.get(record.KEY) or self._remembered
+        self._timing = checkpoint.get(record.TIMING_KEY)
         trainer = _running_trainer(module)
         if trainer is not None and trainer.state.fn == "fit":
             self._resume = Resume(self._settle(module, trainer), checkpoint, self._built)
             self._resume.keep_loader_position(trainer)
+            self._resume.check_room(trainer)
 
-    def configure_optimizers(self, module: LightningModule) -> dict[str, object]:
+    def configure_optimizers(self, module: LightningModule) -> object:
         trainer = _running_trainer(module)
         if trainer is None:
             self._forget_fit()
@@ -86,30 +95,42 @@ class ConfiguredFit:
             config, saved_class = self._resume.config, self._resume.saved_class
         elif trainer is not None and saved_class is None:
             before_loading(trainer, functools.partial(self._rebuild_as_saved, trainer))
-        chosen = as_saved(config.optimizer, saved_class)
-        if chosen is not config.optimizer:
+        chosen = replace(config, optimizer=as_saved(config.optimizer, saved_class))
+        if chosen.optimizer is not config.optimizer:
             inform(f"Resuming with {saved_class} in place of {config.optimizer.target.__name__}, as saved.")
+        self._found_rate = self._search.result(module) if self._search else None
+        if self._found_rate is not None and self._resume is None:
+            chosen = at_rate(chosen, self._found_rate)
+        if trainer is not None:
+            self._search = self._search or Search.about_to_run(trainer, module)
 
-        run = describe_run(attached_trainer(module), config.scheduler)
-        optimizer = build_optimizer(chosen, build_groups(chosen, module), run)
-        name_parameters(optimizer, module)
-        result: dict[str, object] = {"optimizer": optimizer}
-        if (schedule := config.scheduler) is not None:
-            scheduler = build_scheduler(schedule, optimizer, run)
-            entry: dict[str, object] = {"scheduler": scheduler, "interval": schedule.interval}
-            result["lr_scheduler"] = entry
-            if isinstance(schedule, ClassSchedule):
-                entry["frequency"] = schedule.frequency
-                if schedule.monitor is not None:
-                    entry["monitor"] = schedule.monitor
+        start = self._resume.start if self._resume else Start()
+        run, manual = describe_run(attached_trainer(module), config, start), not module.automatic_optimization
+        optimizers = build_optimizers(chosen, module, run, as_one=not manual)
+        for optimizer in optimizers:
+            name_parameters(optimizer, module)
+        result = assembly.with_schedulers(chosen, optimizers, run, manual)
 
-        self._built = Built.of(config, optimizer, module)
+        self._built = Built.of(config, optimizers, module)
         if self._resume is not None and trainer is not None:
             self._resume.keep_loader_position(trainer)
             self._resume.fit_state_to(self._built)
-            self._resume.expect_saved_precision(optimizer)
-        self._remembered = record.make(config, self._built.optimizer, self._built.groups)
+            for optimizer in optimizers:
+                self._resume.expect_saved_precision(optimizer)
+        self._remember(config, self._built, start)
         return result
+
+    def _remember(self, config: Config, built: Built, start: Start) -> None:
+        self._remembered = record.make(config, built.optimizer, built.groups)
+        self._timing = record.timing(config, start)
+
+    def on_fit_start(self, module: LightningModule, users_hook: Callable[[], None]) -> None:
+        trainer = _running_trainer(module)
+        if trainer is not None and self._search and self._search.result(module) != self._found_rate:
+            # `LearningRateFinder` has just run. What it resumed from was its own copy of the start.
+            self._resume = None
+            trainer.strategy.setup_optimizers(trainer)
+        users_hook()
 
     def _rebuild_as_saved(self, trainer: Trainer, path: str | Path) -> None:
         """For a strategy that builds the optimizer before it says that there is a checkpoint."""
@@ -137,7 +158,11 @@ class ConfiguredFit:
         resume, self._resume = self._resume, None
         if trainer is not None and resume is not None and self._built is not None:
             resume.finish(trainer, self._built)
-            self._remembered = record.make(resume.config, self._built.optimizer, self._built.groups)
+            self._remember(resume.config, self._built, resume.start)
+        if trainer is not None and self._config is not None and self._built is not None:
+            settings = self._config._unread_settings
+            if idle := [setting for setting in settings if not _holds(setting, trainer)]:
+                warn(unread.message(self._config.source, idle))
         users_hook()
 
     def on_save_checkpoint(
@@ -150,6 +175,8 @@ class ConfiguredFit:
             with contextlib.suppress(ConfigError):
                 entry = record.make(self._config or _load(module))
         record.write(checkpoint, entry, module.hparams)
+        if self._timing is not None:
+            checkpoint[record.TIMING_KEY] = dict(self._timing)
 
     def _settle(self, module: LightningModule, trainer: Trainer | None) -> Config:
         """The configuration, now that it cannot wait any longer."""
@@ -168,6 +195,18 @@ class ConfiguredFit:
             self._awaits_callbacks = False
             callbacks.add_late(self._config, trainer, module)
         return self._config
+
+
+def _holds(setting: Unread, trainer: Trainer) -> bool:
+    """Whether the Trainer has this setting, or the module does such things by itself."""
+    module = trainer.lightning_module
+    if setting.kind not in unread.ON_THE_TRAINER:
+        return False
+    if not module.automatic_optimization:
+        return True
+    if setting.kind == "accumulation":
+        return setting.value in accumulation_by_epoch(trainer)
+    return setting.value == trainer.gradient_clip_val or not is_library(module.configure_gradient_clipping)
 
 
 def _running_trainer(module: LightningModule) -> Trainer | None:

@@ -11,7 +11,13 @@ from lightning_stable_opt.plugin.mixin import record
 from lightning_stable_opt.plugin.mixin.fit import ConfiguredFit
 
 # The hooks in which `ConfiguredFit` takes part, through its methods of the same names.
-_SHARED_HOOKS = ("configure_callbacks", "on_save_checkpoint", "on_load_checkpoint", "on_train_start")
+_SHARED_HOOKS = (
+    "configure_callbacks",
+    "on_save_checkpoint",
+    "on_load_checkpoint",
+    "on_fit_start",
+    "on_train_start",
+)
 
 
 class _LoadFromCheckpoint:
@@ -75,7 +81,10 @@ class OptimizerConfigMixin:
         return hparams
 
     def configure_optimizers(self) -> Any:
-        """`{"optimizer": ...}`, with `"lr_scheduler"` where the configuration has a schedule."""
+        """`{"optimizer": ...}`, with `"lr_scheduler"` where the configuration has a schedule.
+
+        With several optimizers or schedulers, a list of each.
+        """
         return _fit_of(self).configure_optimizers(cast(LightningModule, self))
 
 

@@ -17,12 +17,14 @@ from omegaconf import Container, DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from lightning_stable_opt.config.errors import ConfigError
-from lightning_stable_opt.config.schema import Config, Value
+from lightning_stable_opt.config.schema import SECTIONS, Config, Value
 from lightning_stable_opt.config.sections import read_document
 from lightning_stable_opt.config.source import Document
-from lightning_stable_opt.config.source.tree import hydra_section
+from lightning_stable_opt.config.source.tree import undo_partial
+from lightning_stable_opt.plugin.mixin.run_length import Start
 
 KEY = "lightning_stable_opt"
+TIMING_KEY = "lightning_stable_opt_schedule"
 VERSION = 1
 _LIGHTNING_ARGUMENTS = ("map_location", "hparams_file", "strict", "weights_only")
 
@@ -36,6 +38,20 @@ class Record(TypedDict, total=False):
     optimizer: str | None  # the name of the class that was built
     groups: list[list[str]] | None  # the parameter names in each group that was built
     omegaconf: list[str] | bool  # the hyperparameters that were OmegaConf containers; True for all as one
+
+
+class Timing(TypedDict):
+    """How the run's schedules count. Version 0.1.0 wrote none: they began at 0, and `dur` was of `t_max`."""
+
+    version: int
+    global_step: int  # where they began
+    epoch: int
+    dur_of_max_duration: bool
+
+
+def timing(config: Config, start: Start) -> Timing:
+    shares = any(getattr(entry.scheduler, "one_dur", None) for entry in config.entries)
+    return Timing(version=1, global_step=start.global_step, epoch=start.epoch, dur_of_max_duration=shares)
 
 
 def make(config: Config, optimizer: str | None = None, groups: list[list[str]] | None = None) -> Record:
@@ -58,7 +74,7 @@ def write(checkpoint: dict[str, Any], record: Record | None, hparams: object) ->
     """Add the record, and make the hyperparameters fit for Lightning's default `weights_only` load."""
     containers = [name for name, value in _items(hparams) if isinstance(value, Container)]
     if "hyper_parameters" in checkpoint:
-        ours = {"optimizer_config", *containers}
+        ours = {"optimizer_config", *SECTIONS, *containers}
         checkpoint["hyper_parameters"] = {
             name: _plain(value) if name in ours or isinstance(value, Config) else value
             for name, value in _items(checkpoint["hyper_parameters"])
@@ -125,8 +141,8 @@ def _items(node: Any) -> list[tuple[object, object]]:
 def _plain(value: object) -> object:
     if isinstance(value, Config):
         return copy.deepcopy(value.resolved)
-    if isinstance(value, functools.partial) and isinstance(value.func, type):
-        return _plain({**hydra_section(value), "_partial_": True})
+    if isinstance(value, functools.partial) and isinstance(section := undo_partial(value), dict):
+        return _plain({**section, "_partial_": True})
     if isinstance(value, Mapping):
         return {key: _plain(item) for key, item in _items(value)}
     if isinstance(value, Container):

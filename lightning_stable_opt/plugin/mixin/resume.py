@@ -3,43 +3,31 @@
 import copy
 import dataclasses
 import warnings
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 from lightning.pytorch import Trainer
-from torch import nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from lightning_stable_opt._messages import inform, warn
 from lightning_stable_opt.config import ConfigError
-from lightning_stable_opt.config.build import names_by_parameter
+from lightning_stable_opt.config.schedulers import instantiate
 from lightning_stable_opt.config.schedules import Curve, CurveScheduler
-from lightning_stable_opt.config.schema import Config, Duration, NamedSchedule, Schedule
+from lightning_stable_opt.config.schema import (
+    ClassSchedule,
+    Config,
+    Duration,
+    Entry,
+    NamedSchedule,
+    RunLength,
+    Schedule,
+)
+from lightning_stable_opt.optim.combined import ENTRY
 from lightning_stable_opt.plugin.compat import forget_train_data
-from lightning_stable_opt.plugin.mixin import record
-from lightning_stable_opt.plugin.mixin.run_length import describe_run
-
-
-@dataclass(frozen=True)
-class Built:
-    """An optimizer as it was made, before Lightning loads a checkpoint into it."""
-
-    config: Config
-    optimizer: str
-    groups: list[list[str]]
-    settings: list[dict[str, object]]
-
-    @classmethod
-    def of(cls, config: Config, optimizer: Optimizer, module: nn.Module) -> "Built":
-        names = names_by_parameter(module)
-        groups = optimizer.param_groups
-        return cls(
-            config,
-            type(optimizer).__name__,
-            [[names[parameter][0] for parameter in group["params"]] for group in groups],
-            [copy.deepcopy({key: group[key] for key in group if key != "params"}) for group in groups],
-        )
+from lightning_stable_opt.plugin.mixin import assembly, record
+from lightning_stable_opt.plugin.mixin.built import Built
+from lightning_stable_opt.plugin.mixin.run_length import Start, describe_run, steps_per_update
 
 
 class Resume:
@@ -47,33 +35,60 @@ class Resume:
 
     def __init__(self, current: Config, checkpoint: dict[str, Any], built: Built | None) -> None:
         self._record: record.Record = checkpoint.get(record.KEY, {})
+        timing: record.Timing | None = checkpoint.get(record.TIMING_KEY)
         saved = record.config_in(self._record) if "config" in self._record else None
+        if saved and not (timing and timing["dur_of_max_duration"]):
+            saved = _with_dur_of_t_max(saved)
+            if _schedules(_with_dur_of_t_max(current)) == _schedules(saved) != _schedules(current):
+                current = _with_dur_of_t_max(current)
+                inform("In this run 'dur' stays a share of t_max, as it was when the run began.")
         changes = ", ".join(_differences(saved, current)) if saved else ""
+        is_new = saved is None or bool(changes)
+        # The file of a second phase also resumes that phase's own checkpoints, and must not restart them.
+        self._resets = current.reset_time and (is_new or bool(timing and saved and not saved.reset_time))
         # With nothing changed there is nothing to override, and a scheduler keeps what it has learned.
-        self._restarts = current.restart_override and (saved is None or bool(changes))
+        self._restarts = self._resets or (current.restart_override and is_new)
         self._saved = saved
         self.config = saved if saved and changes and not self._restarts else current
-        self._scheduler_state = dict(next(iter(checkpoint.get("lr_schedulers", ())), {}))
-        self._has_loader_state = "combined_loader" in checkpoint.get("loops", {}).get("fit_loop", {}).get(
-            "state_dict", {}
-        )
+        self.start = Start(timing["global_step"], timing["epoch"]) if timing else Start()
+        if self._resets:
+            self.start = Start(checkpoint.get("global_step", 0), checkpoint.get("epoch", 0))
+        self._scheduler_states = _states_by_entry(checkpoint.get("lr_schedulers", []), saved or current)
+        loop = checkpoint.get("loops", {}).get("fit_loop", {})
+        self._has_loader_state = "combined_loader" in loop.get("state_dict", {})
         # Lightning is yet to restore from these two lists, so `fit_state_to` edits them in place.
         self._pending = [checkpoint.get(key, []) for key in ("optimizer_states", "lr_schedulers")]
 
-        if self._restarts:
-            inform(
-                f"restart_override: {current.source} replaces the checkpoint's hyperparameters "
-                f"({changes or 'all'})."
-            )
-        elif changes or saved is None:
-            found = f"differs from the checkpoint ({changes})" if saved else "was not saved in the checkpoint"
-            warn(
-                f"{current.source} {found}. The checkpoint's hyperparameters win. "
-                "Set restart_override: true to use the file's and keep the moments."
-            )
+        self._announce(current, changes, knows_reset_time=timing is not None)
         if built is not None:
             self._check_structure(built)
             self.fit_state_to(built)
+
+    def _announce(self, current: Config, changes: str, knows_reset_time: bool) -> None:
+        source, step = current.source, self.start.global_step
+        if self._resets:
+            inform(
+                f"reset_time: the schedule in {source} starts at step {step:,} ({changes or 'from the top'})."
+            )
+        elif self._restarts:
+            inform(
+                f"restart_override: {source} replaces the checkpoint's hyperparameters ({changes or 'all'})."
+            )
+        elif changes or self._saved is None:
+            found = (
+                f"differs from the checkpoint ({changes})" if changes else "was not saved in the checkpoint"
+            )
+            warn(
+                f"{source} {found}. The checkpoint's hyperparameters win. "
+                "Set restart_override: true to use the file's and keep the moments."
+            )
+        elif current.reset_time and knows_reset_time:
+            inform(f"reset_time: the checkpoint already follows {source}, from step {step:,}, and goes on.")
+        elif current.reset_time:
+            warn(
+                f"reset_time: the checkpoint has the settings of {source} and is from a release that did not "
+                "read this key, so it keeps its curve. To restart the schedule, change it, as with t_max."
+            )
 
     @property
     def saved_class(self) -> str | None:
@@ -98,63 +113,64 @@ class Resume:
         scheduler_states.clear()
         before = self._record.get("groups")
         if optimizer_states and before is not None and before != built.groups:
-            self._regroup(optimizer_states[0], before, built)
-
-    def _regroup(self, state: dict[str, Any], before: list[list[str]], built: Built) -> None:
-        """torch pairs saved moments with parameters by position, so new groups need them reordered."""
-        if len(state["param_groups"]) != len(before):
-            raise ConfigError(
-                f"{self.config.optimizer.where}: the groups cannot change on resume, "
-                "because a callback has added groups of its own to the checkpoint's."
-            )
-        moments = {
-            name: state["state"][index]
-            for names, group in zip(before, state["param_groups"], strict=True)
-            for name, index in zip(names, group["params"], strict=True)
-            if index in state["state"]
-        }
-        indices = {name: index for index, name in enumerate(name for names in built.groups for name in names)}
-        state["state"] = {index: moments[name] for name, index in indices.items() if name in moments}
-        # Keys that only a saved group has, such as its format version, must stay.
-        state["param_groups"] = [
-            {**state["param_groups"][0], **settings, "params": [indices[name] for name in names]}
-            for settings, names in zip(built.settings, built.groups, strict=True)
-        ]
+            built.regroup(optimizer_states, before)
 
     def finish(self, trainer: Trainer, built: Built) -> None:
         """Put right what Lightning has restored."""
-        if self._restarts:
-            for group, settings in zip(trainer.optimizers[0].param_groups, built.settings, strict=False):
+        if self._resets:
+            self.start = Start(trainer.global_step, trainer.current_epoch)
+        run = describe_run(trainer, self.config, self.start)
+        for entry, part in zip(self.config.entries, assembly.parts_of(trainer.optimizers), strict=False):
+            own = [settings for settings in built.settings if settings.get(ENTRY, "") == entry.name]
+            for group, settings in zip(part.param_groups, own if self._restarts else (), strict=False):
                 group.pop("initial_lr", None)
                 group.update(copy.deepcopy(settings))
-        schedule = self.config.scheduler
-        if schedule is None or not trainer.lr_scheduler_configs:
-            return
-        scheduler = trainer.lr_scheduler_configs[0].scheduler
-        if isinstance(scheduler, CurveScheduler) and isinstance(schedule, NamedSchedule):
-            if schedule != scheduler.curve.schedule:
-                scheduler.curve = Curve.fit(schedule, describe_run(trainer, schedule))
-            scheduler.move_to(self._position(trainer, schedule))
-            before, now = self._scheduler_state.get("total"), scheduler.curve.total
-            if not self._restarts and None not in (before, now) and before != now:
-                warn(
-                    f"The schedule lasted {before} {schedule.interval}s in the checkpoint, and with this "
-                    f"Trainer it lasts {now}, so the rate may jump. Set scheduler.t_max to fix its length."
-                )
-        elif self._restarts and not isinstance(scheduler, ReduceLROnPlateau):
-            # Most of torch's schedulers derive each rate from the one before, so they are replayed.
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
-                for _ in range(self._position(trainer, schedule)):
-                    scheduler.step()
+            scheduler, schedule = assembly.scheduler_of(trainer, part), entry.scheduler
+            if isinstance(scheduler, CurveScheduler) and isinstance(schedule, NamedSchedule):
+                scheduler.curve = Curve.fit(schedule, run)
+                scheduler.move_to(self._position(trainer, entry))
+                self._compare_lengths(entry, scheduler.curve)
+            elif scheduler is not None and isinstance(schedule, ClassSchedule) and self._restarts:
+                _replay(scheduler, schedule, run, self._position(trainer, entry))
+            elif isinstance(schedule, ClassSchedule):
+                self._compare_class_lengths(entry, schedule, run)
 
-    def _position(self, trainer: Trainer, schedule: Schedule) -> int:
+    def check_room(self, trainer: Trainer) -> None:
+        """ModernBERT's `reset_time` also sets the step count to 0, but Lightning's goes on."""
+        if self._resets and 0 <= trainer.max_steps <= self.start.global_step:
+            raise ConfigError(
+                f"{self.config.source}: reset_time restarts the schedule at step {self.start.global_step:,}, "
+                f"but the Trainer counts on from there and stops at max_steps={trainer.max_steps}. "
+                "Add the checkpoint's steps to max_steps."
+            )
+
+    def _compare_lengths(self, entry: Entry, curve: Curve) -> None:
+        before, now = self._scheduler_states.get(entry.name, {}).get("total"), curve.total
+        if not self._restarts and None not in (before, now) and before != now:
+            warn(
+                f"The schedule lasted {before} {curve.schedule.interval}s in the checkpoint, and with this "
+                f"Trainer it lasts {now}, so the rate may jump. Set scheduler.t_max to fix its length."
+            )
+
+    def _compare_class_lengths(self, entry: Entry, schedule: ClassSchedule, run: RunLength) -> None:
+        before = self._scheduler_states.get(entry.name, {}).get(schedule.length_key)
+        now = run.total_steps if schedule.interval == "step" else run.epochs
+        if before and now and abs(now // schedule.frequency - before) > bool(self.start.epoch):
+            warn(
+                f"{schedule.target.__name__} keeps the checkpoint's {schedule.length_key} of {before}, but "
+                f"this Trainer would give it {now // schedule.frequency}. To change it, set it in the "
+                "file, with restart_override: true."
+            )
+
+    def _position(self, trainer: Trainer, entry: Entry) -> int:
         """How many times the scheduler would have stepped by now."""
-        interval, frequency = _pace(schedule)
-        same_pace = self._saved is not None and _pace(self._saved.scheduler) == (interval, frequency)
-        if same_pace and "last_epoch" in self._scheduler_state:
-            return self._scheduler_state["last_epoch"]
-        return (trainer.global_step if interval == "step" else trainer.current_epoch) // frequency
+        interval, frequency = _pace(entry.scheduler)
+        state = {} if self._resets else self._scheduler_states.get(entry.name, {})
+        before = _schedules(self._saved).get(entry.name) if self._saved else None
+        if _pace(before) == (interval, frequency) and "last_epoch" in state:
+            return state["last_epoch"]
+        steps = (trainer.global_step - self.start.global_step) // steps_per_update(trainer, self.config)
+        return (steps if interval == "step" else trainer.current_epoch - self.start.epoch) // frequency
 
     def _check_class(self, built: Built) -> None:
         before = self._record.get("optimizer")
@@ -172,8 +188,8 @@ class Resume:
                 "this strategy builds them before the checkpoint is read. Put the old groups back."
             )
         kinds = [
-            (type(s), getattr(s, "target", None), _pace(s))
-            for s in (self.config.scheduler, built.config.scheduler)
+            [(type(s), getattr(s, "target", None), _pace(s)) for s in _schedules(config).values()]
+            for config in (self.config, built.config)
         ]
         if kinds[0] != kinds[1]:
             raise ConfigError(
@@ -183,19 +199,58 @@ class Resume:
             )
 
 
+def _replay(scheduler: LRScheduler, schedule: ClassSchedule, run: RunLength, position: int) -> None:
+    """Most of torch's schedulers derive each rate from the one before, so they are stepped to their place."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
+        if schedule.needs_length:  # Only now is it known how much of the run is left.
+            for group in scheduler.optimizer.param_groups:
+                group["lr"] = group.get("initial_lr", group["lr"])
+            vars(scheduler).update(vars(instantiate(schedule, scheduler.optimizer, run)))
+        for _ in range(0 if isinstance(scheduler, ReduceLROnPlateau) else position):
+            scheduler.step()
+
+
+def _schedules(config: Config) -> dict[str, Schedule | None]:
+    return {entry.name: entry.scheduler for entry in config.entries}
+
+
+def _with_dur_of_t_max(config: Config) -> Config:
+    """What `dur` meant up to version 0.1.0."""
+    return config.with_entries(
+        [
+            replace(entry, scheduler=replace(entry.scheduler, one_dur=None))
+            if isinstance(entry.scheduler, NamedSchedule)
+            else entry
+            for entry in config.entries
+        ]
+    )
+
+
+def _states_by_entry(states: list[dict], config: Config) -> dict[str, dict]:
+    joint = {name: own for state in states for name, own in state.get("entries", {}).items()}
+    scheduled = (name for name, schedule in _schedules(config).items() if schedule is not None)
+    return joint or dict(zip(scheduled, states, strict=False))
+
+
 def _pace(schedule: Schedule | None) -> tuple[str | None, int]:
     return getattr(schedule, "interval", None), getattr(schedule, "frequency", 1)
 
 
 def _differences(saved: Config, current: Config) -> list[str]:
-    before, now = (
-        {**_leaves(c.optimizer, "optimizer"), **_leaves(c.scheduler, "scheduler")} for c in (saved, current)
-    )
+    before, now = _settings(saved), _settings(current)
     return [
         f"{key}: {before.get(key, 'unset')} -> {now.get(key, 'unset')}"
         for key in {**before, **now}
         if before.get(key) != now.get(key)
     ]
+
+
+def _settings(config: Config) -> dict[str, object]:
+    if not config.optimizers:
+        return {**_leaves(config.optimizer, "optimizer"), **_leaves(config.scheduler, "scheduler")}
+    by_name = {entry.name: entry for entry in config.optimizers}
+    return {"optimizers": list(by_name), **_leaves(by_name, "optimizers")}
 
 
 def _leaves(value: object, name: str) -> dict[str, object]:

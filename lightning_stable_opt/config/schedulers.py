@@ -1,0 +1,68 @@
+"""Scheduler classes: building one for a run, and letting several entries' schedulers step as one."""
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, SequentialLR
+
+from lightning_stable_opt.config.errors import ConfigError
+from lightning_stable_opt.config.schema import ClassSchedule, RunLength
+
+# Arguments that mean the length of the run.
+LENGTH_KEYS = ("total_steps", "T_max", "num_training_steps", "max_steps", "max_iters", "max_epochs")
+
+
+def instantiate(schedule: ClassSchedule, optimizer: Optimizer, run: RunLength) -> LRScheduler:
+    length = run.total_steps if schedule.interval == "step" else run.epochs
+    return _instantiate(schedule, optimizer, run, length and max(1, length // schedule.frequency))
+
+
+def _instantiate(
+    schedule: ClassSchedule, optimizer: Optimizer, run: RunLength, length: int | None
+) -> LRScheduler:
+    """`length` is how often this scheduler will be stepped."""
+    arguments = dict(schedule.arguments)
+    if key := schedule.length_key:
+        known = {"steps_per_epoch": next(iter(run.epoch_steps), None), "max_epochs": run.epochs}
+        arguments[key] = known.get(key, length)
+        if arguments[key] is None:
+            raise ConfigError(
+                f"{schedule.where}: {schedule.target.__name__} needs the length of the run, which is endless "
+                f"or unknown. Set {key}, or the Trainer's max_steps (max_epochs with interval: epoch)."
+            )
+    if not schedule.children:
+        return schedule.target(optimizer, **arguments)
+    spans = [length] * len(schedule.children)
+    if issubclass(schedule.target, SequentialLR) and isinstance(ends := arguments.get("milestones"), list):
+        for at, start in enumerate([0, *ends][: len(spans)]):
+            end = ends[at] if at < len(ends) else length
+            spans[at] = end and max(1, end - start)
+    children = [
+        _instantiate(c, optimizer, run, span) for c, span in zip(schedule.children, spans, strict=False)
+    ]
+    return schedule.target(optimizer=optimizer, schedulers=children, **arguments)
+
+
+class JointScheduler(LRScheduler):
+    """The schedulers of those parts of a combined optimizer that advance at the same moments."""
+
+    def __init__(self, optimizer: Optimizer, parts: dict[str, LRScheduler]) -> None:
+        # Not torch's own, which would take a first step: the parts have taken theirs.
+        self.optimizer, self.parts = optimizer, parts
+
+    @property
+    def last_epoch(self) -> int:  # type: ignore[override]
+        return next(iter(self.parts.values())).last_epoch
+
+    def step(self, *metric: float) -> None:  # type: ignore[override]
+        for part in self.parts.values():
+            part.step(*metric)  # type: ignore[arg-type]
+
+    def get_last_lr(self) -> list:
+        return [group["lr"] for group in self.optimizer.param_groups]
+
+    def state_dict(self) -> dict[str, object]:
+        return {"entries": {name: part.state_dict() for name, part in self.parts.items()}}
+
+    def load_state_dict(self, state_dict: dict) -> None:
+        for name, state in state_dict.get("entries", {}).items():
+            if name in self.parts:
+                self.parts[name].load_state_dict(state)

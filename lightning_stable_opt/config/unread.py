@@ -1,0 +1,158 @@
+"""Keys that we do not read, but that look like training settings. A run must not go without them in silence.
+
+A key is judged by its words, so that one rule covers `lr_warmup_steps`, `warmup_ratio` and `numWarmupIters`.
+"""
+
+import re
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+from lightning_stable_opt.config.classes import NAMED_OPTIMIZERS, optimizer_names
+from lightning_stable_opt.config.errors import KeyPath, dotted, folded
+from lightning_stable_opt.config.schema import SECTIONS, Entry, Unread, Value
+from lightning_stable_opt.config.source import Document
+from lightning_stable_opt.config.source.section import is_number, loosened
+from lightning_stable_opt.config.source.tree import walk
+
+
+class _Kind(NamedTuple):
+    sign: str  # a pattern that the key's words, joined by spaces, must contain
+    words: str  # the other words that it may have
+    remedy: str
+
+
+_LENGTHS = (
+    "t num n step steps epoch epochs iter iters iterations updates tokens ratio fraction pct proportion"
+)
+_RATE = "lr learning rate"
+_MODELS = "g d gen disc generator discriminator actor critic encoder decoder backbone head"
+_FORMS = "name type class config cfg args kwargs params param init options"
+_GRADIENT = "grad grads gradient gradients"
+KINDS = {
+    "optimizer": _Kind(
+        r"\b(optimi[sz]ers?|optim)\b",
+        f"optimizer optimizers optimiser optim {_MODELS} {_FORMS}",
+        "Only one 'optimizer' is built: for several, use 'optimizers'.",
+    ),
+    "schedule": _Kind(
+        r"warm ?up|sched|(min|final|end) l|lr (min|final|end|decay|gamma|milestones)",
+        f"warmup warm up scheduler schedule sched min final end start decay gamma milestones factor style "
+        f"{_RATE} {_LENGTHS} {_MODELS} {_FORMS}",
+        "A warm-up or schedule goes in 'scheduler', as in {name: cosine_with_warmup, t_warmup: 100}.",
+    ),
+    "rate": _Kind(
+        r"\blr\b|learning rate|(weight|layer|wise) decay",
+        f"{_RATE} base max peak init initial weight layer layerwise wise decay {_MODELS}",
+        "Rates and decay go in 'optimizer'.",
+    ),
+    "clipping": _Kind(
+        r"grad.*(clip|norm)|(clip|max).*(grad|norm)|clipping threshold",
+        f"{_GRADIENT} clip clipping max norm val value threshold global",
+        "Clipping is the Trainer's: pass it gradient_clip_val.",
+    ),
+    "accumulation": _Kind(
+        "accum",
+        f"{_GRADIENT} accum accumulate accumulation accumulative batches counts freq every {_LENGTHS}",
+        "Accumulation is the Trainer's: pass it accumulate_grad_batches.",
+    ),
+    "label": _Kind("$^", "", "A group's name is only its label: for another optimizer, use 'optimizers'."),
+    "defaults": _Kind(
+        "$^", "", "'defaults' is not followed: compose the file with Hydra and pass the result."
+    ),
+}
+ON_THE_TRAINER = ("clipping", "accumulation")
+# Below these, a warm-up or a schedule is something else's.
+_OTHER_SUBJECTS = re.compile(
+    r"\b(hydra|profil\w*|bench\w*|\w*loader|data\w*|aug\w*|transforms?|ema|swa|teacher|loss\w*|noise|diffusion|"
+    r"sampl\w*|logg\w*|sweep\w*|prun\w*|averaging|plugins?)\b"
+)
+_OFF = (None, False, 0, "", "constant", "???")
+
+
+def find_unread(document: Document, entries: Collection[Entry]) -> tuple[Unread, ...]:
+    read = [node for key in SECTIONS for _, node in walk(document.resolved.get(key))]
+    in_effect: list[object] = [loosened(value) for value in read]  # type: ignore[arg-type]
+    in_effect += [value for entry in entries for value in entry.optimizer.arguments.values()]
+    used = {*document.places.values(), *document.strays}
+    # What our sections refer to with ${...} is in effect, wherever it stands.
+    found = [
+        Unread(dotted(path), kind, value if is_number(value) else None)
+        for path, kind, value in _settings(document.whole, (), used, document.referred_to)
+        if kind in ON_THE_TRAINER or value not in in_effect
+    ]
+    return (*found, *_in_defaults(document), *_labels(entries), *_shared_schedule(document))
+
+
+def _words(key: object) -> str:
+    return " ".join(re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", str(key)[:200])).lower()
+
+
+def _settings(
+    node: object, path: KeyPath, used: set[KeyPath], referred_to: set[str]
+) -> Iterator[tuple[KeyPath, str, Value]]:
+    if path in used or path == ("defaults",):
+        return
+    children = node.items() if isinstance(node, dict) else enumerate(node) if isinstance(node, list) else ()
+    for key, child in children:
+        here, value = (*path, key), loosened(child)
+        is_reference = isinstance(child, str) and "${" in child
+        if is_reference or key in referred_to or _OTHER_SUBJECTS.search(_words(key)):
+            continue
+        kind = _kind_of(key, value)
+        if kind is None or any(place[: len(here)] == here for place in used):
+            yield from _settings(child, here, used, referred_to)
+        elif not (isinstance(value, dict) and referred_to & value.keys()):
+            yield here, kind, value
+
+
+def _kind_of(key: object, value: Value) -> str | None:
+    words = _words(key)
+    for name, kind in KINDS.items():
+        if re.search(kind.sign, words) and set(words.split()) <= set(kind.words.split()):
+            if value in _OFF or value in ([], {}) or (name == "accumulation" and value == 1):
+                return None
+            if name in ("optimizer", "schedule"):
+                is_noise = re.search("ddpm|ddim|diffus|euler", str(value)[:1000].lower())
+                return None if is_noise or (name == "optimizer" and isinstance(value, int | float)) else name
+            return name if is_number(value) and value > 0 else None
+    return None
+
+
+def _in_defaults(document: Document) -> Iterator[Unread]:
+    defaults = document.whole.get("defaults")
+    for item in defaults if isinstance(defaults, list) else ():
+        for group, choice in item.items() if isinstance(item, dict) else [(item, True)]:
+            if choice and re.search("optim|sched", str(group).lower()):
+                yield Unread(f"defaults ({str(group)[:80]})", "defaults")
+
+
+def _labels(entries: Collection[Entry]) -> Iterator[Unread]:
+    """`groups: [{match: ..., name: muon}]` reads as if it chose that optimizer."""
+    names = {folded(name) for name in (*optimizer_names(), "muon", "lion", "lamb")}
+    for entry in entries:
+        target = entry.optimizer.target
+        own = {
+            folded(target.__name__),
+            *(folded(n) for n, (kind, _) in NAMED_OPTIMIZERS.items() if kind is target),
+        }
+        for group in entry.optimizer.groups:
+            if folded(group.name) in names - own:
+                yield Unread(f"the group name '{group.name}'", "label")
+
+
+def _shared_schedule(document: Document) -> Iterator[Unread]:
+    entries = document.resolved.get("optimizers")
+    keys = {"scheduler", "lr_scheduler"}
+    if isinstance(entries, dict) and all(isinstance(e, dict) and keys & e.keys() for e in entries.values()):
+        for key in sorted(keys - document.referred_to):
+            if document.resolved.get(key):
+                yield Unread(f"{dotted(document.places[key])} (every entry has its own)", "schedule")
+
+
+def message(source: str, settings: Collection[Unread]) -> str:
+    listed = ", ".join(map(str, list(settings)[:20]))
+    remedies = " ".join(KINDS[kind].remedy for kind in dict.fromkeys(each.kind for each in settings))
+    return (
+        f"{source}: these look like training settings, but are not in effect: {listed}. {remedies} "
+        "If your own code applies them, leave them out of what you pass as optimizer_config."
+    )

@@ -1,0 +1,159 @@
+"""Where the section is, which forms it may have, and what else in the file is pointed out."""
+
+import functools
+
+import pytest
+import torch
+from omegaconf import OmegaConf
+from torch.optim import lr_scheduler
+
+from lightning_stable_opt import LARS, ConfigError, load_config
+from tests.config.training import Model, fit
+
+ADAMW = "optimizer: {_target_: torch.optim.AdamW, lr: 0.5}\n"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "optimizer: {name: AdamW, args: {lr: 0.5}}",
+        "optimizer: {name: torch.optim.AdamW, lr: 0.5}",
+        "optimizer: {type: AdamW, lr: 0.5}",
+        "optimizer: {target: torch.optim.AdamW, params: {lr: 0.5}}",
+        "_target_: torch.optim.AdamW\n_partial_: true\nlr: 0.5",
+        "class_path: AdamW\ninit_args: {lr: 0.5}",
+        "rate: 0.5\nmodel: {class_path: my.Net, init_args: {optimizer: {class_path: AdamW, lr: '${rate}'}}}",
+        "stages: [{optimizer: {type: AdamW, lr: 0.5}}]\nother: {optimizer: null}",
+        "optimizer: {optimizer: {_target_: AdamW, lr: 0.5}}",
+    ],
+)
+def test_forms_and_places_mean_the_same(load, text):
+    config = load(text)
+    assert config == load(ADAMW) == load_config(config.resolved)
+    changed = load(text, "optimizer.eps=1", "gradient_release=true", "scheduler.name=cosine_with_warmup")
+    assert changed.optimizer.arguments == {"lr": 0.5, "eps": 1}
+    assert changed.gradient_release and changed.scheduler
+
+
+def test_a_nested_section_says_where_it_is(load, caplog):
+    text = "max_duration: 9ba\na:\n  b:\n    optimizer: {name: lars}\n    scheduler: {name: one_minus_sqrt}"
+    assert str(load(text).scheduler.max_duration) == "9ba"
+    assert "section that is under a.b" in caplog.text
+    with pytest.raises(ConfigError, match=r"line 4: a\.b\.optimizer\.name: unknown name"):
+        load(text.replace("lars", "larz"))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("g: {optimizer: {name: adam}}\nd: {optimizer: {name: adam}}", "several below: g, d"),
+        ("model: {optim: {name: adamw}}", r"model\.optim looks like one\. Rename it"),
+        ("optim_g: {type: Adam}\noptim_d: {type: Adam}", "optim_g, optim_d. .* under 'optimizers'"),
+        ("train: {optimizer: adam, lr: 1}", r"train\.optimizer is 'adam'.* write a section"),
+        ("_target_: my.Model\nlr: 1", "there is no 'optimizer' section"),
+        ("defaults: [{optimizer: adam}]", "'defaults' list is not followed.* Hydra"),
+        ("defaults: [base]\noptimizer: {lr: 1}", "say what to build.*'defaults' list is not followed"),
+        (
+            "defaults: [base]\noptimizer: {name: sgd, lr: '${a.b}'}",
+            "not found.*'defaults' list is not followed",
+        ),
+        ("optimizer: {name: sgd, lr: '${mul:1,2}'}", "mul.* resolver is not registered"),
+        ("optimizer: {name: sgd, sched: {name: cosine}}", "sched: a schedule goes beside"),
+        (ADAMW + "scheduler: {_target_: transformers.get_wsd_schedule}", "get_wsd_schedule is not read"),
+        (ADAMW + "scheduler: {scheduler: {name: one_minus_sqrt}, interval: epoch}", "counts steps"),
+    ],
+)
+def test_what_stands_in_the_way_is_named(load, text, message):
+    with pytest.raises(ConfigError, match=message):
+        load(text)
+
+
+def test_lightnings_dictionary(load):
+    plateau = "{_target_: torch.optim.lr_scheduler.ReduceLROnPlateau, patience: 5}"
+    config = load(f"{ADAMW}lr_scheduler: {{scheduler: {plateau}, monitor: absent, strict: false, name: r}}")
+    given = fit(Model(config), max_epochs=1).lr_scheduler_configs[0]
+    assert (given.scheduler.patience, given.monitor, given.strict, given.name) == (5, "absent", False, "r")
+
+
+def get_linear_schedule_with_warmup(): ...
+
+
+def test_partials_as_hydra_makes_them(load, monkeypatch, tmp_path):
+    def node(value):
+        return OmegaConf.create(value, flags={"allow_objects": True})
+
+    adamw = functools.partial(torch.optim.AdamW, lr=0.5)
+    children = node([functools.partial(lr_scheduler.ConstantLR)] * 2)
+    chained = functools.partial(lr_scheduler.ChainedScheduler, schedulers=children)
+    assert len(load_config(node({"optimizer": adamw, "scheduler": chained})).scheduler.children) == 2
+    monkeypatch.setattr(get_linear_schedule_with_warmup, "__module__", "transformers.optimization")
+    linear = functools.partial(get_linear_schedule_with_warmup, num_warmup_steps=2)
+    assert load_config({"optimizer": adamw, "scheduler": linear}).scheduler.name == "linear_decay_with_warmup"
+    assert load_config(adamw) == load(ADAMW)
+
+    halving = functools.partial(lr_scheduler.ExponentialLR, gamma=0.5, interval="step")
+    fit(Template(adamw, halving), max_epochs=1).save_checkpoint(tmp_path / "c.ckpt")
+    fit(resumed := Template.load_from_checkpoint(tmp_path / "c.ckpt"), max_steps=2)
+    assert resumed.first_rates() == [0.5, 0.25]
+
+
+class Template(Model):
+    def __init__(self, optimizer, scheduler):
+        super().__init__()
+        self.optimizer_config = {"optimizer": optimizer, "scheduler": scheduler}
+
+
+def idle_in(config, recwarn, **options):
+    fit(Model(config), max_steps=1, **options)
+    return [str(each.message) for each in recwarn if "not in effect" in str(each.message)]
+
+
+def test_one_warning_names_all_that_is_not_in_effect(load, recwarn):
+    config = load("""
+        defaults: [{scheduler: cosine}, _self_]
+        optimizer: {name: adamw, lr: 0.5, groups: [{match: "back*", name: muon}]}
+        optimizer_d: {name: adamw}
+        train: {lr_warmup_steps: 100, min_lr: 1e-5, max_norm: 1.0, gradientAccumulationSteps: 4}
+        algorithms: {gradient_clipping: {clipping_threshold: 2}}
+        layer_decay: 0.75
+    """)
+    (message,) = idle_in(load_config(config, ["optimizer.eps=1"]), recwarn, gradient_clip_val=2)
+    assert message.split("not in effect: ")[1].split(". ")[0].split(", ") == [
+        "optimizer_d",
+        "train.lr_warmup_steps (100)",
+        "train.min_lr (1e-05)",
+        "train.max_norm (1)",
+        "train.gradientAccumulationSteps (4)",
+        "layer_decay (0.75)",
+        "defaults (scheduler)",
+        "the group name 'muon'",
+    ]
+
+
+def test_it_is_quiet_where_all_settings_hold(load, recwarn):
+    config = load("""
+        defaults: [_self_, {data: small}]
+        train: {warmup_epochs: 0.5, learning_rate: 0.5, clip_grad_norm: null, min_lr: 0, lr_scheduler: none}
+        shared: &shared {name: cosine_with_warmup, t_warmup: "${train.warmup_epochs}ep"}
+        scheduler: *shared
+        optimizer: {name: adamw, lr: 0.5, groups: [{match: "back*", name: adamw}]}
+        trainer: {gradient_clip_val: 1.5, gradient_clip_algorithm: norm, accumulate_grad_batches: 2}
+        model: {clip_model: large, noise_scheduler: {beta: 1}, lr: "${optimizer.lr}", warmup_teacher_temp: 3}
+        profiler: {warmup_steps: 3}
+    """)
+    assert idle_in(config, recwarn, gradient_clip_val=1.5, accumulate_grad_batches=2) == []
+
+
+@pytest.mark.parametrize(
+    ("keys", "warns"),
+    [
+        ({"name": "lars"}, True),
+        ({"name": "lars", "always_adapt": True}, False),
+        ({"name": "lars", "weight_decay": 0.1, "filter_bias_norm_wd": True}, False),
+        ({"name": "lars", "groups": [{"match": "back*", "weight_decay": 0.1}]}, False),
+        ({"name": "sgd"}, False),
+    ],
+)
+def test_lars_says_when_it_is_plain_sgd(keys, warns, recwarn):
+    assert isinstance(Model({"optimizer": keys}).configure_optimizers()["optimizer"], LARS)
+    assert sum("plain SGD" in str(w.message) and "always_adapt" in str(w.message) for w in recwarn) == warns

@@ -1,0 +1,62 @@
+import pytest
+import torch
+from torch import nn
+
+from lightning_stable_opt import ConfigError, load_config
+from lightning_stable_opt.config.groups import build_groups
+
+
+def block():
+    return nn.Sequential(nn.Linear(2, 2), nn.ReLU(), nn.Linear(2, 2))
+
+
+def stack(size):
+    return nn.ModuleList(block() for _ in range(size))
+
+
+def rates(model, **keys):
+    config = load_config({"optimizer": {"name": "adamw", "lr": 1, "layer_decay": 0.5, **keys}})
+    groups = build_groups(config.optimizer, model)
+    assert len({group["name"] for group in groups}) == len(groups)
+    by_parameter = {param: group["lr"] for group in groups for param in group["params"]}
+    return {name: by_parameter[param] for name, param in model.named_parameters() if param.requires_grad}
+
+
+def test_before_in_and_after_the_stack(caplog):
+    parts = {"embed": nn.Embedding(2, 2), "blocks": stack(2), "position": nn.Embedding(2, 2), "head": block()}
+    model = nn.ModuleDict({**parts, "out": nn.Linear(2, 2), "teacher": stack(3).requires_grad_(False)})
+    model.out.weight = model.embed.weight
+    model.blocks[1] = torch.compile(model.blocks[1], backend="eager")
+    found = rates(model, filter_bias_norm_wd=True, groups=[{"match": "blocks.0.2.*", "lr_scale": 3}])
+    expected = {
+        "embed.weight": 0.125,
+        "position.weight": 0.125,
+        "blocks.0.0.bias": 0.25,
+        "blocks.0.2.weight": 0.75,
+        "blocks.1._orig_mod.0.weight": 0.5,
+        "head.0.weight": 1,
+        "out.bias": 1,
+    }
+    assert {name: found[name] for name in expected} == expected
+    assert "2 blocks in blocks. Before them: embed, position." in caplog.text
+
+
+def test_a_sequential_with_its_own_ends():
+    found = rates(nn.Sequential(nn.Conv1d(2, 2, 1), block(), block(), nn.Linear(2, 2)))
+    assert [found[name] for name in ("0.bias", "1.0.bias", "2.0.bias", "3.bias")] == [0.125, 0.25, 0.5, 1]
+
+
+def test_several_stacks_are_listed_and_can_be_named():
+    model = nn.ModuleDict({"encoder": stack(2), "bridge": nn.Linear(2, 2), "decoder": stack(3)})
+    with pytest.raises(ConfigError, match=r"encoder \(2 blocks\), decoder \(3 blocks\)\. Set layer_stack"):
+        rates(model)
+    names = "encoder.0.0.bias", "bridge.bias", "decoder.2.0.bias"
+    assert list(map(rates(model, layer_stack="encoder").get, names)) == [0.25, 1, 1]
+    for both in (["encoder", "decoder"], "*coder"):
+        assert list(map(rates(model, layer_stack=both).get, names)) == [0.5**5, 0.5**4, 0.5]
+    with pytest.raises(ConfigError, match="Did you mean 'encoder'"):
+        rates(model, layer_stack="encodr")
+    with pytest.raises(ConfigError, match="no ModuleList or Sequential"):
+        rates(nn.Linear(2, 2))
+    with pytest.raises(ConfigError, match="above 0 and up to 1"):
+        rates(model, layer_decay=75)
