@@ -5,7 +5,7 @@ A key is judged by its words, so that one rule covers `lr_warmup_steps`, `warmup
 
 import re
 from collections.abc import Collection, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from lightning_stable_opt.config.classes import NAMED_OPTIMIZERS, optimizer_names
 from lightning_stable_opt.config.errors import KeyPath, dotted, folded
@@ -21,6 +21,7 @@ class _Kind(NamedTuple):
     remedy: str
 
 
+_NO_KEY = "(?!)"  # for the kinds that are found in other ways
 _LENGTHS = (
     "t num n step steps epoch epochs iter iters iterations updates tokens ratio fraction pct proportion"
 )
@@ -55,9 +56,9 @@ KINDS = {
         f"{_GRADIENT} accum accumulate accumulation accumulative batches counts freq every {_LENGTHS}",
         "Accumulation is the Trainer's: pass it accumulate_grad_batches.",
     ),
-    "label": _Kind("$^", "", "A group's name is only its label: for another optimizer, use 'optimizers'."),
+    "label": _Kind(_NO_KEY, "", "A group's name is only its label: for another optimizer, use 'optimizers'."),
     "defaults": _Kind(
-        "$^", "", "'defaults' is not followed: compose the file with Hydra and pass the result."
+        _NO_KEY, "", "'defaults' is not followed: compose the file with Hydra and pass the result."
     ),
 }
 ON_THE_TRAINER = ("clipping", "accumulation")
@@ -70,21 +71,37 @@ _OFF = (None, False, 0, "", "constant", "???")
 
 
 def find_unread(document: Document, entries: Collection[Entry]) -> tuple[Unread, ...]:
-    read = [node for key in SECTIONS for _, node in walk(document.resolved.get(key))]
-    in_effect: list[object] = [loosened(value) for value in read]  # type: ignore[arg-type]
-    in_effect += [value for entry in entries for value in entry.optimizer.arguments.values()]
+    in_effect = [
+        (path[-1], node) for key in SECTIONS for path, node in walk(document.resolved.get(key), (key,))
+    ]
+    in_effect += [item for entry in entries for item in entry.optimizer.arguments.items()]
     used = {*document.places.values(), *document.strays}
     # What our sections refer to with ${...} is in effect, wherever it stands.
     found = [
         Unread(dotted(path), kind, value if is_number(value) else None)
         for path, kind, value in _settings(document.whole, (), used, document.referred_to)
-        if kind in ON_THE_TRAINER or value not in in_effect
+        if kind in ON_THE_TRAINER or not any(_repeats(path[-1], value, *ours) for ours in in_effect)
     ]
     return (*found, *_in_defaults(document), *_labels(entries), *_shared_schedule(document))
 
 
 def _words(key: object) -> str:
     return " ".join(re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", str(key)[:200])).lower()
+
+
+def _repeats(key: object, value: Value, our_key: object, ours: Any) -> bool:
+    """Whether a key says again what one of ours does, as after a YAML alias."""
+    if isinstance(value, str):
+        return isinstance(ours, str) and folded(value) in folded(ours)
+    if not is_number(value):
+        return value == ours
+    amount = loosened(re.sub("(ba|ep|dur)$", "", ours) if isinstance(ours, str) else ours)
+    return is_number(amount) and value == amount and _topic(key) == _topic(our_key)
+
+
+def _topic(key: object) -> str | None:
+    topics = ("warm", "layer", "weight", "min|final|end", "gamma", "lr|rate")
+    return next((topic for topic in topics if re.search(topic, _words(key))), None)
 
 
 def _settings(

@@ -111,7 +111,7 @@ def idle_in(config, recwarn, **options):
 def test_one_warning_names_all_that_is_not_in_effect(load, recwarn):
     config = load("""
         defaults: [{scheduler: cosine}, _self_]
-        optimizer: {name: adamw, lr: 0.5, groups: [{match: "back*", name: muon}]}
+        optimizer: {name: adamw, lr: 0.5, weight_decay: 0.75, groups: [{match: "back*", name: muon}]}
         optimizer_d: {name: adamw}
         train: {lr_warmup_steps: 100, min_lr: 1e-5, max_norm: 1.0, gradientAccumulationSteps: 4}
         algorithms: {gradient_clipping: {clipping_threshold: 2}}
@@ -140,6 +140,8 @@ def test_it_is_quiet_where_all_settings_hold(load, recwarn):
         trainer: {gradient_clip_val: 1.5, gradient_clip_algorithm: norm, accumulate_grad_batches: 2}
         model: {clip_model: large, noise_scheduler: {beta: 1}, lr: "${optimizer.lr}", warmup_teacher_temp: 3}
         profiler: {warmup_steps: 3}
+        sizes: [3, 5]
+        lr_scheduler_type: cosine
     """)
     assert idle_in(config, recwarn, gradient_clip_val=1.5, accumulate_grad_batches=2) == []
 
