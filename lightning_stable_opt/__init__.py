@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from lightning_stable_opt.plugin.mixin.module import OptimizerConfigMixin
     from lightning_stable_opt.plugin.monitor.callback import GradNormMonitor
     from lightning_stable_opt.plugin.release.callback import GradientRelease
+    from lightning_stable_opt.plugin.skip.callback import SkipSpikes
 
 __all__ = [
     "LARS",
@@ -20,6 +21,7 @@ __all__ = [
     "GradNormMonitor",
     "GradientRelease",
     "OptimizerConfigMixin",
+    "SkipSpikes",
     "StableAdamW",
     "functional",
     "load_config",
@@ -33,6 +35,7 @@ _IMPORTED_ON_USE = {
     "GradientRelease": "plugin.release.callback",
     "GradNormMonitor": "plugin.monitor.callback",
     "OptimizerConfigMixin": "plugin.mixin.module",
+    "SkipSpikes": "plugin.skip.callback",
 }
 
 

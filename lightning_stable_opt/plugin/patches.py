@@ -8,9 +8,9 @@ from collections.abc import Callable
 
 
 class _Wrapper:
-    def __init__(self, owner: object, name: str, around: Callable[..., object]) -> None:
-        self.inner = getattr(owner, name)
-        self.was_own = name in vars(owner)
+    def __init__(self, inner: Callable[..., object], was_own: bool, around: Callable[..., object]) -> None:
+        self.inner = inner
+        self.was_own = was_own
         self.around: Callable[..., object] | None = around
 
     def __call__(self, *args: object, **kwargs: object) -> object:
@@ -27,8 +27,19 @@ class Patches:
 
     def wrap(self, owner: object, name: str, around: Callable[..., object]) -> None:
         """Have `owner.name(*args)` call `around(original, *args)`."""
-        wrapper = _Wrapper(owner, name, around)
+        wrapper = _Wrapper(getattr(owner, name), name in vars(owner), around)
         setattr(owner, name, wrapper)
+        self._made.append((owner, name, wrapper))
+
+    def wrap_innermost(self, owner: object, name: str, around: Callable[..., object]) -> None:
+        """As `wrap`, but inside the wrappers that are there already."""
+        if not isinstance(lowest := getattr(owner, name), _Wrapper):
+            self.wrap(owner, name, around)
+            return
+        while isinstance(lowest.inner, _Wrapper):
+            lowest = lowest.inner
+        wrapper = _Wrapper(lowest.inner, lowest.was_own, around)
+        lowest.inner, lowest.was_own = wrapper, True
         self._made.append((owner, name, wrapper))
 
     def remove(self) -> None:

@@ -23,6 +23,7 @@ from lightning_stable_opt import (
     GradientRelease,
     GradNormMonitor,
     OptimizerConfigMixin,
+    SkipSpikes,
     StableAdamW,
     functional,
     register_gradient_release,
@@ -35,6 +36,7 @@ NAMES = {
     "GradientRelease",
     "LARS",
     "OptimizerConfigMixin",
+    "SkipSpikes",
     "StableAdamW",
     "functional",
     "load_config",
@@ -58,6 +60,7 @@ SIGNATURES = {
         harmless_hooks=()
     """,
     "GradNormMonitor": "*, per_layer=False, spike_threshold=2.3, prefix='gradient_norms'",
+    "SkipSpikes": "",
     "load_config": "source, overrides=()",
     "register_gradient_release": "model, optimizer",
     "functional.stableadamw": """
@@ -86,7 +89,7 @@ OPTIMIZER_MEMBERS = {
     "zero_grad": "set_to_none=True, param=None",
 }
 RELEASE_MEMBERS = {"releasing": "optimizer", "status": VALUE}
-MONITOR_MEMBERS = {}
+MONITOR_MEMBERS = {"spikes": VALUE}
 MIXIN_MEMBERS = {"configure_optimizers": "", "hparams_initial": VALUE}
 HANDLE_MEMBERS = {"remove": ""}
 STATUS_FIELDS = {
@@ -152,7 +155,8 @@ def test_members_of_an_optimizer(algorithm):
 
 
 @pytest.mark.parametrize(
-    ("callback", "members"), [(GradientRelease, RELEASE_MEMBERS), (GradNormMonitor, MONITOR_MEMBERS)]
+    ("callback", "members"),
+    [(GradientRelease, RELEASE_MEMBERS), (GradNormMonitor, MONITOR_MEMBERS), (SkipSpikes, {})],
 )
 def test_members_of_a_callback(callback, members):
     assert issubclass(callback, pl.Callback) and issubclass(callback, pytorch_lightning.Callback)

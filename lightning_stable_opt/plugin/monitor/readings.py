@@ -62,6 +62,11 @@ class Readings:
             hook.when is user_hooks.When.BEFORE_STEP or hook.name == "optimizer_step" for hook in hooks
         )
 
+    def leave_out(self, optimizer: Optimizer, gradients: Report | None) -> None:
+        """For a step that `SkipSpikes` prevents. It has no gradients if its loss was the cause."""
+        self._early.pop(optimizer, None)
+        self._hand_on(optimizer, gradients or Report.join([]), None)
+
     def end_batch(self) -> list[int]:
         """Return the numbers of the optimizers whose step the gradient scaler left out."""
         skipped = [number for number, each in enumerate(self._trainer.optimizers) if each in self._due]
@@ -121,6 +126,9 @@ class Readings:
         gradients = early or found or self._measure(optimizer)
         if released and not gradients.params and scaling.scaler_of(self._trainer) is not None:
             return  # a fused optimizer's step is called even where the scaler leaves it out
+        self._hand_on(optimizer, gradients, update)
+
+    def _hand_on(self, optimizer: Optimizer, gradients: Report, update: Report | None) -> None:
         self._due.discard(optimizer)
         if not gradients.params:
             gradients, update = Report([], gradients.stats.to(self._trainer.strategy.root_device)), None

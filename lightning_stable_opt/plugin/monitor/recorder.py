@@ -10,23 +10,26 @@ from lightning_stable_opt.optim.report import Report
 from lightning_stable_opt.plugin import compat
 from lightning_stable_opt.plugin.monitor import tensorboard
 from lightning_stable_opt.plugin.monitor.aggregates import Aggregates
-from lightning_stable_opt.plugin.monitor.alerts import Alerts
+from lightning_stable_opt.plugin.monitor.detector import Detector
+from lightning_stable_opt.plugin.monitor.layer_values import layer_values
 from lightning_stable_opt.plugin.monitor.layers import Layers
 from lightning_stable_opt.plugin.monitor.readings import Reading, Readings, ratio_name
+from lightning_stable_opt.plugin.monitor.rms_warning import RmsWarning
 
 _MOST_UNDIGESTED = 64  # readings; each holds 56 bytes a tensor on the device
 
 
 class Recorder:
     def __init__(
-        self, trainer: Trainer, per_layer: bool | int, spike_threshold: float | None, prefix: str
+        self, trainer: Trainer, per_layer: bool | int, spike_threshold: float | None, prefix: str, saved: dict
     ) -> None:
         self._trainer = trainer
         self._per_layer = per_layer
         self._prefix = prefix
-        self._layers = Layers(trainer.lightning_module, None if per_layer is True else per_layer)
+        self._layers = Layers(trainer.lightning_module, saved.get("layers", ()))
         self._aggregates = Aggregates()
-        self._alerts = Alerts(spike_threshold, self._layers.parameter_name)
+        self._rms_warning = RmsWarning(spike_threshold, self._layers)
+        self.detector = Detector(trainer, self._layers, saved)
         self._latest: dict[int, Reading] = {}  # of each optimizer, in this batch
         self._undigested: list[Reading] = []
         self._l2_norms: list[Tensor] = []  # likewise undigested
@@ -41,6 +44,7 @@ class Recorder:
             self._l2_norms.append(earlier.gradients.norms()[1])
         self._latest[reading.number] = reading
         self._undigested.append(reading)
+        self.detector.add(reading)
 
     def end_batch(self, had_loss: bool) -> None:
         latest, self._latest = self._latest, {}
@@ -59,15 +63,21 @@ class Recorder:
         if writes_row:
             self._unwritten_step = None
             self._aggregates.reset()
-            self._alerts.flush()
+            self._rms_warning.flush()
+        if writes_row or self.detector.is_full():
+            self.detector.flush(together=True)
         if writes_row and self._per_layer and self._trainer.is_global_zero:
-            layers = self._layers.values(latest.values())
+            layers = layer_values(
+                self._layers, None if self._per_layer is True else self._per_layer, latest.values()
+            )
             compat.log_now(self._trainer, {f"{self._prefix}/layers/{k}": v for k, v in layers.items()})
 
-    def close(self) -> None:
+    def close(self, together: bool) -> None:
+        """`together` says that all ranks are here, which they need not be after an error."""
         self.readings.close()
+        self.detector.close(together)
         self._digest()
-        self._alerts.flush()
+        self._rms_warning.flush()
         if self._unwritten_step is not None and self._trainer.log_every_n_steps:  # type: ignore[attr-defined]
             # The last steps matter most where they are what ended the run.
             values = {f"{self._prefix}/{k}": v.item() for k, v in self._aggregates.values().items()}
@@ -77,8 +87,7 @@ class Recorder:
         readings, self._undigested = self._undigested, []
         l2_norms, self._l2_norms = self._l2_norms, []
         self._aggregates.add(l2_norms, readings)
-        for reading in readings:
-            self._alerts.add(reading)
+        self._rms_warning.add(readings)
 
     def _norms(self, latest: dict[int, Reading], left_out: list[int], stand_in: float) -> dict[str, Tensor]:
         """`stand_in` is the norm of a step that the gradient scaler left out."""

@@ -1,0 +1,38 @@
+"""The numbers that `per_layer` logs."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from lightning_stable_opt.kernels.spec import ABS, RATIO, SKIPPED, SQUARES
+from lightning_stable_opt.optim.report import Report
+from lightning_stable_opt.plugin.monitor.layers import Layers, layer_of
+from lightning_stable_opt.plugin.monitor.readings import Reading
+
+_Rows = dict[str, list[list[float]]]
+
+
+def layer_values(layers: Layers, depth: int | None, readings: Iterable[Reading]) -> dict[str, float]:
+    """Norms over each layer's tensors, and their largest RMS or smallest trust ratio. This reads back."""
+
+    def labelled(report: Report) -> Iterator[tuple[str, list[float]]]:
+        names = layers.layout(report.params).names
+        labels = (layers.label(layer_of(name, depth)) for name in names)
+        return zip(labels, report.stats.tolist(), strict=True)
+
+    gradients: _Rows = defaultdict(list)
+    values: dict[str, float] = {}
+    for reading in readings:
+        for label, row in labelled(reading.gradients):
+            gradients[label].append(row)
+        if reading.update is None or reading.ratio is None:
+            continue
+        worst = max if reading.ratio == "rms" else min
+        for label, row in labelled(reading.update):
+            if not row[SKIPPED] and not math.isnan(row[RATIO]):
+                key = f"{label}/{reading.ratio}"
+                values[key] = worst(row[RATIO], values.get(key, row[RATIO]))
+    for label, rows in gradients.items():
+        values[f"{label}/l1_norm"] = sum(row[ABS] for row in rows)
+        values[f"{label}/l2_norm"] = math.sqrt(sum(row[SQUARES] for row in rows))
+    return values

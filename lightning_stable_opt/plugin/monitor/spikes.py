@@ -1,0 +1,88 @@
+"""The record of a spike, and how it reaches the user: a warning, and a line in a file beside the logs."""
+
+import json
+import math
+import os
+from dataclasses import asdict, dataclass
+from typing import NamedTuple
+
+import fsspec
+from lightning.pytorch import Trainer
+
+from lightning_stable_opt._messages import warn
+
+
+@dataclass(frozen=True)
+class Spike:
+    """Steps, batches and epochs count from 0."""
+
+    step: int  # as the loggers count
+    batch_idx: int
+    epoch: int
+    rank: int
+    layer: str | None  # None if the batch gave no gradient, or none with a history
+    loss: float | None  # of that batch on that rank
+    norm: float | None  # of the step's whole gradient, before clipping
+
+
+class Finding(NamedTuple):
+    spike: Spike
+    what: str  # the sentences of the warning that follow the place
+    of_loss: bool  # else only the gradient shows it, which is the same on all ranks
+
+
+class Announcer:
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self._folders = log_folders(trainer)
+        self._last_step = -math.inf
+        self._was_finite = True
+
+    def announce(self, findings: list[Finding], together: bool) -> None:
+        """Where the ranks have not pooled their losses, each speaks of its own."""
+        if not self._trainer.is_global_zero:
+            findings = [each for each in findings if each.of_loss and not together]
+        if not findings:
+            return
+        self._write([each.spike for each in findings])
+        for spike, what, _ in findings:
+            finite = all(math.isfinite(value or 0) for value in (spike.loss, spike.norm))
+            # The steps right after a spike are mostly its consequence, unless they turn to NaN.
+            follows = spike.step <= self._last_step + 1 and (finite or not self._was_finite)
+            self._last_step, self._was_finite = spike.step, finite
+            if not follows:
+                rank = f" on rank {spike.rank}" if self._trainer.world_size > 1 else ""
+                place = f"step {spike.step}, batch {spike.batch_idx} of epoch {spike.epoch}{rank}"
+                records = "spikes.jsonl beside the logs" if self._folders else "GradNormMonitor.spikes"
+                warn(f"Spike at {place}. {what} All spikes are listed in {records}.", on_any_rank=True)
+
+    def _write(self, spikes: list[Spike]) -> None:
+        lines = [json.dumps({k: _plain(v) for k, v in asdict(spike).items()}) + "\n" for spike in spikes]
+        write_beside_logs(self._folders, "spikes.jsonl", "".join(lines), "a")
+
+
+def _plain(value: object) -> object:
+    """JSON has no NaN and no infinity, so they become the texts that `float` reads."""
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def log_folders(trainer: Trainer) -> list[str]:
+    """Each logger's folder for this run, or else where Lightning puts its checkpoints. Call on all ranks."""
+    folders = [
+        logger.log_dir
+        or os.path.join(logger.save_dir or trainer.default_root_dir, str(logger.name), str(logger.version))
+        for logger in trainer.loggers
+        if trainer.is_global_zero and not trainer.fast_dev_run  # type: ignore[attr-defined]
+    ]
+    return trainer.strategy.broadcast(list(dict.fromkeys(map(str, folders))))
+
+
+def write_beside_logs(folders: list[str], name: str, text: str, mode: str) -> None:
+    for folder in folders:
+        try:
+            files, path = fsspec.url_to_fs(folder)
+            files.makedirs(path, exist_ok=True)
+            with files.open(f"{path}/{name}", mode, encoding="utf-8") as file:
+                file.write(text)
+        except OSError as error:  # not worth the run
+            warn(f"Cannot write {name} in {folder}: {error}", on_any_rank=True)

@@ -1,0 +1,1 @@
+"""How `SkipSpikes` keeps a bad batch or a bad step from the weights."""
