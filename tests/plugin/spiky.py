@@ -23,7 +23,9 @@ class Behaviour:
         torch.manual_seed(0)
         self.head = nn.Linear(16, 4)  # first here and last in the forward
         self.embed = nn.Linear(8, 16)
-        self.blocks = nn.Sequential(*(nn.Sequential(nn.Linear(16, 16), nn.Tanh()) for _ in range(3)), norm(16))
+        self.blocks = nn.Sequential(
+            *(nn.Sequential(nn.Linear(16, 16), nn.Tanh()) for _ in range(3)), norm(16)
+        )
         self.targets, self.faults, self.zeroed = dict(targets), dict(faults), zeroed
         self.new_optimizer, self.bad_rank = optimizer, rank
         for name in {name for name, _ in self.faults.values()}:

@@ -68,7 +68,9 @@ def test_a_skipped_step_changes_nothing(setting, optimizer):
     callbacks = [SkipSpikes(), *([] if release is None else [GradientRelease(**release, strict=True)])]
     bad = {0: math.nan, 14: 10, 15: math.inf, 17: 10}
     model = Spiky(bad, optimizer=optimizer, norm=nn.BatchNorm1d)
-    trainer, _ = train(model, [*callbacks[:: 1 if optimizer is StableAdamW else -1], states := States()], 20, **options())
+    trainer, _ = train(
+        model, [*callbacks[:: 1 if optimizer is StableAdamW else -1], states := States()], 20, **options()
+    )
     assert count(trainer) == 4 and not leftovers(trainer)
     assert not states.after[0][1]["state"]
     for step in range(1, 20):
@@ -124,7 +126,9 @@ def test_a_lasting_change_is_let_through_but_a_nan_never(micro_batches):
     model = Spiky(dict.fromkeys(range(start, end), 5) | {end - 1: 100})
     trainer, (said,) = train(model, [GradientRelease(log_norms=False), SkipSpikes()], end, **options)
     assert count(trainer) == 5 * micro_batches + 1 and "lets steps through" in said
-    trainer, (said,) = train(Spiky(dict.fromkeys(range(start, end), math.nan)), [SkipSpikes()], end, **options)
+    trainer, (said,) = train(
+        Spiky(dict.fromkeys(range(start, end), math.nan)), [SkipSpikes()], end, **options
+    )
     assert count(trainer) == end - start and "nothing is learnt" in said
 
 

@@ -134,4 +134,6 @@ def _blame(history: NormHistory, layers: Layers, gradient: Gradient, wanted: boo
         return _NO_BLAME
     name = layers.first_in_backward(compress(names, growth >= min(most, most**_AS_MUCH)))
     layer, factor = layer_of(name), growth[names.index(name)]
-    return _Blame(is_spike, most, layer, f"The gradient grew most in {layer!r}, to {factor:.3g} times the usual.")
+    return _Blame(
+        is_spike, most, layer, f"The gradient grew most in {layer!r}, to {factor:.3g} times the usual."
+    )
