@@ -104,12 +104,17 @@ STATUS_FIELDS = {
 
 NORMS = {"l1_norm", "l2_norm"}
 COUNTS = {"clipped_share", "skipped_tensors"}
+SIZES = {"weight_norm", "update_ratio"}
 METRICS = {
-    "stableadamw": {*NORMS, "l2_norm_max", *COUNTS, "rms_max"},
-    "lars": {*NORMS, "l2_norm_max", *COUNTS, "trust_ratio_min", "trust_ratio_max"},
-    "rmsprop": {*NORMS, "l2_norm_max"},
+    "stableadamw": {*NORMS, "l2_norm_max", *COUNTS, *SIZES, "rms_max"},
+    "lars": {*NORMS, "l2_norm_max", *COUNTS, *SIZES, "trust_ratio_min", "trust_ratio_max"},
+    "rmsprop": {*NORMS, "l2_norm_max", "weight_norm"},
 }
-LAYER_METRICS = {"stableadamw": {*NORMS, "rms"}, "lars": {*NORMS, "trust_ratio"}, "rmsprop": NORMS}
+LAYER_METRICS = {
+    "stableadamw": {*NORMS, *SIZES, "rms"},
+    "lars": {*NORMS, *SIZES, "trust_ratio"},
+    "rmsprop": {*NORMS, "weight_norm"},
+}
 
 USAGE = {
     "": "[-h] {check,plot} ...",

@@ -38,11 +38,12 @@ class Behaviour:
 
         return scale
 
-    def loss(self, batch_idx):
+    def loss(self, batch_idx, rank=None):
+        rank = self.global_rank if rank is None else rank
         number = self.current_epoch * self.trainer.num_training_batches + batch_idx
-        generator = torch.Generator().manual_seed(number + 10_000 * self.global_rank)
+        generator = torch.Generator().manual_seed(number + 10_000 * rank)
         x, noise = torch.randn(32, 8, generator=generator), torch.randn(32, 4, generator=generator)
-        factor = self.targets.get(number, 1) if self.global_rank == self.bad_rank else 1
+        factor = self.targets.get(number, 1) if rank == self.bad_rank else 1
         if math.isnan(factor):
             x = x * factor
         loss = (self.head(self.blocks(self.embed(x))) - (x[:, :4] + noise) * factor).float().square().mean()

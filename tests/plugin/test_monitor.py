@@ -144,6 +144,38 @@ def test_stableadamws_dashboard(per_layer, tmp_path):
         assert series[f"g/layers/{layer}/rms"][7] == pytest.approx(largest, rel=1e-5)
 
 
+@pytest.mark.parametrize("release", [None, {}, {"exact": False}], ids=str)
+@pytest.mark.parametrize("optimizer", ["stableadamw", "lars", torch.optim.AdamW])
+def test_the_weights_and_their_update_in_total_and_by_layer(optimizer, release, tmp_path):
+    weights = {}
+
+    class Copying(pl.Callback):
+        def on_train_batch_end(self, trainer, module, *_):
+            weights[trainer.global_step] = {
+                name: p.detach().double() for name, p in module.named_parameters()
+            }
+
+    def norm(tensors, start):
+        return (
+            torch.cat([each.flatten() for name, each in tensors.items() if name.startswith(start)])
+            .norm()
+            .item()
+        )
+
+    # Batch 4, the fifth step, does not reach `branch`.
+    model, logger = Model(optimizer, unused=True), CSVLogger(tmp_path)
+    fit(model, release, [GradNormMonitor(per_layer=1), Copying()], logger=logger, log_every_n_steps=5)
+    series, ours = read_csv(logger), isinstance(optimizer, str)
+    for step in (4, 9):
+        before, after = weights[step], weights[step + 1]
+        update = {name: after[name] - before[name] for name in before}
+        for layer, key in (("", ""), ("blocks", "layers/blocks/"), ("branch", "layers/branch/")):
+            size = norm(before if ours else after, layer)
+            assert series[f"gradient_norms/{key}weight_norm"][step] == pytest.approx(size, rel=1e-5)
+            ratio = series.get(f"gradient_norms/{key}update_ratio", {}).get(step)
+            assert ratio == (pytest.approx(norm(update, layer) / size, rel=1e-4) if ours else None)
+
+
 def test_larss_dashboard(tmp_path):
     truth = truth_of(Model("lars"))
     norms = {name: (truth.weights[5][name].norm(), grad.norm()) for name, grad in truth.steps[5].items()}
@@ -158,7 +190,7 @@ def test_larss_dashboard(tmp_path):
 
 @pytest.mark.parametrize(
     ("factor", "message"),
-    [(1000.0, r"RMS of 'head\.bias' was 3\.\d\d at step 9\b"), (math.nan, r"'head\.bias'.*step 9\b")],
+    [(1000.0, r"RMS of 'head\.bias' was 3\.\d\d at step 9\b"), (math.nan, r"step 9\b.*'head\.bias'")],
 )
 def test_trouble_between_rows_is_kept_and_warned_of_once(factor, message, tmp_path):
     model = Model(schedule=None, options={"lr": 1e-3})
@@ -240,7 +272,7 @@ def test_odd_module_names_become_plain_and_stay_distinct(tmp_path):
     model.odd["compiled"] = torch.compile(torch.nn.Linear(1, 1), backend="eager")
     model.loss = lambda *_: sum(param.sum() for param in model.odd.parameters())
     series = logged(model, tmp_path, {}, {"per_layer": True}, max_steps=1)
-    layers = {key.split("/")[2] for key in series if "/layers/" in key}
+    layers = {key.split("/")[2] for key in series if "/layers/" in key and key.endswith("l2_norm")}
     assert layers == {"odd.a_b", "odd.a_b_2", "odd.____", "odd.compiled"}
 
 
@@ -254,4 +286,4 @@ def test_every_chart_of_the_tensorboard_layout_has_data(optimizer, tmp_path):
         tag for category in layout.category for chart in category.chart for tag in chart.multiline.tag
     ]
     tags = read_tensorboard(logger)
-    assert len(patterns) == 7 and all(any(re.match(pattern, tag) for tag in tags) for pattern in patterns)
+    assert len(patterns) == 11 and all(any(re.match(pattern, tag) for tag in tags) for pattern in patterns)

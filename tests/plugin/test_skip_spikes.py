@@ -124,17 +124,12 @@ def test_a_lasting_change_is_let_through_but_a_nan_never(micro_batches):
     start, end = 14 * micro_batches, 30 * micro_batches
     options = {"accumulate_grad_batches": micro_batches}
     model = Spiky(dict.fromkeys(range(start, end), 5) | {end - 1: 100})
-    trainer, (said,) = train(model, [GradientRelease(log_norms=False), SkipSpikes()], end, **options)
+    trainer, (said,) = train(model, [SkipSpikes()], end, **options)
     assert count(trainer) == 5 * micro_batches + 1 and "lets steps through" in said
     trainer, (said,) = train(
         Spiky(dict.fromkeys(range(start, end), math.nan)), [SkipSpikes()], end, **options
     )
     assert count(trainer) == end - start and "nothing is learnt" in said
-
-
-def test_a_lasting_change_costs_five_steps_also_where_gradients_are_judged():
-    trainer, (said,) = train(Spiky(dict.fromkeys(range(14, 30), 50)), [SkipSpikes()])
-    assert count(trainer) == 5 and "lets steps through" in said
 
 
 def test_the_history_and_the_count_survive_a_resume(tmp_path):

@@ -24,12 +24,12 @@ _UNREAD = np.zeros(0)
 
 
 class Detector:
-    def __init__(self, trainer: Trainer, layers: Layers, saved: dict) -> None:
+    def __init__(self, trainer: Trainer, layers: Layers, folders: list[str], saved: dict) -> None:
         self.spikes = [Spike(**fields) for fields in saved.get("spikes", ())]
         self.batches = Batches(trainer)
         self._trainer, self._layers = trainer, layers
         self._histories = Histories(saved)
-        self._announcer = Announcer(trainer)
+        self._announcer = Announcer(trainer, folders)
         self._losses: list[tuple[Loss, Tensor]] = []
         self._gradients: list[tuple[Gradient, Tensor]] = []
         self._surveyed: set[int] = set()

@@ -121,10 +121,9 @@ def _blame(history: NormHistory, layers: Layers, gradient: Gradient, wanted: boo
             history.note(norms, True)
         name = layers.first_in_backward(compress(names, faulty))
         what = f"Backward first gave a NaN or infinite gradient to {name!r}."
-        growth = (
-            sys.float_info.max if gradient.are_skips else math.inf
-        )  # clipping spreads a NaN over all tensors
-        return _Blame(is_spike and history.in_a_row <= IN_A_ROW, growth, layer_of(name), what)
+        # What was measured counts for more than what was skipped: clipping spreads a NaN over all tensors.
+        weight = sys.float_info.max if gradient.are_skips else math.inf
+        return _Blame(is_spike and history.in_a_row <= IN_A_ROW, weight, layer_of(name), what)
     if gradient.are_skips:
         return _NO_BLAME
     is_spike = history.is_spike(norms, gradient.batch.slack)

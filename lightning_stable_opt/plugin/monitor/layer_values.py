@@ -2,17 +2,20 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from lightning_stable_opt.kernels.spec import ABS, RATIO, SKIPPED, SQUARES
 from lightning_stable_opt.optim.report import Report
 from lightning_stable_opt.plugin.monitor.layers import Layers, layer_of
 from lightning_stable_opt.plugin.monitor.readings import Reading
+from lightning_stable_opt.plugin.monitor.sizes import Size, size_values
 
 _Rows = dict[str, list[list[float]]]
 
 
-def layer_values(layers: Layers, depth: int | None, readings: Iterable[Reading]) -> dict[str, float]:
+def layer_values(
+    layers: Layers, depth: int | None, readings: list[Reading], sizes: list[Size]
+) -> dict[str, float]:
     """Norms over each layer's tensors, and their largest RMS or smallest trust ratio. This reads back."""
 
     def labelled(report: Report) -> Iterator[tuple[str, list[float]]]:
@@ -35,4 +38,9 @@ def layer_values(layers: Layers, depth: int | None, readings: Iterable[Reading])
     for label, rows in gradients.items():
         values[f"{label}/l1_norm"] = sum(row[ABS] for row in rows)
         values[f"{label}/l2_norm"] = math.sqrt(sum(row[SQUARES] for row in rows))
+    weights: dict[str, list[Size]] = defaultdict(list)
+    for size in sizes:
+        weights[layers.label(layer_of(layers.name(size.param), depth))].append(size)
+    for label, own in weights.items():
+        values |= {f"{label}/{key}": value for key, value in size_values(own).items()}
     return values

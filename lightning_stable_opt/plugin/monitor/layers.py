@@ -50,9 +50,6 @@ class Layers:
             self._read_names()
         return self._names.setdefault(id(param), "unnamed")
 
-    def place(self, name: str) -> int:
-        return self._places.get(name, len(self._places))
-
     def layout(self, params: list[Tensor]) -> Layout:
         if (key := tuple(map(id, params))) not in self._layouts:
             if len(self._layouts) == _MOST_LAYOUTS:
@@ -83,6 +80,11 @@ class Layers:
             used_at = self._used_at.get(name, used_at)
             order[name] = used_at, place
         return max(names, key=lambda name: order.get(name, (-2, 0)))
+
+    def labels(self, depth: int | None) -> list[str]:
+        """In the model's order."""
+        self._read_names()
+        return list(dict.fromkeys(self.label(layer_of(name, depth)) for name in self._places))
 
     def label(self, layer: str) -> str:
         """A name that every logger accepts, and that no other layer has."""

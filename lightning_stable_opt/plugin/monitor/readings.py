@@ -50,6 +50,8 @@ class Readings:
                 if (stepper := stepper_of(optimizer)) is not None:
                     stepper.skips.quiet = True
                     self._last_read[optimizer] = stepper.latest
+            if (stepper := stepper_of(optimizer)) is not None:
+                stepper.measures_sizes = compat.writes_row(self._trainer)
 
     def before_step(self, optimizer: Optimizer) -> None:
         self._due.add(optimizer)
@@ -79,7 +81,7 @@ class Readings:
         for optimizer, hook in self._hooks.items():
             hook.remove()
             if (stepper := stepper_of(optimizer)) is not None:
-                stepper.skips.quiet = False
+                stepper.skips.quiet = stepper.measures_sizes = False
 
     def _clip(
         self,
@@ -149,3 +151,8 @@ class Readings:
 def ratio_name(optimizer: Optimizer) -> str | None:
     stepper = stepper_of(optimizer)
     return stepper.ratio_name() if stepper else None
+
+
+def reports_updates(optimizer: Optimizer) -> bool:
+    stepper = stepper_of(optimizer)
+    return stepper is not None and stepper.reports_updates

@@ -1,6 +1,7 @@
 """The monitor's work during one fit. The callback holds none of it between fits, and so pickles."""
 
 import math
+from collections.abc import Mapping
 
 import torch
 from lightning.pytorch import Trainer
@@ -11,12 +12,14 @@ from lightning_stable_opt.plugin import compat
 from lightning_stable_opt.plugin.monitor import tensorboard
 from lightning_stable_opt.plugin.monitor.aggregates import Aggregates
 from lightning_stable_opt.plugin.monitor.detector import Detector
+from lightning_stable_opt.plugin.monitor.files import log_folders, write_beside_logs
 from lightning_stable_opt.plugin.monitor.layer_values import layer_values
 from lightning_stable_opt.plugin.monitor.layers import Layers
-from lightning_stable_opt.plugin.monitor.readings import Reading, Readings, ratio_name
+from lightning_stable_opt.plugin.monitor.readings import Reading, Readings, ratio_name, reports_updates
 from lightning_stable_opt.plugin.monitor.rms_warning import RmsWarning
+from lightning_stable_opt.plugin.monitor.sizes import size_values, sizes_of
 
-_MOST_UNDIGESTED = 64  # readings; each holds 56 bytes a tensor on the device
+_MOST_UNDIGESTED = 64  # readings; each holds 72 bytes a tensor on the device
 
 
 class Recorder:
@@ -25,11 +28,16 @@ class Recorder:
     ) -> None:
         self._trainer = trainer
         self._per_layer = per_layer
+        self._depth = None if per_layer is True else per_layer
         self._prefix = prefix
         self._layers = Layers(trainer.lightning_module, saved.get("layers", ()))
         self._aggregates = Aggregates()
         self._rms_warning = RmsWarning(spike_threshold, self._layers)
-        self.detector = Detector(trainer, self._layers, saved)
+        folders = log_folders(trainer)
+        self.detector = Detector(trainer, self._layers, folders, saved)
+        if per_layer and trainer.is_global_zero:  # loggers keep no order, and `plot` needs the model's
+            labels = self._layers.labels(self._depth)
+            write_beside_logs(folders, "layers.txt", "".join(f"{label}\n" for label in labels), "w")
         self._latest: dict[int, Reading] = {}  # of each optimizer, in this batch
         self._undigested: list[Reading] = []
         self._l2_norms: list[Tensor] = []  # likewise undigested
@@ -37,7 +45,8 @@ class Recorder:
         self._unwritten_step: int | None = None  # the latest, where it came after the last row
         self.readings = Readings(trainer, self._read)
         ratios = {name for optimizer in trainer.optimizers if (name := ratio_name(optimizer))}
-        tensorboard.add_layout(trainer.loggers, prefix, ratios, bool(per_layer))
+        has_updates = any(map(reports_updates, trainer.optimizers))
+        tensorboard.add_layout(trainer.loggers, prefix, ratios, has_updates, bool(per_layer))
 
     def _read(self, reading: Reading) -> None:
         if (earlier := self._latest.get(reading.number)) is not None:  # stepped twice in one batch
@@ -66,10 +75,14 @@ class Recorder:
             self._rms_warning.flush()
         if writes_row or self.detector.is_full():
             self.detector.flush(together=True)
-        if writes_row and self._per_layer and self._trainer.is_global_zero:
-            layers = layer_values(
-                self._layers, None if self._per_layer is True else self._per_layer, latest.values()
-            )
+        if writes_row:
+            self._log_sizes_and_layers(list(latest.values()))
+
+    def _log_sizes_and_layers(self, readings: list[Reading]) -> None:
+        sizes = sizes_of(self._trainer.optimizers, readings)
+        self._log(size_values(sizes))
+        if self._per_layer and self._trainer.is_global_zero:
+            layers = layer_values(self._layers, self._depth, readings, sizes)
             compat.log_now(self._trainer, {f"{self._prefix}/layers/{k}": v for k, v in layers.items()})
 
     def close(self, together: bool) -> None:
@@ -107,7 +120,7 @@ class Recorder:
             for name, norm in zip(("l1_norm", "l2_norm"), norms, strict=True)
         }
 
-    def _log(self, values: dict[str, Tensor]) -> None:
+    def _log(self, values: Mapping[str, Tensor | float]) -> None:
         module = self._trainer.lightning_module
         for name, value in values.items():
             module.log(f"{self._prefix}/{name}", value, on_step=True, on_epoch=False, batch_size=1)

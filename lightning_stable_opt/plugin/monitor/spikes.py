@@ -2,14 +2,13 @@
 
 import json
 import math
-import os
 from dataclasses import asdict, dataclass
 from typing import NamedTuple
 
-import fsspec
 from lightning.pytorch import Trainer
 
 from lightning_stable_opt._messages import warn
+from lightning_stable_opt.plugin.monitor.files import write_beside_logs
 
 
 @dataclass(frozen=True)
@@ -32,9 +31,9 @@ class Finding(NamedTuple):
 
 
 class Announcer:
-    def __init__(self, trainer: Trainer) -> None:
+    def __init__(self, trainer: Trainer, folders: list[str]) -> None:
         self._trainer = trainer
-        self._folders = log_folders(trainer)
+        self._folders = folders
         self._last_step = -math.inf
         self._was_finite = True
 
@@ -64,25 +63,3 @@ class Announcer:
 def _plain(value: object) -> object:
     """JSON has no NaN and no infinity, so they become the texts that `float` reads."""
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def log_folders(trainer: Trainer) -> list[str]:
-    """Each logger's folder for this run, or else where Lightning puts its checkpoints. Call on all ranks."""
-    folders = [
-        logger.log_dir
-        or os.path.join(logger.save_dir or trainer.default_root_dir, str(logger.name), str(logger.version))
-        for logger in trainer.loggers
-        if trainer.is_global_zero and not trainer.fast_dev_run  # type: ignore[attr-defined]
-    ]
-    return trainer.strategy.broadcast(list(dict.fromkeys(map(str, folders))))
-
-
-def write_beside_logs(folders: list[str], name: str, text: str, mode: str) -> None:
-    for folder in folders:
-        try:
-            files, path = fsspec.url_to_fs(folder)
-            files.makedirs(path, exist_ok=True)
-            with files.open(f"{path}/{name}", mode, encoding="utf-8") as file:
-                file.write(text)
-        except OSError as error:  # not worth the run
-            warn(f"Cannot write {name} in {folder}: {error}", on_any_rank=True)

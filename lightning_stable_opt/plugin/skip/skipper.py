@@ -130,6 +130,8 @@ class Skipper:
         value, slack = float(as_number(loss)) * batch.micro_batches, batch.slack
         highest, slack = self._largest_over_ranks(value if math.isfinite(value) else math.inf, slack)
         history.note(highest, is_bad := history.is_spike(highest, slack), batch.micro_batches)
+        if history.changed:
+            self._histories.norms.clear()  # or the new data's gradients would be left out next
         if is_bad:
             shown = f"{highest:.4g}" if math.isfinite(highest) else "not finite"
             what = (

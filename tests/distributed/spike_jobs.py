@@ -1,0 +1,71 @@
+"""What the tests of spikes run on each of two ranks."""
+
+import math
+import sys
+from dataclasses import asdict
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
+from torch.distributed.fsdp import fully_shard
+
+from lightning_stable_opt import GradientRelease, GradNormMonitor, SkipSpikes
+from tests.distributed.sharded_jobs import whole_weights
+from tests.plugin.spiky import Spiky, train
+
+# With two micro-batches: a step's first, a step's last, and a whole step.
+BAD = {12: 10, 15: math.nan, 18: 10, 19: 10}
+CASES = {
+    "ddp": None,
+    "ddp, unused parameters": None,
+    "ddp, released": {},
+    "ddp, one pass": {"exact": False},
+    "fsdp": None,
+    "fsdp, released": {},
+    "fsdp, one pass": {"exact": False},
+}
+
+
+class Sharded(Spiky):
+    def configure_model(self):
+        # These stay gathered from their forward to their backward.
+        for layer in self.children():
+            fully_shard(layer, mesh=self.device_mesh["data_parallel"], reshard_after_forward=False)
+
+
+def run(case, callbacks, batches, options, **model_options):
+    if case.startswith("fsdp"):
+        model, strategy = Sharded(rank=1, **model_options), ModelParallelStrategy(2, 1)
+    else:
+        model, strategy = Spiky(rank=1, **model_options), DDPStrategy(find_unused_parameters="unused" in case)
+    if CASES[case] is not None:
+        callbacks = [*callbacks, GradientRelease(**CASES[case], strict=True)]
+    trainer, said = train(model, callbacks, batches, devices=2, strategy=strategy, **options)
+    return whole_weights(model), trainer, said
+
+
+def two_ranks():
+    results, accumulating = {}, {"accumulate_grad_batches": 2}
+    for case in CASES:
+        weights, trainer, _ = run(case, [SkipSpikes()], 24, accumulating, targets=BAD)
+        steps = {int(state["step"]) for state in trainer.optimizers[0].state.values()}
+        results["skip", case] = weights, steps, trainer.callback_metrics["skipped_spikes"]
+    for case in ("ddp", "ddp, released", "fsdp, released"):
+        monitor, options = GradNormMonitor(), accumulating | {"logger": CSVLogger(case, version=0)}
+        faults = {} if "fsdp" in case else {13: ("blocks.1.0", 100), 15: ("blocks.2.0", math.nan)}
+        weights, trainer, said = run(
+            case, [monitor], 34, options | {"log_every_n_steps": 17}, targets={22: 10}, faults=faults
+        )
+        logged = trainer.callback_metrics["gradient_norms/weight_norm"]
+        results["watch", case] = list(map(asdict, monitor.spikes)), said, logged, weights
+    results["norm"] = (
+        run("ddp", [SkipSpikes()], 13, {}, faults={12: ("head", 1000)})[0],
+        run("ddp", [], 12, {})[0],
+    )
+    return results
+
+
+if __name__ == "__main__":
+    torch.save(globals()[sys.argv[1]](), f"rank_{dist.get_rank()}.pt")
+    dist.destroy_process_group()
