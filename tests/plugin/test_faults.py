@@ -146,9 +146,9 @@ def test_memory_is_flat_over_two_thousand_steps():
 
     class Census(pl.Callback):
         def on_train_batch_end(self, trainer, *_):
-            if trainer.global_step == 1700:
+            if trainer.global_step == 1650:  # early enough for the history of spikes to be replaced
                 tracemalloc.start()
-            if trainer.global_step in (200, 1750, 2000):
+            if trainer.global_step in (200, 1800, 2000):
                 gc.collect()
                 sys._clear_type_cache()  # it holds on to thousands of attribute names that C code made
                 tensors = sum(type(each) is torch.Tensor for each in gc.get_objects())
@@ -163,4 +163,4 @@ def test_memory_is_flat_over_two_thousand_steps():
         tracemalloc.stop()
     (tensors, _), (_, before), (tensors_at_end, after) = readings
     assert tensors_at_end <= tensors
-    assert after - before < 10_000  # 40 bytes a step, less than any one object that a step could leak
+    assert after - before < 8_000  # 40 bytes a step, less than any one object that a step could leak
