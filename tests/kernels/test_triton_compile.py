@@ -70,6 +70,7 @@ def check_facts(facts):
         "sums_reduce": 1,
     }
     for name, variant in facts.items():
+        # Later launches go straight to the first one's machine code.
         assert variant["builds"] == 1, f"{name} was compiled again for other sizes, rules or addresses"
         assert variant["atomics"] == variant["spills"] == 0, name
         assert not variant["fuses"], name
@@ -86,15 +87,19 @@ def check_facts(facts):
 
 
 class CompileOnly:
-    """Stands in for a kernel, and keeps what each launch would have run."""
+    """Stands in for a kernel and for its machine code, and keeps what Triton finds to suit each launch."""
 
     def __init__(self, kernel):
-        self.kernel, self.builds = kernel, {}
+        self.kernel, self.builds, self.options = kernel, {}, {}
 
     def __getitem__(self, grid):
         def compile_(*arguments, **options):
-            build = self.kernel.run(*arguments, grid=grid, warmup=True, **options)
+            self.options = options or self.options
+            build = self.kernel.run(*arguments, grid=grid, warmup=True, **self.options)
             self.builds[build.hash] = build
+            # Machine code takes no options, but a grid in three dimensions and every argument by position.
+            assert options or (len(grid), len(arguments)) == (3, len(build.src.signature))
+            return self
 
         return compile_
 
@@ -135,8 +140,10 @@ def compile_all(target):
     seen, launch = {}, triton_backend.Variant.launch
 
     def compile_only(variant, *arguments):
-        recorder, _ = seen.setdefault(variant, (CompileOnly(variant.kernel), kind))
-        launch(variant._replace(kernel=recorder), *arguments)
+        if not isinstance(variant.kernel, CompileOnly):
+            key, fresh = (variant.kernel, variant.constants), CompileOnly(variant.kernel)
+            _, variant.kernel, _ = seen.setdefault(key, (variant, fresh, kind))
+        launch(variant, *arguments)
 
     triton_backend.Variant.launch = compile_only
     kinds = [Kind(NORMS, CPU, weight, ()) for weight in triton_backend.floats.DTYPES]
@@ -156,10 +163,10 @@ def compile_all(target):
         exercise(triton_backend.TritonBackend(kind), kind)
 
     facts = {}
-    for variant, (recorder, kind) in seen.items():
+    for variant, recorder, kind in seen.values():
         build = next(iter(recorder.builds.values()))
         assembly = build.asm["ptx" if vendor == "cuda" else "amdgcn"]
-        kernel = f"{variant.kernel.fn.__module__.rpartition('.')[2]}_{variant.kernel.fn.__name__}"
+        kernel = f"{recorder.kernel.fn.__module__.rpartition('.')[2]}_{recorder.kernel.fn.__name__}"
         per_thread = triton_backend.table.BLOCK.value // (variant.warps * warp_size)
         counts = {name: len(re.findall(pattern, assembly)) for name, pattern in PATTERNS[vendor].items()}
         wide = [counts["wide_loads"], counts["wide_stores"]]

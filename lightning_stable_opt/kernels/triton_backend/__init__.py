@@ -6,12 +6,12 @@
 
 from collections.abc import Container
 from contextlib import AbstractContextManager
-from typing import NamedTuple
 
 import numpy as np
 import torch
 import triton
 from torch import Tensor
+from triton.compiler import CompiledKernel
 
 from lightning_stable_opt.kernels.spec import (
     COLUMNS,
@@ -32,16 +32,26 @@ _INTERPRETED = not isinstance(sums.reduce, triton.JITFunction)
 _WARPS = 8 if torch.version.hip is None else 4
 
 
-class Variant(NamedTuple):
-    """A kernel with everything that selects its machine code."""
+class Variant:
+    """A kernel with everything that selects its machine code, for one device."""
 
-    kernel: triton.JITFunction
-    constants: tuple[Constants, ...]
-    warps: int
+    def __init__(self, kernel: triton.JITFunction, constants: tuple[Constants, ...], warps: int) -> None:
+        self.kernel, self.constants, self.warps = kernel, constants, warps
+        self._compiled: CompiledKernel | None = None  # Triton's interpreter never gives one
 
     def launch(self, programs: int, *arguments: Tensor | int) -> None:
+        """Most of an ordinary launch goes on finding the machine code that suits the arguments.
+
+        Here that is always the same. Triton may assume only that an argument is aligned, and those of which
+        it does are whole allocations.
+        """
+        if self._compiled is not None:
+            self._compiled[programs, 1, 1](*arguments, *self.constants)
+            return
         # Without fused multiply-adds every operation rounds as torch's does, in every arm of a kernel.
-        self.kernel[(programs,)](*arguments, *self.constants, num_warps=self.warps, enable_fp_fusion=False)
+        self._compiled = self.kernel[(programs,)](
+            *arguments, *self.constants, num_warps=self.warps, enable_fp_fusion=False
+        )
 
 
 class TritonBackend(Backend):
@@ -118,12 +128,12 @@ class TritonBackend(Backend):
 
     def _sum(self, table: Table) -> Tensor:
         # This may be dropped while kernels are queued: torch reuses it only later in the same stream.
-        partials = table.words.new_empty((table.blocks, SUMS), dtype=torch.float32)
+        partials = torch.empty(table.blocks, SUMS, dtype=torch.float32, device=self.kind.device)
         self._measure.launch(table.blocks, table.words, table.items, partials)
         return self._add_up(table, partials)
 
     def _add_up(self, table: Table, partials: Tensor) -> Tensor:
-        stats = table.words.new_empty((table.items, COLUMNS), dtype=torch.float64)
+        stats = torch.empty(table.items, COLUMNS, dtype=torch.float64, device=self.kind.device)
         self._reduce.launch(table.items, table.words, partials, stats)
         return stats
 
@@ -136,4 +146,4 @@ class TritonBackend(Backend):
 def _running_on(device: torch.device) -> AbstractContextManager[object]:
     if _INTERPRETED:
         return np.errstate(all="ignore")  # NumPy would warn of each NaN, even in lanes that are discarded
-    return torch.cuda.device(device)  # Triton launches on the current device, in its current stream
+    return torch.cuda.device(device.index)  # Triton launches on the current device, in its current stream

@@ -15,11 +15,11 @@ Fixed offsets are literals beside the name they load, and the others come as `Co
 compare every global that a kernel uses on every launch.
 """
 
-from array import array
+import ctypes
+import struct
 from itertools import accumulate
 from typing import NamedTuple
 
-import numpy as np
 import torch
 import triton
 import triton.language as tl
@@ -31,7 +31,8 @@ from lightning_stable_opt.kernels.spec import Batch, Clipping, cache_name
 BLOCK = tl.constexpr(2048)
 SCALED, STRIDE = tl.constexpr(spec.SCALED), tl.constexpr(rounding.STRIDE)
 ROW, FIRST_ADDRESS, END_OF_ADDRESSES, FIRST_SCALAR = 16, 5, 13, 4
-_SIZES, _ROW_SHAPE = 13, 14
+_pack_row = struct.Struct(f"{ROW}q").pack
+_HOST, _NO_CLIPPING = torch.device("cpu"), Clipping()
 
 
 class Constants:
@@ -62,26 +63,29 @@ def upload(batch: Batch) -> Table:
     """Describe `batch` on its device, without waiting for the device."""
     count, block, device = len(batch.lengths), BLOCK.value, batch.kind.device
     clips = batch.clipping is not None or batch.factors is not None
-    records, starts = batch.packed_scalars("f", (clips, *(batch.clipping or Clipping())))
-    lengths, *rows = batch.rows() if batch.kind.has_blocks else (batch.lengths,)
+    records, starts = batch.packed_scalars("f", (clips, *(batch.clipping or _NO_CLIPPING)))
+    lengths, widths, scaled = batch.rows() if batch.kind.has_blocks else (batch.lengths, *[[0] * count] * 2)
     # An empty item needs a program too, to write its stats.
     *firsts, blocks = accumulate([(length + block - 1) // block or 1 for length in lengths], initial=0)
-    places = [2 * ROW * count + start for start in starts]
-    columns = array("q", [*firsts, *lengths, *batch.totals, *batch.seeds, *places, *batch.addresses])
+    sizes = torch.zeros(blocks, spec.SUMS, dtype=torch.float32, device=device) if batch.sizes else None
+    first_record, addresses = 2 * ROW * count, batch.addresses
+    unused = [0] * (END_OF_ADDRESSES - FIRST_ADDRESS - len(addresses) // count)
+    sizes_at = 0 if sizes is None else sizes.data_ptr()
+    rows = [
+        _pack_row(
+            firsts[at], lengths[at], batch.totals[at], batch.seeds[at], first_record + starts[at],
+            *addresses[at::count], *unused, sizes_at, widths[at], scaled[at],
+        )
+        for at in range(count)
+    ]  # fmt: skip
+    data = b"".join([*rows, records])
 
     # A new pinned buffer each time: torch's host allocator hands it out again only once the copy has run.
-    size = ROW * count + (len(records) + 1) // 2
-    host = torch.empty(size, dtype=torch.int64, device="cpu", pin_memory=device.type != "cpu")
-    words = host.numpy()
-    np.ndarray((len(columns) // count, count), np.int64, words, strides=(8, 8 * ROW)).flat[:] = columns
-    for column, values in enumerate(rows, _ROW_SHAPE):
-        words[column : ROW * count : ROW] = values
-    sizes = torch.zeros(blocks, spec.SUMS, dtype=torch.float32, device=device) if batch.sizes else None
-    words[_SIZES : ROW * count : ROW] = 0 if sizes is None else sizes.data_ptr()
-    np.ndarray(len(records), np.float32, words, offset=8 * ROW * count)[:] = records
+    host = torch.empty((len(data) + 7) // 8, dtype=torch.int64, device=_HOST, pin_memory=device != _HOST)
+    ctypes.memmove(host.data_ptr(), data, len(data))
     table = host.to(device, non_blocking=True)
     if batch.factors is not None:  # each item then has a record of its own, with the factor at 2
-        table.view(torch.float32)[places[0] + 2 :: len(records) // count][:count] = batch.factors
+        table.view(torch.float32)[first_record + 2 :: len(records) // count][:count] = batch.factors
     return Table(table, count, blocks, sizes)
 
 
