@@ -31,9 +31,11 @@ def span_of(tensor: Tensor) -> int:
 
 def fits_its_storage(tensor: Tensor) -> bool:
     """False once offloading has freed or shrunk the storage. torch's own operators do not check this."""
+    offset, room = tensor.storage_offset(), tensor.untyped_storage().nbytes()
+    if not offset and tensor.is_contiguous():  # a new gradient, on every step
+        return tensor.nbytes <= room
     elements = span_of(tensor)
-    needed = (tensor.storage_offset() + elements) * tensor.element_size()
-    return not elements or needed <= tensor.untyped_storage().nbytes()
+    return not elements or (offset + elements) * tensor.element_size() <= room
 
 
 def is_dense(tensor: Tensor) -> bool:

@@ -5,10 +5,11 @@ parameters, be it a whole model, a bucket or one tensor from a hook. Later steps
 changed. They work on whole columns with `map`, since a Python loop would be most of their time.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from itertools import compress, count, cycle, repeat
-from operator import attrgetter, getitem, ne
+from functools import cache
+from itertools import count, cycle, repeat
+from operator import attrgetter, getitem
 from typing import NamedTuple
 
 import torch
@@ -36,6 +37,13 @@ from lightning_stable_opt.torch_private import guard_for, has_own_memory, local_
 
 _MOST_PLANNED = 50_000  # tensors; a model with experts steps another subset each time
 _outline = attrgetter("outline")
+_numbers = count()
+
+
+@cache
+def _number_of(*values: Hashable) -> int:
+    """A number that stands for these values, and is quicker to compare."""
+    return next(_numbers)
 
 
 class Settings(dict[int, Scalars]):
@@ -47,12 +55,8 @@ class Settings(dict[int, Scalars]):
         algorithm = algorithm.for_micro_batch(part) if part else algorithm
         self.algorithm, self.options, self.backend, self.part = algorithm, options, backend, part
         # All that a plan depends on. With 16-bit weights, every option that bears on the state shows.
-        self.outline = (
-            algorithm,
-            backend,
-            slots_for(algorithm, options, torch.float16),
-            options["state_dtype"],
-        )
+        slots = slots_for(algorithm, options, torch.float16)
+        self.outline = _number_of(algorithm, backend, slots, options["state_dtype"])
 
     def __missing__(self, taken: int) -> Scalars:
         return self.setdefault(taken, self.for_step(taken, fresh=False))
@@ -96,7 +100,7 @@ class _Part:
 
 
 class _Plan(NamedTuple):
-    outlines: list[tuple]
+    outlines: list[int]
     sharded: bool
     parts: list[_Part]
 
@@ -224,8 +228,9 @@ def _fill(
         if addresses != part.addresses or not addresses:
             _check_memory(part, tensors, addresses, work.params, names)
         scalars = list(map(getitem, work.settings, counts))
-        for at in compress(count(), [id(state) in fresh for state in work.states]) if fresh else ():
-            scalars[at] = work.settings[at].for_step(counts[at], fresh=True)
+        for at, state in enumerate(work.states) if fresh else ():
+            if id(state) in fresh:
+                scalars[at] = work.settings[at].for_step(counts[at], fresh=True)
         totals = [weight.numel() for weight in work.weights] if plan.sharded else part.lengths
         seeds = list(map(_seed, counts, work.numbers)) if part.rounds else [0] * len(counts)
         batch = Batch(part.kind, tensors, addresses, part.lengths, totals, seeds, scalars, clipping)
@@ -252,11 +257,10 @@ def _check_memory(
     part: _Part, tensors: list[Tensor], addresses: list[int], params: list[Tensor], names: Names
 ) -> None:
     """Resizing a storage moves it, so a tensor that is where it was need not be looked at."""
-    suspects = (
-        map(ne, addresses, part.addresses or repeat(None)) if addresses else map(has_own_memory, tensors)
-    )
-    for at in compress(count(), suspects):
-        if not layout.fits_its_storage(tensors[at]):
+    known = part.addresses
+    for at, tensor in enumerate(tensors):
+        suspect = not known or addresses[at] != known[at] if addresses else has_own_memory(tensor)
+        if suspect and not layout.fits_its_storage(tensor):
             column, place = divmod(at, len(params))
             raise ValueError(
                 f"The {part.kind.tensors[column].key!r} of {names.describe(params[place])} has no memory "

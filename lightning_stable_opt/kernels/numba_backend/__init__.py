@@ -22,9 +22,10 @@ from lightning_stable_opt.kernels.spec import COLUMNS, Backend, Batch, Clipping,
 # Numba's fallback thread pool aborts the process if two threads enter it.
 _pool_lock = threading.Lock()
 _kinds: dict[str, Kind] = {}
+_FEW_ROWS, _SUPPLY = 8, 32
 
 
-class _Rows(list[Tensor]):
+class _Supply(list[Tensor]):
     """A list that can be referred to weakly."""
 
 
@@ -36,7 +37,7 @@ class NumbaBackend(Backend):
         self._schedule = _compiled_schedule()
         self._code = _compiled_block(kind)
         self._address = self._code.address
-        self._supply: Callable[[], _Rows | None] = lambda: None
+        self._supplies: dict[int, weakref.ref[_Supply]] = {}  # by the number of rows
         self._has_blocks = kind.has_blocks
 
     @classmethod
@@ -54,17 +55,17 @@ class NumbaBackend(Backend):
         return self._run(schedule.MEASURE | schedule.APPLY, batch, self._blank(len(batch.lengths)))
 
     def _blank(self, rows: int) -> Tensor:
-        if rows > 1:
+        if rows > _FEW_ROWS:
             return _zeros(rows)
         # Made many at a time. One made in each hook would outlive the gradient that it lay beside, and keep
         # malloc from giving that gradient's memory to the next.
-        supply = self._supply()
+        supply = self._supplies[rows]() if rows in self._supplies else None
         if not supply:
-            supply = _Rows(_zeros(128).unsqueeze(1).unbind())
-            self._supply = weakref.ref(supply)
-        row = supply.pop()
-        vars(row)["supply"] = supply  # the rest go when the rows in use do
-        return row
+            supply = _Supply(_zeros(rows * _SUPPLY).split(rows))
+            self._supplies[rows] = weakref.ref(supply)
+        stats = supply.pop()
+        vars(stats)["supply"] = supply  # the rest go when those in use do
+        return stats
 
     def _run(self, passes: int, batch: Batch, stats: Tensor) -> Tensor:
         if batch.sizes and passes & schedule.APPLY:

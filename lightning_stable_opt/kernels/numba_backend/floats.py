@@ -24,7 +24,7 @@ from lightning_stable_opt.kernels.numba_backend.lanes import (
 from lightning_stable_opt.kernels.spec import Slot
 
 ELEMENTS = {torch.float32: F32, torch.float64: F64, torch.bfloat16: I16, torch.int8: I8}
-_PREFETCH_BYTES = 1024  # the processor's own prefetcher stops at the end of each page
+_PREFETCH_BYTES = 2048  # the processor's own prefetcher stops at the end of each page
 _HIGH_HALF = -0x10000
 
 
