@@ -20,10 +20,11 @@ class _Bar(NamedTuple):
 
     levels: float
     swings: float
+    uneven_swings: float  # in place of `swings`, where most changes are small and a few are large
 
 
 # Healthy gradients have bursts that the loss has not, and single layers larger ones.
-_LOSS, _NORM, _LAYER = _Bar(0.1, 3), _Bar(2, 6), _Bar(9, 10)
+_LOSS, _NORM, _LAYER = _Bar(0.1, 2, 3), _Bar(2, 6, 6), _Bar(9, 10, 10)
 
 
 def _is_far_above(value: float, past: Sequence[float], bar: _Bar, slack: float) -> bool:
@@ -38,9 +39,13 @@ def _is_far_above(value: float, past: Sequence[float], bar: _Bar, slack: float) 
     if value - level <= bar.levels * slack * abs(level):
         return False
     # The two largest may be the way up to one outlier, from before there was a history, and down again.
-    swing = np.partition(np.abs(np.diff(past)), -3)[-3]
+    changes = np.sort(np.abs(np.diff(past)))
+    swing, typical = changes[-3], changes[len(changes) // 2]
+    # This is about 3.4 for Gaussian noise. A short history cannot tell.
+    unevenness = swing / typical if typical and len(past) >= _WINDOW // 2 else math.inf
+    swings = np.interp(unevenness, (4, 5), (bar.swings, bar.uneven_swings))
     few = 1 + _RECENT / len(past)  # a short history has not shown its largest changes yet
-    return bool(value - level > bar.swings * slack * few * swing)
+    return bool(value - level > swings * slack * few * swing)
 
 
 class _History(Generic[_Value]):
