@@ -1,6 +1,8 @@
+import json
 import math
 import os
 
+import numpy as np
 import pytest
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from matplotlib.image import imread
@@ -10,6 +12,7 @@ from lightning_stable_opt.cli import main
 from lightning_stable_opt.plot.figure import draw
 from lightning_stable_opt.plot.logs import latest_run
 from tests.plugin.harness import Model, fit
+from tests.plugin.spiky import Spiky, train
 
 
 def log_a_run(logger, optimizer="stableadamw", **monitor):
@@ -26,14 +29,91 @@ def test_a_run_is_drawn_with_its_own_numbers(logger, tmp_path, capsys):
     assert "version_0" in capsys.readouterr().out
     assert imread(tmp_path / "new" / "run.png").std() > 0.05
 
-    loss, norms, rms, layers = draw(latest_run(tmp_path), 2.3).axes
+    loss, norms, rms, _, _, layers = draw(latest_run(tmp_path), 2.3).axes
     assert [line.get_label() for line in loss.lines] == ["loss", "val_loss"]
-    assert list(norms.lines[0].get_ydata()) == pytest.approx(
-        [l2_norm for _, l2_norm in log_a_run(False).norms]
-    )
-    assert [segment[0, 0] for segment in norms.collections[0].get_segments()] == [12]
-    assert [step for step, _ in rms.collections[0].get_offsets()] == [9]
-    assert layers.collections[0].get_coordinates().shape[:2] == (7 + 1, 14 + 1)  # the cells' corners
+    finite = [l2_norm if math.isfinite(l2_norm) else math.nan for _, l2_norm in log_a_run(False).norms]
+    assert list(norms.lines[0].get_ydata()) == pytest.approx(finite, nan_ok=True)
+    assert list(norms.lines[-1].get_xdata()) == [12]
+    assert [segment[0, 0] for segment in rms.collections[-1].get_segments()] == [9, 12]
+    assert layers.collections[0].get_array().shape == (7, 14)
+
+
+@pytest.mark.parametrize(
+    ("per_layer", "names", "guilty"),
+    [
+        (True, ["head", "embed", "blocks.0.0", "blocks.1.0", "blocks.2.0", "blocks.3"], 3),
+        (1, ["head", "embed", "blocks"], 2),
+    ],
+)
+def test_a_fault_between_rows_stands_out_in_the_map(per_layer, names, guilty, tmp_path):
+    model = Spiky(faults={15: ("blocks.1.0", 100)})
+    train(model, [GradNormMonitor(per_layer=per_layer)], logger=CSVLogger(tmp_path))
+    loss, *_, layers = draw(latest_run(tmp_path), 2.3).axes
+    assert "step 15, batch 15 of epoch 0, layer 'blocks.1.0'" in loss.get_title("left")
+    assert dict(zip(layers.get_yticks(), texts(layers), strict=True)) == dict(enumerate(names))
+    mesh, rings = layers.collections
+    assert np.argwhere(mesh.get_array() > 3).tolist() == [[guilty, 2]]
+    assert mesh.get_coordinates()[0, 2:4, 0].tolist() == [13.5, 20.5]
+    assert rings.get_offsets().tolist() == [[15, guilty]]
+
+
+def texts(axis):
+    return [label.get_text() for label in axis.get_yticklabels()]
+
+
+def write_table(folder, columns):
+    rows = [
+        ["step", *columns],
+        *([step, *row] for step, row in enumerate(zip(*columns.values(), strict=True))),
+    ]
+    (folder / "metrics.csv").write_text("".join(",".join(map(str, row)) + "\n" for row in rows))
+
+
+def test_one_cell_of_a_long_run_of_a_deep_model_is_kept_and_its_layer_labelled(tmp_path):
+    layers = {f"g/layers/model.net.h{number}/l2_norm": [number + 1.0] * 401 for number in range(320)}
+    layers["g/layers/model.net.h101/l2_norm"][200] *= 50
+    write_table(tmp_path, {"g/l2_norm": [1] * 401, **layers})
+    spike = {"step": 200, "batch_idx": 0, "epoch": 0, "rank": 0, "layer": "model.net.h101"}
+    (tmp_path / "spikes.jsonl").write_text(json.dumps(spike))
+    axis = draw(latest_run(tmp_path), 2.3).axes[-1]
+    cells = axis.collections[0].get_array()
+    assert cells.shape == (160, 134) and np.argwhere(cells > 1).tolist() == [[50, 66]]
+    assert axis.get_ylabel() == "Layers of model.net" and {"h0", "h101"} < set(texts(axis))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "values",
+    [
+        [2, 1, 2, 1.7e308, -1.7e308, math.inf, math.nan, 5e-324, 0, 1, 2, 1, -900],
+        [1.7e308] * 3,
+        [math.nan] * 3,
+        [0],
+    ],
+    ids=["mixed", "huge", "nan", "zero"],
+)
+def test_any_value_and_any_name_is_drawn(values, tmp_path):
+    keys = ["l2_norm", "rms_max", "trust_ratio_min", "weight_norm", "layers/$^$/l2_norm"]
+    write_table(tmp_path, {"_loss$^$": values} | {f"g/{key}": values for key in keys})
+    spike = {"step": 0, "batch_idx": 0, "epoch": 0, "rank": 1, "layer": "$^$", "loss": "nan", "norm": 1e308}
+    (tmp_path / "spikes.jsonl").write_text(json.dumps(spike))
+    assert main(["plot", str(tmp_path), "--output", str(tmp_path / "run.png")]) == 0
+    assert max(map(abs, draw(latest_run(tmp_path), 2.3).axes[0].get_ylim())) < 1e4
+
+
+@pytest.mark.parametrize("logger", [CSVLogger, TensorBoardLogger])
+def test_half_written_files_give_what_is_whole_in_them(logger, tmp_path):
+    log_a_run(logger(tmp_path), per_layer=True)
+    whole = latest_run(tmp_path)
+    files = {file: file.read_bytes() for file in whole.folder.iterdir()}
+    for share in (0.7, 0.77, 0.84, 0.91, 0.98):
+        for file, content in files.items():
+            file.write_bytes(content[: int(share * len(content))])
+        run = latest_run(tmp_path)
+        assert run.spikes == whole.spikes[:1] and len(run.series["loss"]) >= 8
+        for key, series in run.series.items():
+            assert series == pytest.approx({step: whole.series[key][step] for step in series}, nan_ok=True)
+    assert main(["plot", str(tmp_path), "--output", str(tmp_path / "run.png")]) == 0
 
 
 def test_the_latest_run_with_norms_is_chosen_and_panels_follow_its_optimizer(tmp_path):
@@ -45,7 +125,8 @@ def test_the_latest_run_with_norms_is_chosen_and_panels_follow_its_optimizer(tmp
         os.utime(f"{logger.log_dir}/metrics.csv", (number, number))
     run = latest_run(tmp_path)
     assert run.folder.name == "version_1"
-    assert [axis.get_ylabel() for axis in draw(run, 2.3).axes] == ["Loss", "Gradient norm", "Trust ratio"]
+    panels = [axis.get_ylabel() for axis in draw(run, 2.3).axes]
+    assert panels == ["Loss", "Gradient norm", "Trust ratio", "Update ratio", "Weight norm"]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Finding and reading what Lightning's CSV and TensorBoard loggers wrote."""
 
 import csv
+import json
 from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
@@ -13,10 +14,24 @@ class PlotError(Exception):
     """The message says what is wrong and what to do."""
 
 
+class LoggedSpike(NamedTuple):
+    """A line of spikes.jsonl. A loss or norm that it lacks is None."""
+
+    step: int
+    batch_idx: int
+    epoch: int
+    rank: int
+    layer: str | None
+    loss: float | None
+    norm: float | None
+
+
 class LoggedRun(NamedTuple):
     folder: Path
     prefix: str  # the monitor's, with any of the logger's own
     series: dict[str, Series]
+    spikes: list[LoggedSpike]
+    labels: dict[str, str]  # what each layer is logged under, in the model's order
 
 
 def latest_run(logdir: Path) -> LoggedRun:
@@ -34,9 +49,9 @@ def latest_run(logdir: Path) -> LoggedRun:
         series = _read_events(source) if source.is_dir() else _read_csv(source)
         # Of the keys that end so, a layer's and a single optimizer's are longer than the monitor's own.
         if key := min((key for key in series if key.endswith("/l2_norm")), key=len, default=None):
-            return LoggedRun(
-                source if source.is_dir() else source.parent, key.removesuffix("/l2_norm"), series
-            )
+            folder = source if source.is_dir() else source.parent
+            prefix = key.removesuffix("/l2_norm")
+            return LoggedRun(folder, prefix, series, _read_spikes(folder), _read_labels(folder))
     raise PlotError(
         f"the logs in {logdir} hold no gradient norms. Train with GradientRelease or GradNormMonitor, for at "
         "least the Trainer's log_every_n_steps."
@@ -47,23 +62,64 @@ def _read_csv(file: Path) -> dict[str, Series]:
     series: dict[str, Series] = defaultdict(dict)
     try:
         with file.open(newline="", encoding="utf-8-sig", errors="replace") as text:
-            for row in csv.DictReader(text):
-                if (step := _number(row.pop("step", None))) is None or not step.is_integer():
+            # A line that is still being written may end in the middle of a number.
+            for row in csv.DictReader(line for line in text if line.endswith(("\n", "\r"))):
+                if (step := _step(_number(row.pop("step", None)))) is None:
                     continue
                 for key, cell in row.items():
                     if (value := _number(cell)) is not None:
-                        series[key][int(step)] = value
+                        series[key][step] = value
     except (OSError, csv.Error) as error:
         raise PlotError(f"cannot read {file}: {error}") from error
     return dict(series)
 
 
 def _number(cell: object) -> float | None:
-    """None for an empty cell, for text, and for the gaps in a row that is still being written."""
+    """None for an empty or missing cell, and for text."""
     try:
-        return float(cell) if isinstance(cell, str) else None
-    except ValueError:
+        return float(cell) if isinstance(cell, str | int | float) else None
+    except (ValueError, OverflowError):
         return None
+
+
+def _step(number: float | None) -> int | None:
+    return int(number) if number is not None and number.is_integer() and abs(number) < 2**48 else None
+
+
+def _read_spikes(folder: Path) -> list[LoggedSpike]:
+    """In order, and each once: a resumed run may meet the same one again."""
+    spikes = {}
+    for line in _text_of(folder / "spikes.jsonl").splitlines():
+        fields = _json_object(line)
+        place = [_step(_number(fields.get(key))) for key in ("step", "batch_idx", "epoch", "rank")]
+        if len(counts := [each for each in place if each is not None]) == len(place):
+            step, batch_idx, epoch, rank = counts
+            layer = None if fields.get("layer") is None else str(fields["layer"])
+            loss, norm = _number(fields.get("loss")), _number(fields.get("norm"))
+            spikes[tuple(counts)] = LoggedSpike(step, batch_idx, epoch, rank, layer, loss, norm)
+    return [spikes[place] for place in sorted(spikes)]
+
+
+def _read_labels(folder: Path) -> dict[str, str]:
+    return {layer: str(label) for layer, label in _json_object(_text_of(folder / "layers.json")).items()}
+
+
+def _text_of(file: Path) -> str:
+    try:
+        return file.read_text("utf-8", errors="replace")
+    except FileNotFoundError:
+        return ""
+    except OSError as error:
+        raise PlotError(f"cannot read {file}: {error}") from error
+
+
+def _json_object(text: str) -> dict[str, object]:
+    """Empty for one that is half written."""
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        return {}
+    return value if isinstance(value, dict) else {}
 
 
 def _read_events(folder: Path) -> dict[str, Series]:

@@ -106,14 +106,14 @@ NORMS = {"l1_norm", "l2_norm"}
 COUNTS = {"clipped_share", "skipped_tensors"}
 SIZES = {"weight_norm", "update_ratio"}
 METRICS = {
-    "stableadamw": {*NORMS, "l2_norm_max", *COUNTS, *SIZES, "rms_max"},
-    "lars": {*NORMS, "l2_norm_max", *COUNTS, *SIZES, "trust_ratio_min", "trust_ratio_max"},
-    "rmsprop": {*NORMS, "l2_norm_max", "weight_norm"},
+    "stableadamw": {*NORMS, "l2_norm_max", "spikes", *COUNTS, *SIZES, "rms_max"},
+    "lars": {*NORMS, "l2_norm_max", "spikes", *COUNTS, *SIZES, "trust_ratio_min", "trust_ratio_max"},
+    "rmsprop": {*NORMS, "l2_norm_max", "spikes", "weight_norm"},
 }
 LAYER_METRICS = {
-    "stableadamw": {*NORMS, *SIZES, "rms"},
-    "lars": {*NORMS, *SIZES, "trust_ratio"},
-    "rmsprop": {*NORMS, "weight_norm"},
+    "stableadamw": {*NORMS, "l2_norm_max", *SIZES, "rms"},
+    "lars": {*NORMS, "l2_norm_max", *SIZES, "trust_ratio"},
+    "rmsprop": {*NORMS, "l2_norm_max", "weight_norm"},
 }
 
 USAGE = {

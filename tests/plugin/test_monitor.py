@@ -140,6 +140,10 @@ def test_stableadamws_dashboard(per_layer, tmp_path):
         assert list(series[f"g/layers/{layer}/rms"]) == list(series["loss"])
         assert series[f"g/layers/{layer}/l1_norm"][7] == pytest.approx(truth.norm(7, 1, layer), rel=1e-5)
         assert series[f"g/layers/{layer}/l2_norm"][7] == pytest.approx(truth.norm(7, 2, layer), rel=1e-5)
+        peak = max(truth.norm(step, 2, layer) for step in range(4, 8))
+        assert series[f"g/layers/{layer}/l2_norm_max"][7] == pytest.approx(peak, rel=1e-5)
+        closing = max(truth.norm(step, 2, layer) for step in (12, 13))
+        assert series[f"g/layers/{layer}/l2_norm_max"][13] == pytest.approx(closing, rel=1e-5)
         largest = max(value for name, value in rms[7].items() if name.startswith(layer))
         assert series[f"g/layers/{layer}/rms"][7] == pytest.approx(largest, rel=1e-5)
 
@@ -220,10 +224,12 @@ def test_the_steps_before_a_failure_get_a_closing_row(tmp_path):
     with pytest.raises(KeyError):
         fit(model, {}, [Failing()], logger=logger, log_every_n_steps=4)
     series = read_csv(logger)
+    assert series["gradient_norms/spikes"] == {3: 0, 5: 1}
     assert series["gradient_norms/skipped_tensors"] == {3: 0, 5: 1} and series[f"{L2}_max"][5] == math.inf
 
 
-def test_nothing_is_read_back_between_rows():
+@pytest.mark.parametrize("options", [{}, {"accumulate_grad_batches": 2, "gradient_clip_val": 0.1}], ids=str)
+def test_nothing_is_read_back_between_rows(options):
     reads = {True: 0, False: 0}
 
     class Counter(TorchDispatchMode):
@@ -241,13 +247,18 @@ def test_nothing_is_read_back_between_rows():
             super().on_train_batch_end(*args)
             self.counter.__exit__(None, None, None)
 
-    def tolist(tensor, original=torch.Tensor.tolist):
-        reads[compat.writes_row(model.trainer)] += 1
-        return original(tensor)
+    def counted(original):
+        def method(*args, **kwargs):
+            reads[compat.writes_row(model.trainer)] += model.global_step > 0  # the back end is probed before
+            return original(*args, **kwargs)
 
+        return method
+
+    model = Model(options={"backend": "torch"})
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(torch.Tensor, "tolist", tolist)
-        fit(model := Model(options={"backend": "torch"}), {}, [Counting(per_layer=True)], log_every_n_steps=7)
+        for name in ("tolist", "cpu"):
+            patch.setattr(torch.Tensor, name, counted(getattr(torch.Tensor, name)))
+        fit(model, {}, [Counting(per_layer=True)], log_every_n_steps=4 if options else 7, **options)
     assert reads[False] == 0 and reads[True] > 0
 
 
@@ -286,4 +297,4 @@ def test_every_chart_of_the_tensorboard_layout_has_data(optimizer, tmp_path):
         tag for category in layout.category for chart in category.chart for tag in chart.multiline.tag
     ]
     tags = read_tensorboard(logger)
-    assert len(patterns) == 11 and all(any(re.match(pattern, tag) for tag in tags) for pattern in patterns)
+    assert len(patterns) == 13 and all(any(re.match(pattern, tag) for tag in tags) for pattern in patterns)

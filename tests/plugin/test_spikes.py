@@ -13,6 +13,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.plugins import MixedPrecision
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.utils.data import DataLoader
 
 from lightning_stable_opt import GradientRelease, GradNormMonitor, SkipSpikes, StableAdamW
@@ -135,6 +136,17 @@ def test_a_monitor_pickles_with_its_spikes_and_forgets_them_for_a_new_run():
     assert len(monitor.spikes) == 1 and pickle.loads(pickle.dumps(monitor)).spikes == monitor.spikes
     train(Spiky(), [monitor], 3)
     assert monitor.spikes == []
+
+
+def test_a_new_run_in_the_same_folder_starts_a_new_list_and_a_resumed_one_adds_to_it(tmp_path):
+    logger = TensorBoardLogger(tmp_path, version=0)
+    watch(Spiky({11: 5}), batches=14, logger=logger)
+    trainer, _ = train(Spiky({12: 5}), [GradNormMonitor()], 14, logger=logger)
+    trainer.save_checkpoint(tmp_path / "last.ckpt")
+    watch(Spiky({20: 5}), batches=14, max_epochs=2, logger=logger, ckpt_path=tmp_path / "last.ckpt")
+    assert [record["step"] for record in written(logger)] == [12, 20]
+    text = EventAccumulator(logger.log_dir).Reload().Tensors("spikes/text_summary")[-1]
+    assert text.step == 20 and b"    Spike at step 20, batch 6 of epoch 1" in text.tensor_proto.string_val[0]
 
 
 def test_unfreezing_and_an_epochs_short_last_batch_are_no_spikes():

@@ -31,10 +31,12 @@ class GradNormMonitor(Callback):
     trust_ratio_min, trust_ratio_max     LARS's extremes since the last row
     clipped_share                        the share of tensor updates clipped since the last row
     skipped_tensors                      non-finite tensors skipped since the last row
+    spikes                               how many the run has had
     weight_norm                          the L2 norm of the trainable weights
     update_ratio                         the logged step's update over that, for our own optimizers
     optimizer_N/l1_norm, .../l2_norm     where there are several optimizers
-    layers/NAME/l1_norm, .../l2_norm     with `per_layer`; likewise rms, trust_ratio and the two above
+    layers/NAME/l1_norm, .../l2_norm     with `per_layer`; likewise l2_norm_max, rms, trust_ratio,
+                                         weight_norm and update_ratio
     ==================================== =============================================================
 
     Args:

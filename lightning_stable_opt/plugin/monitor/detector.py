@@ -69,8 +69,11 @@ class Detector:
         steps = self.batches.current.step - self._flushed_at
         return steps >= _MOST_WAITING and not compat.is_accumulating(self._trainer)
 
-    def flush(self, together: bool) -> None:
-        """`together` says that all ranks make this call, so that they can pool their losses."""
+    def flush(self, together: bool) -> list[Gradient]:
+        """Judge the waiting steps, and return their gradients' sizes.
+
+        `together` says that all ranks make this call, so that they can pool their losses.
+        """
         losses, gradients = self._read_back()
         self._losses, self._gradients, self._flushed_at = [], [], self.batches.current.step
         if together and self._trainer.world_size > 1 and dist.is_initialized():
@@ -80,10 +83,10 @@ class Detector:
         findings = find_spikes(self._histories, self._layers, losses, gradients)
         self.spikes += [each.spike for each in findings]
         self._announcer.announce(findings, together)
+        return gradients
 
-    def close(self, together: bool) -> None:
+    def close(self) -> None:
         self._patches.remove()
-        self.flush(together)
 
     def state(self) -> dict[str, object]:
         """With the steps that still wait, judged on a copy: a save on a signal must not need other ranks."""

@@ -1,6 +1,7 @@
 """Files beside the logs, for what a logger's numbers cannot say."""
 
 import os
+from contextlib import suppress
 
 from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch import Trainer
@@ -28,3 +29,9 @@ def write_beside_logs(folders: list[str], name: str, text: str, mode: str) -> No
                 file.write(text)
         except OSError as error:  # not worth the run
             warn(f"Cannot write {name} in {folder}: {error}", on_any_rank=True)
+
+
+def remove_beside_logs(folders: list[str], name: str) -> None:
+    for folder in folders:
+        with suppress(OSError):  # mostly there is none
+            get_filesystem(folder).rm_file(f"{folder}/{name}")

@@ -4,13 +4,44 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 
+import numpy as np
+
 from lightning_stable_opt.kernels.spec import ABS, RATIO, SKIPPED, SQUARES
 from lightning_stable_opt.optim.report import Report
+from lightning_stable_opt.plugin.monitor.findings import Gradient
 from lightning_stable_opt.plugin.monitor.layers import Layers, layer_of
 from lightning_stable_opt.plugin.monitor.readings import Reading
 from lightning_stable_opt.plugin.monitor.sizes import Size, size_values
 
 _Rows = dict[str, list[list[float]]]
+
+
+class LayerPeaks:
+    """Each layer's largest norm since the last row. Most spikes fall between rows."""
+
+    def __init__(self, layers: Layers, depth: int | None) -> None:
+        self._layers, self._depth = layers, depth
+        self._peaks: dict[str, float] = {}
+
+    def add(self, gradients: list[Gradient]) -> None:
+        by_step: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(len(self._layers.numbers)))
+        seen = np.zeros(len(self._layers.numbers), dtype=bool)
+        for each in gradients:
+            if not each.are_skips:
+                np.add.at(by_step[each.batch.step], each.layout.layers, each.values)
+                seen[each.layout.layers] = True
+        squares = np.array(list(by_step.values()))
+        members: dict[str, list[int]] = defaultdict(list)
+        for layer, number in self._layers.numbers.items():
+            if seen[number]:
+                members[self._layers.label(".".join(layer.split(".")[: self._depth]))].append(number)
+        for label, numbers in members.items():
+            peak = math.sqrt(squares[:, numbers].sum(1).max())
+            self._peaks[label] = max(math.inf if math.isnan(peak) else peak, self._peaks.get(label, 0.0))
+
+    def take(self) -> dict[str, float]:
+        peaks, self._peaks = self._peaks, {}
+        return {f"{label}/l2_norm_max": peak for label, peak in peaks.items()}
 
 
 def layer_values(

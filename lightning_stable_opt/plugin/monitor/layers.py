@@ -81,10 +81,10 @@ class Layers:
             order[name] = used_at, place
         return max(names, key=lambda name: order.get(name, (-2, 0)))
 
-    def labels(self, depth: int | None) -> list[str]:
-        """In the model's order."""
+    def labels(self, depth: int | None) -> dict[str, str]:
+        """The label that each layer is logged under, in the model's order."""
         self._read_names()
-        return list(dict.fromkeys(self.label(layer_of(name, depth)) for name in self._places))
+        return {layer_of(name): self.label(layer_of(name, depth)) for name in self._places}
 
     def label(self, layer: str) -> str:
         """A name that every logger accepts, and that no other layer has."""

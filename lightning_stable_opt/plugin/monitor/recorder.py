@@ -1,5 +1,6 @@
 """The monitor's work during one fit. The callback holds none of it between fits, and so pickles."""
 
+import json
 import math
 from collections.abc import Mapping
 
@@ -13,7 +14,7 @@ from lightning_stable_opt.plugin.monitor import tensorboard
 from lightning_stable_opt.plugin.monitor.aggregates import Aggregates
 from lightning_stable_opt.plugin.monitor.detector import Detector
 from lightning_stable_opt.plugin.monitor.files import log_folders, write_beside_logs
-from lightning_stable_opt.plugin.monitor.layer_values import layer_values
+from lightning_stable_opt.plugin.monitor.layer_values import LayerPeaks, layer_values
 from lightning_stable_opt.plugin.monitor.layers import Layers
 from lightning_stable_opt.plugin.monitor.readings import Reading, Readings, ratio_name, reports_updates
 from lightning_stable_opt.plugin.monitor.rms_warning import RmsWarning
@@ -27,7 +28,7 @@ class Recorder:
         self, trainer: Trainer, per_layer: bool | int, spike_threshold: float | None, prefix: str, saved: dict
     ) -> None:
         self._trainer = trainer
-        self._per_layer = per_layer
+        self._logs_layers = bool(per_layer) and trainer.is_global_zero
         self._depth = None if per_layer is True else per_layer
         self._prefix = prefix
         self._layers = Layers(trainer.lightning_module, saved.get("layers", ()))
@@ -35,9 +36,10 @@ class Recorder:
         self._rms_warning = RmsWarning(spike_threshold, self._layers)
         folders = log_folders(trainer)
         self.detector = Detector(trainer, self._layers, folders, saved)
-        if per_layer and trainer.is_global_zero:  # loggers keep no order, and `plot` needs the model's
-            labels = self._layers.labels(self._depth)
-            write_beside_logs(folders, "layers.txt", "".join(f"{label}\n" for label in labels), "w")
+        self._peaks = LayerPeaks(self._layers, self._depth)
+        if self._logs_layers:  # loggers keep no order, and `plot` needs the model's
+            labels = json.dumps(self._layers.labels(self._depth), indent=0)
+            write_beside_logs(folders, "layers.json", labels, "w")
         self._latest: dict[int, Reading] = {}  # of each optimizer, in this batch
         self._undigested: list[Reading] = []
         self._l2_norms: list[Tensor] = []  # likewise undigested
@@ -63,9 +65,12 @@ class Recorder:
             self._log(self._norms(latest, left_out, math.inf if had_loss else 0.0))
             self._unwritten_step = compat.logged_step(self._trainer)
         writes_row = compat.writes_row(self._trainer)
+        if writes_row or self.detector.is_full():
+            self._find_spikes(together=True)
         if writes_row or (latest and not self._has_aggregates):
             self._digest()
             self._log(values := self._aggregates.values())
+            self._log({"spikes": float(len(self.detector.spikes))})
             self._has_aggregates = bool(values)
         elif len(self._undigested) >= _MOST_UNDIGESTED:
             self._digest()
@@ -73,28 +78,34 @@ class Recorder:
             self._unwritten_step = None
             self._aggregates.reset()
             self._rms_warning.flush()
-        if writes_row or self.detector.is_full():
-            self.detector.flush(together=True)
-        if writes_row:
             self._log_sizes_and_layers(list(latest.values()))
+
+    def _find_spikes(self, together: bool) -> None:
+        gradients = self.detector.flush(together)
+        if self._logs_layers:
+            self._peaks.add(gradients)
 
     def _log_sizes_and_layers(self, readings: list[Reading]) -> None:
         sizes = sizes_of(self._trainer.optimizers, readings)
         self._log(size_values(sizes))
-        if self._per_layer and self._trainer.is_global_zero:
-            layers = layer_values(self._layers, self._depth, readings, sizes)
+        if self._logs_layers:
+            layers = layer_values(self._layers, self._depth, readings, sizes) | self._peaks.take()
             compat.log_now(self._trainer, {f"{self._prefix}/layers/{k}": v for k, v in layers.items()})
 
     def close(self, together: bool) -> None:
         """`together` says that all ranks are here, which they need not be after an error."""
         self.readings.close()
-        self.detector.close(together)
+        self.detector.close()
+        self._find_spikes(together)
         self._digest()
         self._rms_warning.flush()
         if self._unwritten_step is not None and self._trainer.log_every_n_steps:  # type: ignore[attr-defined]
             # The last steps matter most where they are what ended the run.
-            values = {f"{self._prefix}/{k}": v.item() for k, v in self._aggregates.values().items()}
-            compat.log_now(self._trainer, values, self._unwritten_step)
+            values = {name: value.item() for name, value in self._aggregates.values().items()}
+            values |= {f"layers/{name}": value for name, value in self._peaks.take().items()}
+            values["spikes"] = len(self.detector.spikes)
+            row = {f"{self._prefix}/{name}": value for name, value in values.items()}
+            compat.log_now(self._trainer, row, self._unwritten_step)
 
     def _digest(self) -> None:
         readings, self._undigested = self._undigested, []

@@ -8,7 +8,10 @@ from typing import NamedTuple
 from lightning.pytorch import Trainer
 
 from lightning_stable_opt._messages import warn
-from lightning_stable_opt.plugin.monitor.files import write_beside_logs
+from lightning_stable_opt.plugin.monitor import tensorboard
+from lightning_stable_opt.plugin.monitor.files import remove_beside_logs, write_beside_logs
+
+_FILE = "spikes.jsonl"
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,8 @@ class Announcer:
         self._folders = folders
         self._last_step = -math.inf
         self._was_finite = True
+        if trainer.global_step == 0 and trainer.is_global_zero:
+            remove_beside_logs(folders, _FILE)  # or an earlier run's spikes would be drawn into this one
 
     def announce(self, findings: list[Finding], together: bool) -> None:
         """Where the ranks have not pooled their losses, each speaks of its own."""
@@ -49,15 +54,16 @@ class Announcer:
             # The steps right after a spike are mostly its consequence, unless they turn to NaN.
             follows = spike.step <= self._last_step + 1 and (finite or not self._was_finite)
             self._last_step, self._was_finite = spike.step, finite
+            rank = f" on rank {spike.rank}" if self._trainer.world_size > 1 else ""
+            text = f"Spike at step {spike.step}, batch {spike.batch_idx} of epoch {spike.epoch}{rank}. {what}"
+            tensorboard.add_spike(self._trainer.loggers, spike.step, text)
             if not follows:
-                rank = f" on rank {spike.rank}" if self._trainer.world_size > 1 else ""
-                place = f"step {spike.step}, batch {spike.batch_idx} of epoch {spike.epoch}{rank}"
-                records = "spikes.jsonl beside the logs" if self._folders else "GradNormMonitor.spikes"
-                warn(f"Spike at {place}. {what} All spikes are listed in {records}.", on_any_rank=True)
+                records = f"{_FILE} beside the logs" if self._folders else "GradNormMonitor.spikes"
+                warn(f"{text} All spikes are listed in {records}.", on_any_rank=True)
 
     def _write(self, spikes: list[Spike]) -> None:
         lines = [json.dumps({k: _plain(v) for k, v in asdict(spike).items()}) + "\n" for spike in spikes]
-        write_beside_logs(self._folders, "spikes.jsonl", "".join(lines), "a")
+        write_beside_logs(self._folders, _FILE, "".join(lines), "a")
 
 
 def _plain(value: object) -> object:

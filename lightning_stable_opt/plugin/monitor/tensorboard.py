@@ -1,6 +1,7 @@
-"""A ready-made layout for TensorBoard's Custom Scalars tab."""
+"""What only TensorBoard can show: a layout for its Custom Scalars tab, and spikes in its Text tab."""
 
 import re
+import textwrap
 
 from lightning.pytorch.loggers import Logger
 
@@ -11,6 +12,7 @@ _CHARTS = {
     "Gradients": {
         "L2 norm, and its maximum between rows": "l2_norm(_max)?",
         "L1 norm": "l1_norm",
+        "Spikes so far": "spikes",
     },
     "Weights": {"L2 norm of the weights": "weight_norm"},
 }
@@ -33,7 +35,7 @@ def add_layout(
     if has_updates:
         charts["Updates"] = _UPDATE_CHARTS | dict(_RATIO_CHARTS[ratio] for ratio in sorted(ratios))
     if per_layer:
-        names = ["l2_norm", "weight_norm", *["update_ratio"] * has_updates, *sorted(ratios)]
+        names = ["l2_norm", "l2_norm_max", "weight_norm", *["update_ratio"] * has_updates, *sorted(ratios)]
         charts["Layers"] = {f"{name} by layer": f"layers/.*/{name}" for name in names}
     # The leading .* allows for a prefix of the logger's own.
     layout = {
@@ -43,3 +45,11 @@ def add_layout(
     for logger in loggers:
         if isinstance(logger, _LOGGERS):
             logger.experiment.add_custom_scalars(layout)  # type: ignore[attr-defined]
+
+
+def add_spike(loggers: list[Logger], step: int, text: str) -> None:
+    # TensorBoard reads Markdown, and shows an indented block as it is.
+    block = textwrap.indent(textwrap.fill(text, 80, break_long_words=False, break_on_hyphens=False), "    ")
+    for logger in loggers:
+        if isinstance(logger, _LOGGERS):
+            logger.experiment.add_text("spikes", block, step)  # type: ignore[attr-defined]
