@@ -3,9 +3,11 @@
 import math
 import sys
 from dataclasses import asdict
+from functools import partial
 
 import torch
 import torch.distributed as dist
+from lightning.pytorch import Callback
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from torch.distributed.fsdp import fully_shard
@@ -16,6 +18,7 @@ from tests.plugin.spiky import Spiky, train
 
 # With two micro-batches: a step's first, a step's last, and a whole step.
 BAD = {12: 10, 15: math.nan, 18: 10, 19: 10}
+FAULTS = {13: ("blocks.1.0", 1000), 15: ("blocks.2.0", math.nan)}
 CASES = {
     "ddp": None,
     "ddp, unused parameters": None,
@@ -32,6 +35,18 @@ class Sharded(Spiky):
         # These stay gathered from their forward to their backward.
         for layer in self.children():
             fully_shard(layer, mesh=self.device_mesh["data_parallel"], reshard_after_forward=False)
+
+
+class SpreadingFaults(Callback):
+    """On the second rank, the gradient that enters a layer goes wrong. FSDP2 runs no parameter's hooks."""
+
+    def on_train_start(self, trainer, module):
+        def spoil(step, factor, layer, inputs, output):
+            if (trainer.global_step, trainer.global_rank) == (step, 1):
+                output.register_hook(lambda grad: grad * factor)
+
+        for step, (layer, factor) in FAULTS.items():
+            module.get_submodule(layer).register_forward_hook(partial(spoil, step, factor))
 
 
 def run(case, callbacks, batches, options, **model_options):
@@ -53,10 +68,8 @@ def two_ranks():
         results["skip", case] = weights, steps, trainer.callback_metrics["skipped_spikes"]
     for case in ("ddp", "ddp, released", "fsdp, released"):
         monitor, options = GradNormMonitor(), accumulating | {"logger": CSVLogger(case, version=0)}
-        faults = {} if "fsdp" in case else {13: ("blocks.1.0", 100), 15: ("blocks.2.0", math.nan)}
-        weights, trainer, said = run(
-            case, [monitor], 34, options | {"log_every_n_steps": 17}, targets={22: 10}, faults=faults
-        )
+        options["log_every_n_steps"] = 17
+        weights, trainer, said = run(case, [monitor, SpreadingFaults()], 34, options, targets={22: 10})
         logged = trainer.callback_metrics["gradient_norms/weight_norm"]
         results["watch", case] = list(map(asdict, monitor.spikes)), said, logged, weights
     results["norm"] = (

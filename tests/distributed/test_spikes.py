@@ -7,7 +7,7 @@ import torch
 
 from lightning_stable_opt import GradientRelease
 from tests.distributed.launch import run_ranks
-from tests.distributed.spike_jobs import BAD, CASES
+from tests.distributed.spike_jobs import BAD, CASES, FAULTS
 from tests.plugin.spiky import Spiky, train
 from tests.support import assert_same
 
@@ -53,7 +53,7 @@ def test_all_ranks_leave_out_a_bad_gradient(ranks):
 def test_the_monitor_names_the_rank_and_speaks_once(case, ranks, folder):
     spikes, said, weight_norm, weights = ranks[0]["watch", case]
     assert [spikes[0][key] for key in ("step", "batch_idx", "rank")] == [11, 22, 1]
-    layers = [] if "fsdp" in case else [(13, "blocks.1.0"), (15, "blocks.2.0")]
+    layers = [(step, layer) for step, (layer, _) in FAULTS.items()]
     assert [(spike["step"], spike["layer"]) for spike in spikes[1:]] == layers
     assert repr(ranks[1]["watch", case][:2]) == repr((spikes, []))
     assert sum("step 11, batch 22 of epoch 0 on rank 1" in text for text in said) == 1

@@ -249,7 +249,8 @@ def test_nothing_is_read_back_between_rows(options):
 
     def counted(original):
         def method(*args, **kwargs):
-            reads[compat.writes_row(model.trainer)] += model.global_step > 0  # the back end is probed before
+            # The back end is probed in the first step, and Lightning moves the model after the last.
+            reads[compat.writes_row(model.trainer)] += model.global_step > 0 and model.current_epoch < 2
             return original(*args, **kwargs)
 
         return method
