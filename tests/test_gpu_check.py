@@ -120,6 +120,12 @@ def test_what_needs_a_missing_package_is_skipped_with_its_name(monkeypatch):
     assert "Left out: `tests/optim/test_parity.py`, since this Python lacks optimi." in kernels.notes
 
 
+def test_every_test_that_can_use_a_gpu_is_in_the_check():
+    asks_for_a_device = re.compile(r"def test_\w+\([^)]*\bdevice\b")
+    paths = [path for path in ROOT.glob("tests/**/*.py") if asks_for_a_device.search(path.read_text("utf-8"))]
+    assert paths and {path.relative_to(ROOT).as_posix() for path in paths} <= parts.KERNEL_TESTS.keys()
+
+
 def test_a_benchmark_fails_for_our_contender_and_not_for_a_peer(capsys):
     with running.Attempts() as attempts:
         assert attempts.run("timm", lambda: 1 / 0, peer=True) is None

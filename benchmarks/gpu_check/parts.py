@@ -26,6 +26,7 @@ KERNEL_TESTS = {
     "tests/optim/test_parity.py": ("optimi", "timm"),
     "tests/optim/test_plan.py": (),
     "tests/optim/test_properties.py": ("optimi", "timm"),
+    "tests/optim/test_sizes.py": (),
     "tests/plugin/test_one_pass.py": ("omegaconf",),
 }
 

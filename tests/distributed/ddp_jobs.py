@@ -40,6 +40,8 @@ class Net(pl.LightningModule):
         self.layers = nn.ModuleList(nn.Linear(9, 9) for _ in range(8))
         self.spare = nn.Linear(9, 9) if quirk == "unused" else None
         self.norm = nn.BatchNorm1d(9) if quirk == "batch norm" else nn.Identity()
+        if quirk == "int8":  # which small tensors do not get
+            self.norm = nn.Sequential(nn.Linear(9, 500), nn.Tanh(), nn.Linear(500, 9))
         if quirk == "mixed dtypes":
             self.layers[1::2].double()
         self.optimizer_name, self.ranks, self.quirk = optimizer, ranks, quirk
@@ -95,6 +97,8 @@ class Net(pl.LightningModule):
         by_hand = self.layers[0].bias if self.quirk == "by hand" else None
         params = [param for param in self.parameters() if param.requires_grad and param is not by_hand]
         options = {"eps": 1e-4} if self.optimizer_name == "stableadamw" else {}
+        if self.quirk == "int8" and self.optimizer_name in OPTIMIZERS:
+            options["state_dtype"] = torch.int8
         optimizer = (OPTIMIZERS | TORCH_OPTIMIZERS)[self.optimizer_name](params, **options)
         scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
@@ -158,6 +162,7 @@ class Record(pl.Callback):
             "peak_share": status and status.peak_gradient_bytes / status.gradient_bytes,
             "wrapped": trainer.model is not module,
             "skipped": getattr(trainer.optimizers[0], "skipped_tensors", 0),
+            "state": trainer.optimizers[0].state_dict()["state"],
         }
         if self.path:
             torch.save(self.result, f"{self.path}.{trainer.global_rank}.pt")
@@ -204,6 +209,7 @@ AGAINST_DDP = {
     "late read on one rank": lambda: {"quirk": "late read on one rank", **unused_allowed()},
     "a branch and a gather": lambda: {"quirk": "a branch and a gather", **unused_allowed()},
     "bfloat16": lambda: {"precision": "bf16-true"},
+    "int8": lambda: {"quirk": "int8"},
     "16-mixed, twice": lambda: {"plugins": scaler(), "release": {"two_pass": True}},
 }
 

@@ -10,6 +10,7 @@ import lightning.pytorch as pl
 import torch
 import torch.distributed as dist
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import nn
 from torch.distributed.fsdp import fully_shard
@@ -186,6 +187,18 @@ def plain_hooks():
 ONE_PASS = {"gradient_clip_val": 0.5, "accumulate_grad_batches": 2}
 
 
+def train_with_a_scaler(layout, release):
+    """One rank's gradient overflows once. Lightning takes 16-mixed with this strategy only as a plugin."""
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**8)
+    result = train(
+        "stableadamw", layout, release, poison=True, plugins=MixedPrecision("16-mixed", "cpu", scaler)
+    )
+    scales = [scaler.get_scale()] * int(os.environ["WORLD_SIZE"] if layout else 1)
+    if layout:
+        dist.all_gather_object(scales, scaler.get_scale())
+    return result | {"scales": scales}
+
+
 def three_ranks():
     results = {}
     for optimizer in OPTIMIZERS:
@@ -207,6 +220,8 @@ def three_ranks():
         )
     for optimizer, release in itertools.product(("AdamW, fused", "RMSprop"), (False, True)):
         results[optimizer, "fsdp", release] = train(optimizer, "fsdp", release)
+    for release in (True, "one pass"):
+        results["scaler", release] = train_with_a_scaler("fsdp", release)
     results["plain hooks"] = plain_hooks()
     return results
 

@@ -140,6 +140,15 @@ def test_two_ranks_equal_plain_ddp_bit_for_bit(two_nodes, optimizer, case):
     assert_same(result["weights"], torch.load(two_nodes / f"{optimizer}, {case}, ordinary.0.pt")["weights"])
 
 
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+def test_replicas_hold_the_same_eight_bit_state_as_without_release(two_nodes, optimizer):
+    first, *others = (
+        torch.load(two_nodes / f"{optimizer}, int8{end}.pt")["state"] for end in (".0", ".1", ", ordinary.0")
+    )
+    assert torch.int8 in {getattr(value, "dtype", None) for own in first.values() for value in own.values()}
+    assert_same(others, [first, first])
+
+
 def test_processes_that_lightning_starts(tmp_path):
     codes, output = run_together([["-m", JOBS, "launched_by_lightning"]], tmp_path)
     assert codes == [0], output

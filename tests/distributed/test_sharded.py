@@ -88,3 +88,13 @@ def test_one_pass_under_fsdp2_equals_that_of_one_process_and_resumes_bit_for_bit
     torch.testing.assert_close(result["norms"], reference["norms"], rtol=1e-4, atol=0)
     assert all(result["freed"]) and "Gradient release" not in result["warned"]
     assert_same(results[3][optimizer, "one pass, resumed"]["weights"], result["weights"])
+
+
+@pytest.mark.parametrize("release", [True, "one pass"])
+def test_all_ranks_scalers_notice_an_overflow_in_one_shard(results, release):
+    result, reference = results[3]["scaler", release], sharded_jobs.train_with_a_scaler(None, release)
+    assert result["scales"] == 3 * reference["scales"] == [2.0**7] * 3
+    assert set(result["freed"]) == {release == "one pass"}
+    start = sharded_jobs.Net("stableadamw").state_dict()
+    for name, wanted in reference["weights"].items():  # each rank rounds its own gradient to float16
+        assert (result["weights"][name] - wanted).norm() < 0.01 * (wanted - start[name]).norm(), name

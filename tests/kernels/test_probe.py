@@ -7,7 +7,7 @@ import torch
 
 from lightning_stable_opt.kernels import probe
 from lightning_stable_opt.kernels.algorithms.norms import NORMS
-from lightning_stable_opt.kernels.spec import ABS, Batch, Kind
+from lightning_stable_opt.kernels.spec import ABS, UPDATE_SQUARES, Batch, Kind
 from lightning_stable_opt.kernels.torch_backend import TorchBackend
 from tests.kernels.kinds import ADAM, BF16, DEVICE, F16, F32, I8, LARS, kind_of
 
@@ -44,6 +44,28 @@ def test_a_kernel_that_misses_its_last_block_is_caught(triton_backend, monkeypat
     )
     with pytest.raises(probe.Disagreement, match="weight"):
         probe.check(triton_backend.TritonBackend(KIND))
+
+
+@pytest.mark.parametrize("faulty", ["_measure", "_reduce", "_apply"])
+def test_a_triton_whose_direct_launch_differs_from_its_first_is_caught(triton_backend, faulty):
+    backend = triton_backend.TritonBackend(KIND)
+    variant, grids = getattr(backend, faulty), []
+    kernel = variant.kernel
+
+    class MachineCode:
+        def __getitem__(self, grid):
+            grids.append(grid)
+            # With the grid read in another order, one program runs.
+            return lambda *arguments: kernel[grid[::-1][:1]](*arguments)
+
+    class Kernel:
+        def __getitem__(self, grid):
+            return lambda *arguments, **options: (kernel[grid](*arguments, **options), MachineCode())[1]
+
+    variant.kernel = Kernel()
+    with pytest.raises(probe.Disagreement):
+        probe.check(backend)
+    assert grids
 
 
 class Faulty(TorchBackend):
@@ -105,6 +127,19 @@ def test_a_wrong_norm_is_caught():
 
     with pytest.raises(probe.Disagreement, match="statistics"):
         probe.check(WrongNorm(KIND))
+
+
+@pytest.mark.parametrize("aligned", [False, True])
+def test_wrong_sizes_are_caught_in_either_arm_of_a_kernel(aligned):
+    class WrongSizes(TorchBackend):
+        def step(self, batch):
+            stats = super().step(batch)
+            if aligned == (batch.items[0].tensors["grad"].storage_offset() == 0):
+                stats[:, UPDATE_SQUARES] *= 1.0001
+            return stats
+
+    with pytest.raises(probe.Disagreement, match="statistics"):
+        probe.check(WrongSizes(KIND))
 
 
 def test_the_callers_generator_and_modes_play_no_part(triton_backend):

@@ -43,7 +43,8 @@ class Variant:
         """Most of an ordinary launch goes on finding the machine code that suits the arguments.
 
         Here that is always the same. Triton may assume only that an argument is aligned, and those of which
-        it does are whole allocations.
+        it does are whole allocations. The probe makes the first launch and several direct ones, so a Triton
+        that launches in another way is refused before it meets a model.
         """
         if self._compiled is not None:
             self._compiled[programs, 1, 1](*arguments, *self.constants)
