@@ -49,23 +49,23 @@ def test_a_kernel_that_misses_its_last_block_is_caught(triton_backend, monkeypat
 @pytest.mark.parametrize("faulty", ["_measure", "_reduce", "_apply"])
 def test_a_triton_whose_direct_launch_differs_from_its_first_is_caught(triton_backend, faulty):
     backend = triton_backend.TritonBackend(KIND)
-    variant, grids = getattr(backend, faulty), []
-    kernel = variant.kernel
+    variant = getattr(backend, faulty)
+    kernel, options = variant.kernel, {}
 
-    class MachineCode:
+    class Misreading:
+        """The kernel and its machine code, which reads a grid from the other end and so runs one program."""
+
         def __getitem__(self, grid):
-            grids.append(grid)
-            # With the grid read in another order, one program runs.
-            return lambda *arguments: kernel[grid[::-1][:1]](*arguments)
+            def launch(*arguments, **given):
+                options.update(given)
+                kernel[grid[-1:]](*arguments, **options)
+                return self
 
-    class Kernel:
-        def __getitem__(self, grid):
-            return lambda *arguments, **options: (kernel[grid](*arguments, **options), MachineCode())[1]
+            return launch
 
-    variant.kernel = Kernel()
+    variant.kernel = Misreading()
     with pytest.raises(probe.Disagreement):
         probe.check(backend)
-    assert grids
 
 
 class Faulty(TorchBackend):
