@@ -37,6 +37,22 @@ def test_lists_the_keys_that_are_not_ours(tmp_path, capsys):
     assert "refers to them: release, seed\n" in capsys.readouterr().out
 
 
+def test_prints_every_entry(tmp_path, capsys):
+    (tmp_path / "run.yaml").write_text(
+        "optimizers:\n"
+        "  probe: {match: 'head.*', ndim: 2, optimizer: {name: sgd, lr: 3}, scheduler: null}\n"
+        "  rest: {optimizer: {name: adamw, lr: 2, layer_decay: 0.5}}\n"
+        "scheduler: {name: linear_decay_with_warmup, t_max: 10}\n"
+        "skip_spikes: true"
+    )
+    assert main(["check", str(tmp_path / "run.yaml")]) == 0
+    printed = " ".join(capsys.readouterr().out.split())
+    for part in ("entry probe: head.*, with ndim 2", "entry rest: the rest", "layer_decay: 0.5"):
+        assert part in printed
+    assert "rate of probe: every step 3 learning rate of rest: step 0 2 step 5 1 step 10 0" in printed
+    assert "skip_spikes: true" in printed
+
+
 def test_shows_no_step_past_the_end(file, capsys):
     assert main(["check", file, "--steps", "150"]) == 0
     assert "step 150" in (out := capsys.readouterr().out) and "step 200" not in out

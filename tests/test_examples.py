@@ -5,6 +5,7 @@ import math
 import re
 
 import pytest
+import torch
 
 from tests.distributed.launch import free_port, run_together
 from tests.support import ROOT, run_python
@@ -25,6 +26,19 @@ def test_the_language_model_learns_a_users_text(tmp_path):
         "gradient_norms/l2_norm"
         in (tmp_path / re.search("Logs: (.*)", output)[1] / "metrics.csv").read_text()
     )
+
+
+@pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="torch has Muon from 2.9 on")
+def test_the_language_model_learns_with_muon_and_adamw(tmp_path):
+    (tmp_path / "text.txt").write_text("Grüße aus dem Süden. " * 200, "utf-8")
+    arguments = ["--config", ROOT / "configs/muon.yaml", "--text", "text.txt", "--steps", "32"]
+    output = run_python(EXAMPLES / "language_model.py", *arguments, cwd=tmp_path, OMP_NUM_THREADS="1")
+    assert score(output) < 1 and "Back end: Muon and numba. Gradient release: on" in output
+
+
+def test_the_gan_learns_the_whole_ring(tmp_path):
+    output = run_python(EXAMPLES / "gan.py", cwd=tmp_path, OMP_NUM_THREADS="1")
+    assert score(output) < 0.2 and "covering 12 of 12" in output and "Gradient release: on" in output
 
 
 def test_the_digits_are_learnt(tmp_path):

@@ -12,7 +12,7 @@ from lightning_stable_opt.config.classes import default_of
 from lightning_stable_opt.config.dialects import modernbert
 from lightning_stable_opt.config.errors import ConfigError, first_line
 from lightning_stable_opt.config.groups import assign_entries, build_groups, names_by_parameter
-from lightning_stable_opt.config.schedulers import instantiate
+from lightning_stable_opt.config.schedulers import counted_in_steps, instantiate
 from lightning_stable_opt.config.schedules import Curve, CurveScheduler
 from lightning_stable_opt.config.schema import Config, NamedSchedule, OptimizerConfig, RunLength, Schedule
 from lightning_stable_opt.optim.base import FusedOptimizer
@@ -92,6 +92,11 @@ def build_scheduler(schedule: Schedule, optimizer: Optimizer, run: RunLength) ->
         curve = Curve.fit(schedule, run)
         _remark_on(curve, run)
         return CurveScheduler(optimizer, curve)
+    if schedule.interval == "epoch" and not schedule.interval_stated and (key := counted_in_steps(schedule)):
+        warn(
+            f"{schedule.where}: {key} looks like a count of steps, but {schedule.target.__name__} will "
+            "advance once an epoch. Add 'interval: step', or 'interval: epoch' if that is what you mean."
+        )
     try:
         return instantiate(schedule, optimizer, run)
     except ConfigError:

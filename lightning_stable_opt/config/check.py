@@ -41,6 +41,7 @@ def summarise(config: Config, steps: int | None = None, epoch_steps: int | None 
     lines += [
         f"gradient_release: {_switch(config.gradient_release)}",
         f"grad_norms: {_switch(config.grad_norms)}",
+        f"skip_spikes: {str(config.skip_spikes).lower()}",
         f"restart_override: {str(config.restart_override).lower()}",
         f"reset_time: {str(config.reset_time).lower()}",
     ]

@@ -10,7 +10,7 @@ KeyPath = tuple[str | int, ...]
 _short = reprlib.Repr()
 _short.maxstring = _short.maxother = 80
 shown = _short.repr
-_OTHER_NAMES = {"learningrate": "lr", "wd": "weight_decay"}
+_OTHER_NAMES = {"learningrate": "lr", "wd": "weight_decay", "params": "groups", "paramgroups": "groups"}
 
 
 class ConfigError(ValueError):
@@ -69,9 +69,13 @@ def best_guess(word: str, choices: Iterable[str]) -> str | None:
     by_folded = {folded(choice): choice for choice in choices}
     if (ours := _OTHER_NAMES.get(folded(word))) in by_folded.values():
         return ours
-    # A name cut short, such as `cosine`, more likely means the one that begins so than one that looks alike.
+    # A name cut short, such as `cosine`, more likely means one that begins so than one that looks alike.
     longer = [choice for key, choice in by_folded.items() if len(word) > 3 and key.startswith(folded(word))]
-    return longer[0] if len(longer) == 1 else nearest(word, by_folded.values(), cutoff=0.6)
+    return (
+        min(longer, key=lambda choice: len(folded(choice)))
+        if longer
+        else nearest(word, by_folded.values(), cutoff=0.6)
+    )
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

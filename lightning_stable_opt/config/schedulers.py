@@ -1,5 +1,8 @@
 """Scheduler classes: building one for a run, and letting several entries' schedulers step as one."""
 
+import math
+import re
+
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, SequentialLR
 
@@ -8,11 +11,24 @@ from lightning_stable_opt.config.schema import ClassSchedule, RunLength
 
 # Arguments that mean the length of the run.
 LENGTH_KEYS = ("total_steps", "T_max", "num_training_steps", "max_steps", "max_iters", "max_epochs")
+_NAMES_STEPS = re.compile("(total|training|max|warmup)_steps|steps_per_epoch")
+_NAMES_A_SPAN = re.compile("step|iter|milestones|^T_")
+_MANY_EPOCHS = 2000
 
 
 def instantiate(schedule: ClassSchedule, optimizer: Optimizer, run: RunLength) -> LRScheduler:
     length = run.total_steps if schedule.interval == "step" else run.epochs
     return _instantiate(schedule, optimizer, run, length and max(1, length // schedule.frequency))
+
+
+def counted_in_steps(schedule: ClassSchedule) -> str | None:
+    """An argument that, by its name or its size, was probably meant as a number of steps."""
+    for key, value in schedule.arguments.items():
+        counts = [each for each in (value if isinstance(value, list) else [value]) if type(each) is int]
+        least = 1 if _NAMES_STEPS.search(key) else _MANY_EPOCHS if _NAMES_A_SPAN.search(key) else math.inf
+        if counts and max(counts) >= least:
+            return key
+    return next(filter(None, map(counted_in_steps, schedule.children)), None)
 
 
 def _instantiate(

@@ -13,7 +13,8 @@ from lightning_stable_opt.config.errors import ConfigError
 Value: TypeAlias = "bool | int | float | str | list[Value] | dict[str, Value] | None"
 
 SECTIONS = ("optimizer", "optimizers", "scheduler", "lr_scheduler")
-SWITCHES = ("gradient_release", "grad_norms", "restart_override", "reset_time", "optimizer_in_bwd")
+FLAGS = ("skip_spikes", "restart_override", "reset_time")
+SWITCHES = ("gradient_release", "grad_norms", *FLAGS, "optimizer_in_bwd")
 TOP_LEVEL_KEYS = (*SECTIONS, *SWITCHES, "max_duration", "global_train_batch_size", "max_seq_len")
 
 
@@ -139,6 +140,7 @@ class ClassSchedule:
     length_key: str | None = None  # the argument that gets the run's length from the Trainer
     label: str | None = field(default=None, compare=False)  # for `LearningRateMonitor`
     strict: bool = field(default=True, compare=False)  # whether `monitor` must have been logged
+    interval_stated: bool = field(default=True, compare=False, repr=False)
 
     @property
     def needs_length(self) -> bool:
@@ -209,6 +211,7 @@ class Config:
     reset_time: bool = False
     _unread_settings: tuple[Unread, ...] = field(default=(), compare=False, repr=False)
     _home: str = field(default="", compare=False, repr=False)  # the section that holds ours, if it is nested
+    skip_spikes: bool = False
 
     @property
     def entries(self) -> tuple[Entry, ...]:

@@ -13,6 +13,7 @@ from lightning_stable_opt.config.schema import SECTIONS, Entry, Unread, Value
 from lightning_stable_opt.config.source import Document
 from lightning_stable_opt.config.source.section import is_number, loosened
 from lightning_stable_opt.config.source.tree import walk
+from lightning_stable_opt.config.source.yaml_text import scalar
 
 
 class _Kind(NamedTuple):
@@ -20,14 +21,18 @@ class _Kind(NamedTuple):
     words: str  # the other words that it may have
     remedy: str
 
+    def fits(self, words: str) -> bool:
+        return bool(re.search(self.sign, words)) and set(words.split()) <= set(self.words.split())
+
 
 _NO_KEY = "(?!)"  # for the kinds that are found in other ways
 _LENGTHS = (
-    "t num n step steps epoch epochs iter iters iterations updates tokens ratio fraction pct proportion"
+    "t num n step steps epoch epochs iter iters iterations updates tokens batches ratio fraction frac pct "
+    "percent percentage proportion length duration period interval frequency"
 )
 _RATE = "lr learning rate"
 _MODELS = "g d gen disc generator discriminator actor critic encoder decoder backbone head"
-_FORMS = "name type class config cfg args kwargs params param init options"
+_FORMS = "name type class cls config cfg conf args kwargs params param init options style policy mode method"
 _GRADIENT = "grad grads gradient gradients"
 KINDS = {
     "optimizer": _Kind(
@@ -36,14 +41,16 @@ KINDS = {
         "Only one 'optimizer' is built: for several, use 'optimizers'.",
     ),
     "schedule": _Kind(
-        r"warm ?up|sched|(min|final|end) l|lr (min|final|end|decay|gamma|milestones)",
-        f"warmup warm up scheduler schedule sched min final end start decay gamma milestones factor style "
-        f"{_RATE} {_LENGTHS} {_MODELS} {_FORMS}",
+        r"warm ?up|cool ?down|sched|milestones|(min|final|end) l|eta min|decay (step|epoch|iter)"
+        r"|lr (min|final|end|decay|gamma|policy|drop|step|conf)",
+        "warmup warm up cooldown cool down scheduler schedulers schedule sched min final end start decay "
+        f"gamma milestones factor eta drop size linear cosine {_RATE} {_LENGTHS} {_MODELS} {_FORMS}",
         "A warm-up or schedule goes in 'scheduler', as in {name: cosine_with_warmup, t_warmup: 100}.",
     ),
     "rate": _Kind(
-        r"\blr\b|learning rate|(weight|layer|wise) decay",
-        f"{_RATE} base max peak init initial weight layer layerwise wise decay {_MODELS}",
+        r"\b(lr|wd)\b|learning rate|(weight|layer|wise) decay|adam",
+        f"{_RATE} base max peak init initial weight layer layerwise wise decay wd mult multiplier scale "
+        f"adam adamw beta betas eps epsilon {_MODELS}",
         "Rates and decay go in 'optimizer'.",
     ),
     "clipping": _Kind(
@@ -52,8 +59,8 @@ KINDS = {
         "Clipping is the Trainer's: pass it gradient_clip_val.",
     ),
     "accumulation": _Kind(
-        "accum",
-        f"{_GRADIENT} accum accumulate accumulation accumulative batches counts freq every {_LENGTHS}",
+        "accum|grad acc",
+        f"{_GRADIENT} acc accum accumulate accumulation accumulative counts freq every {_LENGTHS}",
         "Accumulation is the Trainer's: pass it accumulate_grad_batches.",
     ),
     "label": _Kind(_NO_KEY, "", "A group's name is only its label: for another optimizer, use 'optimizers'."),
@@ -67,7 +74,7 @@ _OTHER_SUBJECTS = re.compile(
     r"\b(hydra|profil\w*|bench\w*|\w*loader|data\w*|aug\w*|transforms?|ema|swa|teacher|loss\w*|noise|diffusion|"
     r"sampl\w*|logg\w*|sweep\w*|prun\w*|averaging|plugins?)\b"
 )
-_OFF = (None, False, 0, "", "constant", "???")
+_OFF = (None, False, 0, -1, "", "constant", "???")
 
 
 def find_unread(document: Document, entries: Collection[Entry]) -> tuple[Unread, ...]:
@@ -75,6 +82,7 @@ def find_unread(document: Document, entries: Collection[Entry]) -> tuple[Unread,
         (path[-1], node) for key in SECTIONS for path, node in walk(document.resolved.get(key), (key,))
     ]
     in_effect += [item for entry in entries for item in entry.optimizer.arguments.items()]
+    in_effect += [("interval", entry.scheduler.interval) for entry in entries if entry.scheduler]
     used = {*document.places.values(), *document.strays}
     # What our sections refer to with ${...} is in effect, wherever it stands.
     found = [
@@ -82,7 +90,13 @@ def find_unread(document: Document, entries: Collection[Entry]) -> tuple[Unread,
         for path, kind, value in _settings(document.whole, (), used, document.referred_to)
         if kind in ON_THE_TRAINER or not any(_repeats(path[-1], value, *ours) for ours in in_effect)
     ]
-    return (*found, *_in_defaults(document), *_labels(entries), *_shared_schedule(document))
+    return (
+        *found,
+        *_in_defaults(document),
+        *_labels(entries),
+        *_shared_schedule(document),
+        *_nameless(document),
+    )
 
 
 def _words(key: object) -> str:
@@ -91,16 +105,21 @@ def _words(key: object) -> str:
 
 def _repeats(key: object, value: Value, our_key: object, ours: Any) -> bool:
     """Whether a key says again what one of ours does, as after a YAML alias."""
+    if isinstance(value, list) and isinstance(ours, tuple):
+        return value == list(ours)
     if isinstance(value, str):
-        return isinstance(ours, str) and folded(value) in folded(ours)
+        is_comparable = isinstance(ours, str) and ("interval" in _words(key)) == (our_key == "interval")
+        return is_comparable and folded(value) in folded(ours)
     if not is_number(value):
         return value == ours
+    if isinstance(ours, tuple):
+        return value in ours and "beta" in _words(key)
     amount = loosened(re.sub("(ba|ep|dur)$", "", ours) if isinstance(ours, str) else ours)
     return is_number(amount) and value == amount and _topic(key) == _topic(our_key)
 
 
 def _topic(key: object) -> str | None:
-    topics = ("warm", "layer", "weight", "min|final|end", "gamma", "lr|rate")
+    topics = ("warm", "layer", "weight|wd", "min|final|end", "gamma", "lr|rate")
     return next((topic for topic in topics if re.search(topic, _words(key))), None)
 
 
@@ -115,24 +134,34 @@ def _settings(
         is_reference = isinstance(child, str) and "${" in child
         if is_reference or key in referred_to or _OTHER_SUBJECTS.search(_words(key)):
             continue
-        kind = _kind_of(key, value)
+        kind = kind_of(key, value)
         if kind is None or any(place[: len(here)] == here for place in used):
             yield from _settings(child, here, used, referred_to)
         elif not (isinstance(value, dict) and referred_to & value.keys()):
             yield here, kind, value
 
 
-def _kind_of(key: object, value: Value) -> str | None:
-    words = _words(key)
-    for name, kind in KINDS.items():
-        if re.search(kind.sign, words) and set(words.split()) <= set(kind.words.split()):
-            if value in _OFF or value in ([], {}) or (name == "accumulation" and value == 1):
-                return None
-            if name in ("optimizer", "schedule"):
-                is_noise = re.search("ddpm|ddim|diffus|euler", str(value)[:1000].lower())
-                return None if is_noise or (name == "optimizer" and isinstance(value, int | float)) else name
-            return name if is_number(value) and value > 0 else None
-    return None
+def kind_of(key: object, value: Value) -> str | None:
+    """Which of `KINDS` a key belongs to, unless it is switched off."""
+    words, value = _words(key), loosened(value)
+    name = next((name for name, kind in KINDS.items() if kind.fits(words)), None)
+    if name is None and re.search(r"\b(lr|learning rate|weight decay)$", words):
+        # The rate of some part of the model, which may have any name.
+        return "rate" if is_number(value) and 0 < value < 1 else None
+    if name is None or value in _OFF or value in ([], {}) or (name == "accumulation" and value == 1):
+        return None
+    if name in ("optimizer", "schedule"):
+        is_noise = re.search("ddpm|ddim|diffus|euler", str(value)[:1000].lower())
+        return None if is_noise or (name == "optimizer" and isinstance(value, int | float)) else name
+    # A rate may be a section, or a list. Clipping and accumulation need the one number to compare.
+    numbers = [value] if name != "rate" else [scalar(n) if isinstance(n, str) else n for _, n in walk(value)]
+    return name if any(is_number(number) and number > 0 for number in numbers) else None
+
+
+def loose_settings(document: Document) -> list[str]:
+    """The rates and schedules of a file that has no optimizer's section."""
+    found = _settings(document.whole, (), set(), set())
+    return [dotted(path) for path, kind, _ in found if kind not in ON_THE_TRAINER]
 
 
 def _in_defaults(document: Document) -> Iterator[Unread]:
@@ -164,6 +193,14 @@ def _shared_schedule(document: Document) -> Iterator[Unread]:
         for key in sorted(keys - document.referred_to):
             if document.resolved.get(key):
                 yield Unread(f"{dotted(document.places[key])} (every entry has its own)", "schedule")
+
+
+def _nameless(document: Document) -> Iterator[Unread]:
+    """An empty `name` switches a schedule off. solo-learn's files do that on purpose, with the text None."""
+    for path, node in walk(document.resolved):
+        keys = node if path[-1:] in (("scheduler",), ("lr_scheduler",)) and isinstance(node, dict) else {}
+        if keys.get("name", "") is None and len(keys) > 1 and "scheduler" not in keys:
+            yield Unread(f"{dotted(path)} (its name is empty)", "schedule")
 
 
 def message(source: str, settings: Collection[Unread]) -> str:

@@ -225,6 +225,7 @@ class CombinedStepper(Stepper):
         self, clipping: Clipping | None = None, moments_only: bool = False, one_pass: OnePass | None = None
     ) -> Update:
         for stepper in self._steppers.values():
+            stepper.measures_sizes = self.measures_sizes
             stepper.begin_update(clipping, moments_only, one_pass)
         return super().begin_update(clipping, moments_only, one_pass)
 
@@ -250,6 +251,8 @@ class CombinedStepper(Stepper):
             for stepper in self._steppers.values():
                 stepper.latest.finish()
         self.latest.refuse_repeats(params)
+        for stepper in self._steppers.values():
+            stepper.measures_sizes = self.measures_sizes
         for name, part in self._optimizer.parts.items():
             part.step()
             if isinstance(part, FusedOptimizer) and (report := self._steppers[name].latest.report()).params:

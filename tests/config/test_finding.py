@@ -19,6 +19,7 @@ ADAMW = "optimizer: {_target_: torch.optim.AdamW, lr: 0.5}\n"
         "optimizer: {name: AdamW, args: {lr: 0.5}}",
         "optimizer: {name: torch.optim.AdamW, lr: 0.5}",
         "optimizer: {type: AdamW, lr: 0.5}",
+        "optimizer: {type: AdamW, kwargs: {lr: 0.5}}",
         "optimizer: {target: torch.optim.AdamW, params: {lr: 0.5}}",
         "_target_: torch.optim.AdamW\n_partial_: true\nlr: 0.5",
         "class_path: AdamW\ninit_args: {lr: 0.5}",
@@ -50,6 +51,14 @@ def test_a_nested_section_says_where_it_is(load, caplog):
         ("model: {optim: {name: adamw}}", r"model\.optim looks like one\. Rename it"),
         ("optim_g: {type: Adam}\noptim_d: {type: Adam}", "optim_g, optim_d. .* under 'optimizers'"),
         ("train: {optimizer: adam, lr: 1}", r"train\.optimizer is 'adam'.* write a section"),
+        ("optim_g: {type: Adam}\npixel_opt: {type: L1Loss}", "optim_g looks like one"),
+        ("train: {learning_rate: 0.1, warmup: 5}", r"train\.learning_rate, train\.warmup are not guessed"),
+        ("optimizer: {name: sgd, grad_clip: 1}", "grad_clip: unknown key. Clipping is the Trainer's"),
+        ("optimizer: {name: sgd, warmup_steps: 9}", "warmup_steps: unknown key. .* goes in 'scheduler'"),
+        ("optimizer: {type: SGD, params: [{lr: 1}]}", "params: unknown key. Did you mean 'groups'"),
+        ("optimizer: {type: SGD, batch_size: 8}", "batch_size: unknown key"),
+        (ADAMW + "scheduler: {name: cosine}", "Did you mean 'cosine_with_warmup'"),
+        (ADAMW + "scheduler: {name: LambdaLR, lr_lambda: {_target_: my.curve}}", "needs a Python function"),
         ("_target_: my.Model\nlr: 1", "there is no 'optimizer' section"),
         ("defaults: [{optimizer: adam}]", "'defaults' list is not followed.* Hydra"),
         ("defaults: [base]\noptimizer: {lr: 1}", "say what to build.*'defaults' list is not followed"),
@@ -73,6 +82,40 @@ def test_lightnings_dictionary(load):
     config = load(f"{ADAMW}lr_scheduler: {{scheduler: {plateau}, monitor: absent, strict: false, name: r}}")
     given = fit(Model(config), max_epochs=1).lr_scheduler_configs[0]
     assert (given.scheduler.patience, given.monitor, given.strict, given.name) == (5, "absent", False, "r")
+
+
+@pytest.mark.parametrize(
+    ("keys", "function"),
+    [
+        ("name: linear, num_warmup_steps: 2", "get_linear_schedule_with_warmup, num_warmup_steps: 2"),
+        ("name: constant, num_warmup_steps: 2, num_training_steps: 9", "get_constant_schedule"),
+        (
+            "name: cosine_with_min_lr, num_warmup_steps: 2, scheduler_specific_kwargs: {min_lr: 0.1}",
+            "get_cosine_with_min_lr_schedule_with_warmup, num_warmup_steps: 2, min_lr: 0.1",
+        ),
+    ],
+)
+def test_get_scheduler_is_the_function_that_it_names(load, keys, function):
+    by_name = load(f"{ADAMW}scheduler: {{_target_: transformers.get_scheduler, {keys}}}")
+    assert by_name == load(f"{ADAMW}scheduler: {{_target_: transformers.{function}}}")
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "key"),
+    [
+        ("name: OneCycleLR, max_lr: 1, epochs: 2, steps_per_epoch: 6", "steps_per_epoch"),
+        ("name: OneCycleLR, max_lr: 1, total_steps: 12", "total_steps"),
+        ("name: MultiStepLR, milestones: [1000, 20000]", "milestones"),
+        ("name: ChainedScheduler, schedulers: [{name: CosineAnnealingLR, T_max: 5000}]", "T_max"),
+        ("name: MultiStepLR, milestones: [1000, 20000], interval: epoch", None),
+        ("name: OneCycleLR, max_lr: 1, total_steps: 12, interval: step", None),
+        ("name: StepLR, step_size: 30", None),
+    ],
+)
+def test_a_class_that_counts_steps_but_advances_by_epoch_is_pointed_out(load, scheduler, key, recwarn):
+    Model(load(f"{ADAMW}scheduler: {{{scheduler}}}")).configure_optimizers()
+    said = [str(each.message) for each in recwarn if "Add 'interval: step'" in str(each.message)]
+    assert [f"{key} looks like" in message for message in said] == [True] * bool(key)
 
 
 def get_linear_schedule_with_warmup(): ...
@@ -130,6 +173,31 @@ def test_one_warning_names_all_that_is_not_in_effect(load, recwarn):
     ]
 
 
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "learning_rate: {value: 0.01}",
+        "text_encoder_lr: 1e-5",
+        "adam_beta2: 0.95",
+        "lr_policy: poly",
+        "lr_drop: 40",
+        "decay_epochs: 30",
+        "warmup_duration: 5",
+        "scheduler_interval: step",
+        "grad_acc_steps: 4",
+    ],
+)
+def test_settings_are_known_by_their_words(load, setting, recwarn):
+    (message,) = idle_in(load(f"{ADAMW}scheduler: {{name: StepLR, step_size: 3}}\n{setting}"), recwarn)
+    assert f"not in effect: {setting.partition(':')[0]}" in message
+
+
+@pytest.mark.parametrize(("name", "warnings"), [("", 1), ("None", 0)])
+def test_a_schedule_whose_name_is_left_empty_is_pointed_out(load, name, warnings, recwarn):
+    said = idle_in(load(f"{ADAMW}scheduler:\n  name: {name}\n  t_warmup: 5"), recwarn)
+    assert ["scheduler (its name is empty)" in message for message in said] == [True] * warnings
+
+
 def test_it_is_quiet_where_all_settings_hold(load, recwarn):
     config = load("""
         defaults: [_self_, {data: small}]
@@ -141,6 +209,9 @@ def test_it_is_quiet_where_all_settings_hold(load, recwarn):
         model: {clip_model: large, noise_scheduler: {beta: 1}, lr: "${optimizer.lr}", warmup_teacher_temp: 3}
         profiler: {warmup_steps: 3}
         sizes: [3, 5]
+        images: {lr_size: 32, crop_lr: 64, folder_lr: low}
+        repeated: {adam_beta2: 0.999, adam_betas: [0.9, 0.999], wd: 0.01, scheduler_interval: step}
+        warmup_iter: -1
         lr_scheduler_type: cosine
     """)
     assert idle_in(config, recwarn, gradient_clip_val=1.5, accumulate_grad_batches=2) == []

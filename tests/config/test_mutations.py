@@ -56,6 +56,7 @@ optimizers:
 scheduler: {name: cosine_inverse_sqrt, t_warmup: 2, t_cooldown: 0.1dur, t_max: 0.5dur, alpha_s: 0.1}
 max_duration: 40ba
 reset_time: true
+skip_spikes: true
 """,
     """
 defaults: [{scheduler: cosine}, _self_]

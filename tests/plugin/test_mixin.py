@@ -16,6 +16,7 @@ from lightning_stable_opt import (
     GradientRelease,
     GradNormMonitor,
     OptimizerConfigMixin,
+    SkipSpikes,
     StableAdamW,
     load_config,
 )
@@ -80,13 +81,14 @@ def test_norms_can_be_switched_off():
 
 
 def test_users_own_callbacks_win():
-    release, monitor = GradientRelease(), GradNormMonitor()
+    release, monitor, skip = GradientRelease(), GradNormMonitor(), SkipSpikes()
 
     class Child(Model):
         def configure_callbacks(self):
             return [*super().configure_callbacks(), release]
 
-    trainer = fit(Child(RELEASED), max_steps=1, callbacks=[monitor])
+    trainer = fit(Child({**RELEASED, "skip_spikes": True}), max_steps=1, callbacks=[monitor, skip])
+    assert of_type(trainer, SkipSpikes) == [skip]
     assert (of_type(trainer, GradientRelease), of_type(trainer, GradNormMonitor)) == ([release], [monitor])
 
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import BaseFinetuning, LearningRateMonitor
 from lightning.pytorch.loggers import CSVLogger
+from torch.nn.utils import parameters_to_vector
 from torch.optim import lr_scheduler
 
 from lightning_stable_opt import ConfigError, GradientRelease, load_config
@@ -260,3 +261,37 @@ def test_a_sparse_embedding_is_released_by_its_own_entry():
     assert_same_weights(*models)
     with pytest.raises(ConfigError, match=r"sparse gradient of table\.weight"):
         fit(Sparse(changed(OURS)), max_steps=1)
+
+
+@pytest.mark.parametrize("release", [[], [RELEASE]])
+@pytest.mark.parametrize("hidden", ["{name: muon}", "{name: lars, weight_decay: 0.1, trust_coeff: 1}"])
+def test_the_sizes_of_weights_and_updates_are_logged(hidden, release):
+    config = changed(OURS, f"optimizers.hidden.optimizer={hidden}", "scheduler=null", *release)
+    fit(before := Model(config), max_steps=2)
+    logged = fit(after := Model(config), max_steps=3, log_every_n_steps=1).callback_metrics
+    old, new = (parameters_to_vector(model.parameters()).detach() for model in (before, after))
+    # Muon reports nothing, so its weights are read after the step, and its update is not known.
+    muons = after.backbone.weight.numel() if "muon" in hidden else 0
+    measured = torch.cat([new[:muons], old[muons:]])
+    assert logged["gradient_norms/weight_norm"] == pytest.approx(measured.norm().item(), rel=1e-5)
+    ratio = (new - old)[muons:].norm() / old[muons:].norm()
+    assert logged["gradient_norms/update_ratio"] == pytest.approx(ratio.item(), rel=1e-4)
+
+
+@pytest.mark.parametrize("release", [[], [RELEASE]])
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_skip_spikes_leaves_a_batch_out_of_every_entry(release, accumulate):
+    class Without(Model):
+        def training_step(self, batch, index):
+            loss = super().training_step(batch, index)
+            return loss if loss.isfinite() else None
+
+    data = DATA.clone()
+    data[12] = torch.nan
+    release = ["gradient_release=true"] if release and accumulate > 1 else release
+    options = {"max_epochs": 2, "accumulate_grad_batches": accumulate}
+    trainer = fit(skipping := Model(changed(OURS, "skip_spikes=true", *release)), data, **options)
+    fit(expected := Without(changed(OURS)), data, **options)
+    assert_same_weights(skipping, expected)
+    assert trainer.callback_metrics["skipped_spikes"] == 2 and trainer.optimizers[0].skipped_tensors == 0
+    assert skipping.rates == expected.rates and (not release or release_of(trainer).status.active)

@@ -54,6 +54,8 @@ def split_selector(section: Section) -> tuple[str, Section]:
         rest = flatten(rest, *_CLI_ARGUMENTS)
     elif containers := [key for key in _ARGUMENTS if isinstance(rest.values.get(key), dict)]:
         rest = flatten(rest, *containers)
+    if selector in _PLAIN_SELECTORS and isinstance(rest.values.get("kwargs"), dict):
+        rest = flatten(rest, "kwargs")  # Beside `name`, this key is solo-learn's.
     if selector == "_target_":
         # Hydra files mark what the program passes in with ???.
         rest = rest.without(*_HYDRA_SWITCHES).without_unset("params", "optimizer")

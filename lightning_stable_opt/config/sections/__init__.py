@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 from lightning_stable_opt.config.errors import ConfigError, KeyPath, dotted, folded, nearest
-from lightning_stable_opt.config.schema import SECTIONS, SWITCHES, TOP_LEVEL_KEYS, Config, Entry
+from lightning_stable_opt.config.schema import FLAGS, SECTIONS, SWITCHES, TOP_LEVEL_KEYS, Config, Entry
 from lightning_stable_opt.config.sections import finding
 from lightning_stable_opt.config.sections.callbacks import read_callbacks
 from lightning_stable_opt.config.sections.entries import read_entries
@@ -37,7 +37,7 @@ def _read(document: Document) -> Config:
         _refuse_near_misses(document, path)
     if not is_found:
         raise finding.not_found(document)
-    top = document.read("optimizer", "scheduler", "lr_scheduler", "restart_override", "reset_time")
+    top = document.read("optimizer", "scheduler", "lr_scheduler", *FLAGS)
     several: tuple[Entry, ...] = ()
     if "optimizer" not in top and (listed := document.read("optimizers")).values:
         several = read_entries(
@@ -63,6 +63,7 @@ def _read(document: Document) -> Config:
         grad_norms,
         restart_override="restart_override" in top and top.flag("restart_override"),
         reset_time="reset_time" in top and top.flag("reset_time"),
+        skip_spikes="skip_spikes" in top and top.flag("skip_spikes"),
         source=document.origin.name,
         resolved=document.resolved,
         optimizers=several,

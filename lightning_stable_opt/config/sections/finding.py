@@ -7,6 +7,7 @@ from lightning_stable_opt.config.dialects.timm import refuse_timm
 from lightning_stable_opt.config.errors import ConfigError, KeyPath, dotted, folded, shown
 from lightning_stable_opt.config.source import Document
 from lightning_stable_opt.config.source.tree import walk
+from lightning_stable_opt.config.unread import loose_settings
 
 _KEYS = ("optimizer", "optimizers")
 _LOOKALIKE = re.compile(r"(.*[_-])?(opt|optim|optimi[sz]er|optimi[sz]ation)s?([_-].*|\d+)?", re.IGNORECASE)
@@ -47,9 +48,9 @@ def _homes(document: Document) -> list[KeyPath]:
     return written or [path for path, values in nested.items() if any("${" in str(v) for v in values)]
 
 
-def _is_optimizer(node: dict[str, object]) -> bool:
+def _is_optimizer(node: object) -> bool:
     """Judged by its name, since a model's node has the same form and its module should not be imported."""
-    name = node.get(dialects.selector_of(node) or "")
+    name = node.get(dialects.selector_of(node) or "") if isinstance(node, dict) else None
     if not isinstance(name, str):
         return False
     *packages, last = name.split(".")
@@ -76,7 +77,12 @@ def not_found(document: Document) -> ConfigError:
         if value and isinstance(value, dict | str | list)
     }
     places = [path for path in alike if not any(path[:length] in alike for length in range(len(path)))]
-    if not places:
+    places = [path for path in places if _is_optimizer(alike[path])] or places
+    if not places and (loose := loose_settings(document)):
+        advice = (
+            f"Keys such as {', '.join(loose[:10])} are not guessed at: {_FORM}, and a 'scheduler' beside it."
+        )
+    elif not places:
         advice = f"To add one, {_FORM}."
     elif len(places) > 1:
         listed = ", ".join(map(dotted, places[:10]))

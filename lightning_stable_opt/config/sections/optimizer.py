@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from lightning_stable_opt.config import classes, dialects
+from lightning_stable_opt.config import classes, dialects, unread
 from lightning_stable_opt.config.classes import NAMED_OPTIMIZERS, default_of, stand_in_parameter
 from lightning_stable_opt.config.dialects import solo_learn
 from lightning_stable_opt.config.schema import GroupConfig, OptimizerConfig
@@ -36,18 +36,16 @@ def read_optimizer(whole: Section, document: Document) -> tuple[OptimizerConfig,
     if dialects.is_name(whole, selector):
         from_torch = classes.classes_in(torch.optim, torch.optim.Optimizer)
         names = classes.optimizer_names()
-        if selector == "type" or "args" in whole:
-            names += from_torch  # In these forms, other projects mean torch's class.
-        name = whole.choice(selector, names)
-        target, defaults = NAMED_OPTIMIZERS.get(name) or (from_torch[name], {})
-        section, config = solo_learn.translate_optimizer(section, OptimizerConfig(target, defaults))
-        other_keys += solo_learn.OPTIMIZER_KEYS
+        means_torch = selector == "type" or "args" in whole  # as the projects with these forms do
+        name = whole.choice(selector, [*names, *from_torch] if means_torch else names)
+        config = OptimizerConfig(*NAMED_OPTIMIZERS.get(name) or (from_torch[name], {}))
+        if not means_torch:
+            section, config = solo_learn.translate_optimizer(section, config)
+            other_keys += solo_learn.OPTIMIZER_KEYS
     else:
         config = OptimizerConfig(classes.find_class(whole, selector, torch.optim.Optimizer, torch.optim), {})
 
-    for key in ("scheduler", "lr_scheduler", "sched"):
-        if key in section.values and key not in classes.parameters_of(config.target)[0]:
-            raise section.error(key, "a schedule goes beside the optimizer's section, as 'scheduler'.")
+    _refuse_misplaced(section, config.target)
     # A class that has such an argument keeps it.
     own = {"layer_decay", "layer_stack"} & classes.parameters_of(config.target)[0].keys()
     other_keys = tuple(key for key in other_keys if key not in own)
@@ -67,6 +65,16 @@ def read_optimizer(whole: Section, document: Document) -> tuple[OptimizerConfig,
     keys = {*classes.parameters_of(config.target)[0], *_SECTION_KEYS}
     document.warn_of_strays(whole.path, keys - section.values.keys())
     return replace(config, groups=entries), section
+
+
+def _refuse_misplaced(section: Section, target: type) -> None:
+    """Many projects keep the schedule, clipping or accumulation among the optimizer's arguments."""
+    keywords, open_ended = classes.parameters_of(target)
+    for key, value in section.without(*keywords).values.items():
+        if key in ("scheduler", "lr_scheduler", "sched"):
+            raise section.error(key, "a schedule goes beside the optimizer's section, as 'scheduler'.")
+        if not open_ended and (kind := unread.kind_of(key, value)) in ("schedule", *unread.ON_THE_TRAINER):
+            raise section.error(key, f"unknown key. {unread.KINDS[kind].remedy}")
 
 
 def _read_filter(section: Section, config: OptimizerConfig) -> bool:

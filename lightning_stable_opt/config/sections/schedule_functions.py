@@ -3,7 +3,10 @@
 They are known by name, so the package need not be installed.
 """
 
+from dataclasses import replace
+
 from lightning_stable_opt.config.classes import default_of
+from lightning_stable_opt.config.dialects import flatten
 from lightning_stable_opt.config.errors import did_you_mean
 from lightning_stable_opt.config.schema import Duration, NamedSchedule, OptimizerConfig
 from lightning_stable_opt.config.sections.durations import read_duration
@@ -25,6 +28,27 @@ FUNCTIONS = {
     ),
     "get_polynomial_decay_schedule_with_warmup": ("polynomial_with_warmup", (*_SPAN, "lr_end", "power")),
 }
+# The names that `get_scheduler` has for them.
+_BY_NAME = {
+    "constant": "get_constant_schedule",
+    "constant_with_warmup": "get_constant_schedule_with_warmup",
+    "linear": "get_linear_schedule_with_warmup",
+    "cosine": "get_cosine_schedule_with_warmup",
+    "cosine_with_restarts": "get_cosine_with_hard_restarts_schedule_with_warmup",
+    "cosine_with_min_lr": "get_cosine_with_min_lr_schedule_with_warmup",
+    "polynomial": "get_polynomial_decay_schedule_with_warmup",
+}
+
+
+def as_function(section: Section) -> Section:
+    """`get_scheduler` with a `name`, as the function that it would call. Any other section is unchanged."""
+    path = section.values.get("_target_")
+    if not (isinstance(path, str) and is_function(path) and path.endswith(".get_scheduler")):
+        return section
+    function = _BY_NAME[section.choice("name", _BY_NAME)]
+    unused = set(_SPAN) - set(FUNCTIONS[function][1])  # it takes both for every name
+    rest = flatten(section, "scheduler_specific_kwargs").without("name", *unused)
+    return replace(rest, values={**rest.values, "_target_": function})
 
 
 def is_function(path: str) -> bool:

@@ -20,7 +20,7 @@ from lightning_stable_opt.config.schema import (
     Schedule,
 )
 from lightning_stable_opt.config.sections.durations import read_duration, read_max_duration
-from lightning_stable_opt.config.sections.schedule_functions import is_function, read_function
+from lightning_stable_opt.config.sections.schedule_functions import as_function, is_function, read_function
 from lightning_stable_opt.config.source import Document
 from lightning_stable_opt.config.source.section import Section
 
@@ -50,6 +50,7 @@ def read_scheduler(holder: Section, optimizer: OptimizerConfig, document: Docume
         whole = whole.joined(outer, _LIGHTNING_KEYS) if whole.values else whole
     if not whole.values or ("name" in whole.values and "name" not in whole):
         return None
+    whole = as_function(whole)
     selector, section = dialects.split_selector(whole)
     schedule = _read_any(whole, selector, section, optimizer, document)
     if isinstance(schedule, ClassSchedule):
@@ -57,9 +58,9 @@ def read_scheduler(holder: Section, optimizer: OptimizerConfig, document: Docume
     else:
         keys = _named_keys(schedule.name) if schedule.name in SHAPES else solo_learn.SCHEDULE_KEYS
     document.warn_of_strays(outer.path, keys - section.values.keys())
-    if whole is not outer and "name" in outer:
+    if whole.path != outer.path and "name" in outer:
         schedule = replace(schedule, label=outer.text("name"))
-    if whole is not outer and isinstance(schedule, ClassSchedule):
+    if whole.path != outer.path and isinstance(schedule, ClassSchedule):
         schedule = replace(schedule, strict=outer.flag("strict", True))
     return schedule
 
@@ -82,6 +83,7 @@ def _read_any(
     schedule = replace(
         schedule,
         interval=section.choice("interval", ("step", "epoch"), "step" if counts_steps else "epoch"),
+        interval_stated="interval" in section,
         frequency=section.count("frequency", 1),
         monitor=section.text("monitor") if "monitor" in section else None,
     )
@@ -141,6 +143,13 @@ def _read_named(name: str, section: Section, document: Document) -> NamedSchedul
 def _read_class(whole: Section, other_keys: tuple[str, ...] = ()) -> ClassSchedule:
     selector, section = dialects.split_selector(whole)
     target = classes.find_class(whole, selector, lr_scheduler.LRScheduler, lr_scheduler)
+    function = classes.parameters_of(target)[0].get("lr_lambda")
+    if function is not None and function.default is function.empty:
+        raise whole.error(
+            selector,
+            f"{target.__name__} needs a Python function, which a file cannot hold. Use a named schedule "
+            f"({', '.join(SHAPES)}), or name a subclass of your own that takes plain values.",
+        )
     children: tuple[ClassSchedule, ...] = ()
     if issubclass(target, _COMBINERS):
         section.raw("schedulers")

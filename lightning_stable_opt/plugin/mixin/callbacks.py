@@ -1,4 +1,4 @@
-"""The callbacks that a configuration asks for. A user's own instance of either wins."""
+"""The callbacks that a configuration asks for. A user's own instance of any wins."""
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
@@ -7,6 +7,7 @@ from lightning_stable_opt.config.schema import Config
 from lightning_stable_opt.plugin.compat import callbacks_of, set_callbacks
 from lightning_stable_opt.plugin.monitor.callback import GradNormMonitor
 from lightning_stable_opt.plugin.release.callback import GradientRelease
+from lightning_stable_opt.plugin.skip.callback import SkipSpikes
 
 _MARK = "_added_by_optimizer_config"
 
@@ -29,6 +30,8 @@ def wanted(config: Config, trainer: Trainer | None, from_module: list[Callback])
         asked.append((GradientRelease, {**config.gradient_release.arguments, "log_norms": monitors}))
     if monitors and not any(isinstance(callback, GradNormMonitor) for callback in present):
         asked.append((GradNormMonitor, config.grad_norms.arguments))
+    if config.skip_spikes and not any(isinstance(callback, SkipSpikes) for callback in present):
+        asked.append((SkipSpikes, {}))
     try:
         callbacks = [kind(**arguments) for kind, arguments in asked]
     except ValueError as error:
