@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 from lightning_stable_opt.config.classes import NAMED_OPTIMIZERS, optimizer_names
+from lightning_stable_opt.config.dialects.solo_learn import SCHEDULE_KEYS
 from lightning_stable_opt.config.errors import KeyPath, dotted, folded
 from lightning_stable_opt.config.schema import SECTIONS, Entry, Unread, Value
 from lightning_stable_opt.config.source import Document
@@ -196,10 +197,14 @@ def _shared_schedule(document: Document) -> Iterator[Unread]:
 
 
 def _nameless(document: Document) -> Iterator[Unread]:
-    """An empty `name` switches a schedule off. solo-learn's files do that on purpose, with the text None."""
+    """An empty `name` switches a schedule off. solo-learn's files do that on purpose, and keep their keys."""
     for path, node in walk(document.resolved):
         keys = node if path[-1:] in (("scheduler",), ("lr_scheduler",)) and isinstance(node, dict) else {}
-        if keys.get("name", "") is None and len(keys) > 1 and "scheduler" not in keys:
+        if (
+            keys.get("name", "") is None
+            and "scheduler" not in keys
+            and keys.keys() - {"name", *SCHEDULE_KEYS}
+        ):
             yield Unread(f"{dotted(path)} (its name is empty)", "schedule")
 
 

@@ -192,9 +192,9 @@ def test_settings_are_known_by_their_words(load, setting, recwarn):
     assert f"not in effect: {setting.partition(':')[0]}" in message
 
 
-@pytest.mark.parametrize(("name", "warnings"), [("", 1), ("None", 0)])
-def test_a_schedule_whose_name_is_left_empty_is_pointed_out(load, name, warnings, recwarn):
-    said = idle_in(load(f"{ADAMW}scheduler:\n  name: {name}\n  t_warmup: 5"), recwarn)
+@pytest.mark.parametrize(("key", "warnings"), [("t_warmup", 1), ("warmup_epochs", 0)])
+def test_a_schedule_whose_name_is_left_empty_is_pointed_out(load, key, warnings, recwarn):
+    said = idle_in(load(f"{ADAMW}scheduler:\n  name:\n  {key}: 5"), recwarn)
     assert ["scheduler (its name is empty)" in message for message in said] == [True] * warnings
 
 
