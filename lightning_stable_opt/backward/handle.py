@@ -13,7 +13,7 @@ from torch.utils.hooks import RemovableHandle
 
 from lightning_stable_opt import torch_private
 from lightning_stable_opt._messages import qualified_name, warn
-from lightning_stable_opt.backward import aliasing, collectors
+from lightning_stable_opt.backward import aliasing, collectors, heap
 from lightning_stable_opt.optim import adapter
 from lightning_stable_opt.optim.parameters import parameters_in, unwrapped
 from lightning_stable_opt.optim.update import Stepper
@@ -80,6 +80,7 @@ class ReleaseHandle:
     def __init__(self, model: torch.nn.Module, optimizer: Optimizer, stepper: Stepper) -> None:
         self._sharing_a_version = aliasing.sharing_a_version(model)
         self._units = collectors.units_of(model, parameters_in(optimizer))
+        self._trimmer = heap.Trimmer()
         self._optimizer = optimizer
         self._stepper = stepper
         self._bundler = collectors.Bundler(stepper.latest.step)
@@ -112,7 +113,7 @@ class ReleaseHandle:
             _refuse_early_steps(self._optimizer)  # the model may have been wrapped since registration
             self._checked = True
         sink = collectors.hiding_writes(self._stepper.begin_update().step, self._sharing_a_version)
-        self._bundler = collectors.Bundler(sink, self._units)
+        self._bundler = collectors.Bundler(self._trimmer.around(sink), self._units)
         end = _EndOfBackward(self._end)
         self._backward = weakref.ref(end)
         end.queue()

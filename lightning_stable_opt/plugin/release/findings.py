@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lightning_stable_opt.backward.aliasing import Extents
 from lightning_stable_opt.backward.graph import Survey
+from lightning_stable_opt.backward.heap import Trimmer
 from lightning_stable_opt.optim.parameters import plain_name
 
 _MOST_WATCHES = 8  # a graph that grows with its input would otherwise be watched again and again
@@ -24,6 +25,7 @@ class Findings:
     generators: set[torch.Generator] = field(default_factory=set)  # that backward draws from
     sharing_a_version: set[int] = field(default_factory=set)
     units: dict[int, list[Tensor]] = field(default_factory=dict)  # of FSDP2, by each parameter's id
+    trimmer: Trimmer = field(default_factory=Trimmer)  # knows how much memory a backward needs
     had_all_gradients: bool = False  # the run that is resumed did, so there is room for them
     _extents: dict[str, tuple[list[int], Extents]] = field(default_factory=dict)
     _watched: dict[int, Counter[str]] = field(default_factory=dict)  # by optimizer

@@ -119,7 +119,7 @@ class Step:
             self._watch, sink = self._new_watch(replicated), _unobserved(sink)
         self._guard.before_step = True
         held = set(map(id, self._params)) if hold_all else situation.held
-        collector = self._new_collector(sink)
+        collector = self._new_collector(situation.findings.trimmer.around(sink))
         peak = engine.collect(
             partial(self._backward, self._run), self._params, collector, held, self._note_complete
         )
