@@ -10,7 +10,7 @@ import lightning.pytorch as pl
 import numpy as np
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.plugins import MixedPrecision
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -20,6 +20,7 @@ from lightning_stable_opt import GradientRelease, GradNormMonitor, SkipSpikes, S
 from lightning_stable_opt.plugin.monitor.history import LossHistory
 from tests.plugin.harness import QUIET
 from tests.plugin.spiky import Spiky, train
+from tests.support import ROOT, run_python
 
 SETTINGS = {
     "ordinary": (None, {}),
@@ -147,6 +148,19 @@ def test_a_new_run_in_the_same_folder_starts_a_new_list_and_a_resumed_one_adds_t
     assert [record["step"] for record in written(logger)] == [12, 20]
     text = EventAccumulator(logger.log_dir).Reload().Tensors("spikes/text_summary")[-1]
     assert text.step == 20 and b"    Spike at step 20, batch 6 of epoch 1" in text.tensor_proto.string_val[0]
+
+
+def test_early_stopping_can_end_a_run_after_its_first_spike():
+    stopper = EarlyStopping("gradient_norms/spikes", divergence_threshold=0, patience=10**9)
+    trainer, _ = train(Spiky({12: 5}), [GradNormMonitor(), stopper], 5, max_epochs=6)
+    assert trainer.global_step == 15
+
+
+def test_the_example_counts_what_is_found(tmp_path):
+    arguments = ["--seeds", "1", "--steps", "80", "--clean-steps", "80", "--settings", "Clipping"]
+    output = run_python(ROOT / "examples/find_spikes.py", *arguments, cwd=tmp_path, OMP_NUM_THREADS="1")
+    # So early, the model has learnt too little of the bytes' order for the shuffled batch to stand out.
+    assert "| Clipping | 2 of 3 | 3 of 3 | 0 |" in output
 
 
 def test_unfreezing_and_an_epochs_short_last_batch_are_no_spikes():
