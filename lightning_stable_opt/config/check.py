@@ -9,7 +9,6 @@ from collections.abc import Mapping
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from lightning_stable_opt._messages import warn
 from lightning_stable_opt.config import unread
 from lightning_stable_opt.config.build import build_optimizer, build_scheduler
 from lightning_stable_opt.config.classes import parameters_of, stand_in_parameter
@@ -47,8 +46,7 @@ def summarise(config: Config, steps: int | None = None, epoch_steps: int | None 
     ]
     # Without a Trainer, there is no telling whether its settings are in effect.
     trainers = [each for each in config._unread_settings if each.kind in unread.ON_THE_TRAINER]
-    if others := [each for each in config._unread_settings if each not in trainers]:
-        warn(unread.message(config.source, others))
+    unread.warn_unless(config, lambda setting: setting in trainers)
     lists = {
         "for you to give to the Trainer": list(map(str, trainers)),
         "ignored, unless ${...} refers to them": list(config._unread),

@@ -4,13 +4,14 @@ A key is judged by its words, so that one rule covers `lr_warmup_steps`, `warmup
 """
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
+from lightning_stable_opt._messages import warn
 from lightning_stable_opt.config.classes import NAMED_OPTIMIZERS, optimizer_names
 from lightning_stable_opt.config.dialects.solo_learn import SCHEDULE_KEYS
 from lightning_stable_opt.config.errors import KeyPath, dotted, folded
-from lightning_stable_opt.config.schema import SECTIONS, Entry, Unread, Value
+from lightning_stable_opt.config.schema import SECTIONS, Config, Entry, Unread, Value
 from lightning_stable_opt.config.source import Document
 from lightning_stable_opt.config.source.section import is_number, loosened
 from lightning_stable_opt.config.source.tree import walk
@@ -208,10 +209,13 @@ def _nameless(document: Document) -> Iterator[Unread]:
             yield Unread(f"{dotted(path)} (its name is empty)", "schedule")
 
 
-def message(source: str, settings: Collection[Unread]) -> str:
-    listed = ", ".join(map(str, list(settings)[:20]))
+def warn_unless(config: Config, holds: Callable[[Unread], bool]) -> None:
+    """One warning for all the unread settings, apart from those that hold by other means."""
+    if not (settings := [each for each in config._unread_settings if not holds(each)]):
+        return
+    listed = ", ".join(map(str, settings[:20]))
     remedies = " ".join(KINDS[kind].remedy for kind in dict.fromkeys(each.kind for each in settings))
-    return (
-        f"{source}: these look like training settings, but are not in effect: {listed}. {remedies} "
+    warn(
+        f"{config.source}: these look like training settings, but are not in effect: {listed}. {remedies} "
         "If your own code applies them, leave them out of what you pass as optimizer_config."
     )

@@ -160,9 +160,7 @@ class ConfiguredFit:
             resume.finish(trainer, self._built)
             self._remember(resume.config, self._built, resume.start)
         if trainer is not None and self._config is not None and self._built is not None:
-            settings = self._config._unread_settings
-            if idle := [setting for setting in settings if not _holds(setting, trainer)]:
-                warn(unread.message(self._config.source, idle))
+            unread.warn_unless(self._config, functools.partial(_holds, trainer=trainer))
         users_hook()
 
     def on_save_checkpoint(
