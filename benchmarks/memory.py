@@ -104,12 +104,16 @@ SUITES = {
     },
     "transformer": {
         "plain: fused AdamW": Variant(fused, None, {}, 64),
+        "plain: fused AdamW and the callback": Variant(fused, GradientRelease, {}, 64),
         "plain: StableAdamW with release": Variant(ours, GradientRelease, {}, 64),
+        "plain: the same in 8 bits": Variant(eight_bits(), GradientRelease, {}, 64),
         "plain: optimi with release": Variant(released_optimi, OptimiRelease, {}, 64),
         "plain: LARS with release": Variant(lars, GradientRelease, {}, 64),
         "clipping: fused AdamW": Variant(fused, None, CLIP, 448),
         "clipping: fused AdamW, cleared early": Variant(fused, ClearEarly, CLIP, 448),
         "clipping: fused AdamW and the callback": Variant(fused, GradientRelease, CLIP, 448),
+        "clipping: StableAdamW, exact=False": Variant(ours, inexact, CLIP, 448),
+        "clipping: the same in 8 bits": Variant(eight_bits(), inexact, CLIP, 448),
         "4 micro-batches: fused AdamW": Variant(fused, None, FOUR, 64),
         "4 micro-batches: fused AdamW and the callback": Variant(fused, GradientRelease, FOUR, 64),
         "4 micro-batches: StableAdamW, exact=False": Variant(ours, inexact, FOUR, 64),
@@ -182,7 +186,8 @@ def print_table(names, args, attempts):
     print("| Variant | Peak bytes per parameter |" + (" Step, ms |\n|---" if rounds else "\n") + "|---|---|")
     # A fixed threshold makes glibc hand freed tensors back at once. That slows allocation, so times are
     # taken in other processes.
-    apart = partial(launch, steps=args.steps, MALLOC_MMAP_THRESHOLD_="65536")
+    allocator = {} if args.default_allocator else {"MALLOC_MMAP_THRESHOLD_": "65536"}
+    apart = partial(launch, steps=args.steps, **allocator)
     for name in names:
         run = partial(measure if args.one_by_one else apart, name, args=args)
         if result := attempts.run(name, run, peer="optimi" in name):
@@ -198,7 +203,8 @@ def main():
     parser.add_argument("--transformer", action="store_true", help="with clipping and accumulation")
     parser.add_argument("--rounds", type=int, default=3, help="of timing, with --distributed")
     parser.add_argument("--variant", help=argparse.SUPPRESS)
-    parser.add_argument("--steps", type=int, default=5, help=argparse.SUPPRESS)
+    parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--default-allocator", action="store_true", help="count what glibc keeps for reuse")
     args = parser.parse_args()
     if args.one_by_one and args.distributed:
         parser.error("--distributed needs processes of its own, so it cannot go with --one-by-one")

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import sys
 
 import lightning as L
 import pytest
@@ -9,13 +10,32 @@ import torch
 
 import lightning_stable_opt
 from tests.plugin.harness import loader
-from tests.support import ROOT
+from tests.support import ROOT, assert_same
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+TUTORIAL = ROOT / "docs" / "tutorial.md"
+
+
+def blocks(text, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
 
 
 def samples(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
+    return [] if page == TUTORIAL else blocks(page.read_text("utf-8"), "python")
+
+
+def tutorial_programs():
+    """The first program, and then what each section's changes make of it."""
+    text = TUTORIAL.read_text("utf-8")
+    (program,) = blocks(text, "python")
+    yield program
+    for changes in filter(None, (blocks(section, "diff") for section in text.split("\n## "))):
+        for change in changes:
+            lines = change.splitlines(keepends=True)
+            old, new = ("".join(line[1:] for line in lines if line[0] != other) for other in "+-")
+            assert program.count(old) == 1
+            program = program.replace(old, new)
+        yield program
 
 
 class MyModule(L.LightningModule):
@@ -41,7 +61,8 @@ def test_samples_run_and_release_where_they_say_so(page, tmp_path, monkeypatch, 
     monkeypatch.chdir(tmp_path)
     names = {"L": L, "torch": torch, "MyModule": MyModule, "model": MyModule(), "loader": loader()}
     for sample in samples(page):
-        exec(compile(sample, str(page), "exec"), names)
+        if "from_pretrained" not in sample:  # which needs the network
+            exec(compile(sample, str(page), "exec"), names)
     assert not [each.message for each in recwarn if "Gradient release" in str(each.message)]
 
 
@@ -49,3 +70,19 @@ def test_samples_run_and_release_where_they_say_so(page, tmp_path, monkeypatch, 
 def test_links(page):
     targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="the program imports resource")
+def test_the_tutorial_at_a_small_width(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    trainers = []
+    for program in tutorial_programs():
+        exec(program.replace("= 1024, ", "= 32, "), names := {})
+        trainers.append(names["trainer"])
+    plain, exact, inexact, eight_bits = trainers
+    assert_same(*(list(each.lightning_module.parameters()) for each in (plain, exact)))
+    assert "clipping by norm" in exact.callbacks[0].status.reason
+    for trainer in inexact, eight_bits:
+        assert trainer.callbacks[0].status.reasons == () and trainer.global_step == plain.global_step
+    states = eight_bits.optimizers[0].state.values()
+    assert any(state["exp_avg"].dtype is torch.int8 for state in states)
