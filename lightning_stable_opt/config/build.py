@@ -8,9 +8,10 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from lightning_stable_opt._messages import inform, warn
 from lightning_stable_opt.backward.collectors import sparse_embedding
+from lightning_stable_opt.config import proportions
 from lightning_stable_opt.config.classes import default_of
 from lightning_stable_opt.config.dialects import modernbert
-from lightning_stable_opt.config.errors import ConfigError, first_line
+from lightning_stable_opt.config.errors import ConfigError, first_few, first_line
 from lightning_stable_opt.config.groups import assign_entries, build_groups, names_by_parameter
 from lightning_stable_opt.config.schedulers import counted_in_steps, instantiate
 from lightning_stable_opt.config.schedules import Curve, CurveScheduler
@@ -25,7 +26,7 @@ _SOLO_LEARN_BATCH = 256
 def build_optimizers(config: Config, module: nn.Module, run: RunLength, as_one: bool) -> list[Optimizer]:
     """An optimizer for each entry. With `as_one`, several become the parts of a single one."""
     if not config.optimizers:
-        optimizer = build_optimizer(config.optimizer, build_groups(config.optimizer, module), run)
+        optimizer = _build_for(module, config.optimizer, build_groups(config.optimizer, module), run)
         if config.optimizer.filter_bias_norm_wd and isinstance(optimizer, Optimizer):
             optimizer.register_load_state_dict_pre_hook(modernbert.reorder_groups)
         return [optimizer]
@@ -41,7 +42,7 @@ def build_optimizers(config: Config, module: nn.Module, run: RunLength, as_one: 
             is_default = label.partition("/")[0] in ("default", "default_no_decay", "default_1d")
             group["name"] = entry.name + (label.removeprefix("default") if is_default else f"/{label}")
             group[ENTRY] = entry.name
-        part = parts[entry.name] = build_optimizer(entry.optimizer, groups, run)
+        part = parts[entry.name] = _build_for(module, entry.optimizer, groups, run)
         if isinstance(part, FusedOptimizer) and (weight := sparse_embedding(module, part)) is not None:
             raise ConfigError(
                 f"{entry.where}: {type(part).__name__} cannot step the sparse gradient of "
@@ -53,6 +54,22 @@ def build_optimizers(config: Config, module: nn.Module, run: RunLength, as_one: 
         return [Combined(parts, dict(owners.items()))]
     except ValueError as error:
         raise ConfigError(f"{config.source}: optimizers: {error}.") from None
+
+
+def _build_for(module: nn.Module, config: OptimizerConfig, groups: list[Group], run: RunLength) -> Optimizer:
+    """Muon's own refusal gives only the shape of a tensor."""
+    try:
+        return build_optimizer(config, groups, run)
+    except ConfigError as error:
+        if "2D" not in str(error.__cause__):
+            raise
+        names = names_by_parameter(module)
+        if not (others := [names[p][0] for group in groups for p in group["params"] if p.ndim != 2]):
+            raise
+        raise ConfigError(
+            f"{config.where}: {config.target.__name__} takes only matrices, not {first_few(others, 3)}. Make "
+            "it an entry of 'optimizers' with 'ndim: 2', and let a later entry take the rest."
+        ) from error
 
 
 def with_rate(config: OptimizerConfig, rate: float) -> OptimizerConfig:
@@ -97,8 +114,10 @@ def build_scheduler(schedule: Schedule, optimizer: Optimizer, run: RunLength) ->
             f"{schedule.where}: {key} looks like a count of steps, but {schedule.target.__name__} will "
             "advance once an epoch. Add 'interval: step', or 'interval: epoch' if that is what you mean."
         )
+    scaled = proportions.in_proportion(schedule, optimizer, proportions.rates_of(optimizer))
+    proportions.announce(schedule, scaled, optimizer)
     try:
-        return instantiate(schedule, optimizer, run)
+        return instantiate(scaled, optimizer, run)
     except ConfigError:
         raise
     except Exception as error:

@@ -69,19 +69,29 @@ def best_guess(word: str, choices: Iterable[str]) -> str | None:
     by_folded = {folded(choice): choice for choice in choices}
     if (ours := _OTHER_NAMES.get(folded(word))) in by_folded.values():
         return ours
-    # A name cut short, such as `cosine`, more likely means one that begins so than one that looks alike.
-    longer = [choice for key, choice in by_folded.items() if len(word) > 3 and key.startswith(folded(word))]
-    return (
-        min(longer, key=lambda choice: len(folded(choice)))
-        if longer
-        else nearest(word, by_folded.values(), cutoff=0.6)
-    )
+    return next(iter(_completions(word, by_folded.values())), None) or nearest(word, by_folded.values(), 0.6)
+
+
+def _completions(word: str, choices: Iterable[str]) -> list[str]:
+    """A name cut short, such as `cosine` or `CosLR`, more likely means one that begins so."""
+    stem = folded(word.removesuffix("LR"))
+    longer = [each for each in choices if len(word) > 3 and len(stem) > 2 and folded(each).startswith(stem)]
+    return sorted(longer, key=lambda choice: len(folded(choice)))
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence to append to a message; empty where nothing is close."""
-    match = best_guess(word, choices)
-    return f" Did you mean '{match}'?" if match else ""
+    choices = list(choices)
+    if not (match := best_guess(word, choices)):
+        return ""
+    matches = dict.fromkeys([match, *_completions(word, choices)[:3]])
+    return " Did you mean " + " or ".join(f"'{each}'" for each in matches) + "?"
+
+
+def first_few(names: Iterable[str], most: int) -> str:
+    """A list for a message, which says how many it leaves out."""
+    names = list(names)
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def first_line(error: BaseException) -> str:

@@ -8,7 +8,7 @@ from torch import nn
 from lightning_stable_opt._messages import warn
 from lightning_stable_opt.config import layers
 from lightning_stable_opt.config.classes import default_of
-from lightning_stable_opt.config.errors import ConfigError, best_guess
+from lightning_stable_opt.config.errors import ConfigError, best_guess, first_few
 from lightning_stable_opt.config.schema import Entry, GroupConfig, OptimizerConfig
 from lightning_stable_opt.optim.checks import Group
 from lightning_stable_opt.optim.parameters import plain_name
@@ -36,9 +36,8 @@ def assign_entries(entries: Sequence[Entry], module: nn.Module) -> dict[nn.Param
     if left := [
         aliases[0] for param, aliases in names.items() if param.requires_grad and param not in owners
     ]:
-        more = f" and {len(left) - 5} more" if len(left) > 5 else ""
         raise ConfigError(
-            f"{entries[-1].where}: neither this nor an earlier entry takes {', '.join(left[:5])}{more}. "
+            f"{entries[-1].where}: neither this nor an earlier entry takes {first_few(left, 5)}. "
             "Add a last entry without match, or freeze them with requires_grad_(False)."
         )
     for entry in entries:

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from torch import nn
 
 from lightning_stable_opt._messages import inform
-from lightning_stable_opt.config.errors import ConfigError, did_you_mean
+from lightning_stable_opt.config.errors import ConfigError, did_you_mean, first_few
 from lightning_stable_opt.config.schema import OptimizerConfig
 from lightning_stable_opt.optim.parameters import plain_name
 
@@ -32,7 +32,7 @@ def depths(
             continue
         found[param] = -1 if param in inputs and depth == len(blocks) else depth
         outside.get(found[param], {})[plain_name(name).rpartition(".")[0] or name] = None
-    before, after = (", ".join(list(names)[:8]) or "nothing" for names in outside.values())
+    before, after = (first_few(names, 8) or "nothing" for names in outside.values())
     inform(
         f"layer_decay: {len(blocks)} blocks in {', '.join(name or 'the model' for name in stacks)}. "
         f"Before them: {before}. After them, at the full rate: {after}."
@@ -58,6 +58,10 @@ def _is_stack(module: nn.Module) -> bool:
     return len(set(kinds)) < len(kinds) or (isinstance(module, nn.ModuleList) and bool(kinds))
 
 
+def _is_inside(name: str, others: Collection[str]) -> bool:
+    return any(other != name and f"{name}.".startswith(f"{other}.".lstrip(".")) for other in others)
+
+
 def _find_stack(
     config: OptimizerConfig, model: nn.Module, trained: Collection[nn.Parameter]
 ) -> dict[str, list[nn.Module]]:
@@ -68,9 +72,7 @@ def _find_stack(
         lambda name: any(param in trained for block in stacks[name] for param in block.parameters()),
         lambda name: len(stacks[name]) > 1,
         lambda name: any(next(block.children(), None) is not None for block in stacks[name]),
-        lambda name: (
-            not any(other != name and f"{name}.".startswith(f"{other}.".lstrip(".")) for other in stacks)
-        ),
+        lambda name: not _is_inside(name, stacks),
     )
     for test in tests:
         stacks = {name: blocks for name, blocks in stacks.items() if test(name)} or stacks
@@ -90,10 +92,9 @@ def _named_stacks(config: OptimizerConfig, model: nn.Module) -> dict[str, list[n
     }
     stacks: dict[str, list[nn.Module]] = {}
     for pattern in config.layer_stack:
-        # `*` stays within one part of a name, or the modules inside a stack would match too.
-        names = [
-            name for name in modules if fnmatchcase(name, pattern) and name.count(".") == pattern.count(".")
-        ]
+        fitting = [name for name in modules if fnmatchcase(name, pattern)]
+        # `*` crosses dots, so the modules inside a stack may fit too.
+        names = [name for name in fitting if not _is_inside(name, fitting)]
         if not names:
             raise ConfigError(
                 f"{config.where}: layer_stack: no module named '{pattern}' has children with parameters."

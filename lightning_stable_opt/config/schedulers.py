@@ -17,8 +17,12 @@ _MANY_EPOCHS = 2000
 
 
 def instantiate(schedule: ClassSchedule, optimizer: Optimizer, run: RunLength) -> LRScheduler:
-    length = run.total_steps if schedule.interval == "step" else run.epochs
-    return _instantiate(schedule, optimizer, run, length and max(1, length // schedule.frequency))
+    length = run.scheduler_steps(schedule.interval, schedule.frequency)
+    in_epoch = (
+        run.scheduler_steps("step", schedule.frequency, run.epoch_steps[0]) if run.epoch_steps else None
+    )
+    known = {"steps_per_epoch": in_epoch, "max_epochs": run.epochs}
+    return _instantiate(schedule, optimizer, known, None if length is None else max(1, length))
 
 
 def counted_in_steps(schedule: ClassSchedule) -> str | None:
@@ -32,12 +36,11 @@ def counted_in_steps(schedule: ClassSchedule) -> str | None:
 
 
 def _instantiate(
-    schedule: ClassSchedule, optimizer: Optimizer, run: RunLength, length: int | None
+    schedule: ClassSchedule, optimizer: Optimizer, known: dict[str, int | None], length: int | None
 ) -> LRScheduler:
     """`length` is how often this scheduler will be stepped."""
     arguments = dict(schedule.arguments)
     if key := schedule.length_key:
-        known = {"steps_per_epoch": next(iter(run.epoch_steps), None), "max_epochs": run.epochs}
         arguments[key] = known.get(key, length)
         if arguments[key] is None:
             raise ConfigError(
@@ -52,7 +55,7 @@ def _instantiate(
             end = ends[at] if at < len(ends) else length
             spans[at] = end and max(1, end - start)
     children = [
-        _instantiate(c, optimizer, run, span) for c, span in zip(schedule.children, spans, strict=False)
+        _instantiate(c, optimizer, known, span) for c, span in zip(schedule.children, spans, strict=False)
     ]
     return schedule.target(optimizer=optimizer, schedulers=children, **arguments)
 

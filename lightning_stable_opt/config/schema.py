@@ -3,6 +3,7 @@
 A `where` field is the place in the file, for errors that only show once there is a model or a Trainer.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
@@ -19,6 +20,32 @@ TOP_LEVEL_KEYS = (*SECTIONS, *SWITCHES, "max_duration", "global_train_batch_size
 
 
 @dataclass(frozen=True)
+class Batching:
+    """How the whole run's batches make steps, under automatic optimization."""
+
+    per_epoch: int | None = None
+    accumulation: tuple[int, ...] = (1,)  # in each of the first epochs; the last holds for all later ones
+
+    def scheduler_steps(self, steps: int, frequency: int) -> int:
+        """Lightning steps a scheduler after a step whose batch number in its epoch `frequency` divides."""
+        count, batches = 0, self.per_epoch
+        for epoch, size in enumerate(self.accumulation, 1):
+            period = math.lcm(size, frequency)
+            if not batches:
+                return steps * size // period
+            epoch_steps = math.ceil(batches / size)
+            epochs = steps // epoch_steps
+            if epoch < len(self.accumulation):
+                epochs = min(epochs, 1)
+            # An epoch's last batch always ends a step, even a short one.
+            count += epochs * (batches // period + (batches % size > 0 and batches % frequency == 0))
+            steps -= epochs * epoch_steps
+            if not epochs:
+                break
+        return count + steps * size // period
+
+
+@dataclass(frozen=True)
 class RunLength:
     """What the Trainer knows. None and () stand for endless or unknown."""
 
@@ -28,6 +55,19 @@ class RunLength:
     world_size: int = 1
     accumulation: int = 1
     epochs: int | None = None
+    batching: Batching = Batching()
+    # What had passed before the schedules began.
+    first_step: int = 0
+    first_epoch: int = 0
+
+    def scheduler_steps(self, interval: str | None, frequency: int, span: int | None = None) -> int | None:
+        """How often a scheduler is stepped in its first `span` steps or epochs, by default in all."""
+        if span is None and (span := self.total_steps if interval == "step" else self.epochs) is None:
+            return None
+        if interval != "step":
+            return (self.first_epoch + span) // frequency - self.first_epoch // frequency
+        until = self.batching.scheduler_steps
+        return until(self.first_step + span, frequency) - until(self.first_step, frequency)
 
     def steps_in(self, epochs: float) -> int:
         listed = min(int(epochs), len(self.epoch_steps) - 1)

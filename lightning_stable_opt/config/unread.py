@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from lightning_stable_opt._messages import warn
 from lightning_stable_opt.config.classes import NAMED_OPTIMIZERS, optimizer_names
 from lightning_stable_opt.config.dialects.solo_learn import SCHEDULE_KEYS
-from lightning_stable_opt.config.errors import KeyPath, dotted, folded
-from lightning_stable_opt.config.schema import SECTIONS, Config, Entry, Unread, Value
+from lightning_stable_opt.config.errors import KeyPath, dotted, first_few, folded
+from lightning_stable_opt.config.schema import SECTIONS, SWITCHES, Config, Entry, Unread, Value
 from lightning_stable_opt.config.source import Document
 from lightning_stable_opt.config.source.section import is_number, loosened
 from lightning_stable_opt.config.source.tree import walk
@@ -65,6 +65,7 @@ KINDS = {
         f"{_GRADIENT} acc accum accumulate accumulation accumulative counts freq every {_LENGTHS}",
         "Accumulation is the Trainer's: pass it accumulate_grad_batches.",
     ),
+    "switch": _Kind(_NO_KEY, "", "Switches such as gradient_release and reset_time go at the top level."),
     "label": _Kind(_NO_KEY, "", "A group's name is only its label: for another optimizer, use 'optimizers'."),
     "defaults": _Kind(
         _NO_KEY, "", "'defaults' is not followed: compose the file with Hydra and pass the result."
@@ -79,7 +80,9 @@ _OTHER_SUBJECTS = re.compile(
 _OFF = (None, False, 0, -1, "", "constant", "???")
 
 
-def find_unread(document: Document, entries: Collection[Entry]) -> tuple[Unread, ...]:
+def find_unread(
+    document: Document, entries: Collection[Entry], lookalikes: Collection[Unread]
+) -> tuple[Unread, ...]:
     in_effect = [
         (path[-1], node) for key in SECTIONS for path, node in walk(document.resolved.get(key), (key,))
     ]
@@ -94,6 +97,8 @@ def find_unread(document: Document, entries: Collection[Entry]) -> tuple[Unread,
     ]
     return (
         *found,
+        *(each for each in lookalikes if each.key not in {other.key for other in found}),
+        *_misplaced(document, used, in_effect),
         *_in_defaults(document),
         *_labels(entries),
         *_shared_schedule(document),
@@ -166,6 +171,21 @@ def loose_settings(document: Document) -> list[str]:
     return [dotted(path) for path, kind, _ in found if kind not in ON_THE_TRAINER]
 
 
+def _misplaced(
+    document: Document, used: set[KeyPath], in_effect: Collection[tuple[object, object]]
+) -> Iterator[Unread]:
+    """Our own keys in somebody else's section, unless they say what holds anyway."""
+    kinds = {**dict.fromkeys(SWITCHES, "switch"), "filter_bias_norm_wd": "rate"}
+    holding = dict([("grad_norms", True), *in_effect, *document.resolved.items()])
+    for path, node in walk(document.whole):
+        if not path or path[-1] not in kinds or any(path[: len(place)] == place for place in used):
+            continue
+        key, value = str(path[-1]), scalar(node) if isinstance(node, str) else node
+        is_read = key in document.referred_to or path[0] in ("defaults", "hydra")
+        if isinstance(value, bool | dict) and not is_read and value != holding.get(key, False):
+            yield Unread(dotted(path), kinds[key])
+
+
 def _in_defaults(document: Document) -> Iterator[Unread]:
     defaults = document.whole.get("defaults")
     for item in defaults if isinstance(defaults, list) else ():
@@ -213,7 +233,7 @@ def warn_unless(config: Config, holds: Callable[[Unread], bool]) -> None:
     """One warning for all the unread settings, apart from those that hold by other means."""
     if not (settings := [each for each in config._unread_settings if not holds(each)]):
         return
-    listed = ", ".join(map(str, settings[:20]))
+    listed = first_few(map(str, settings), 20)
     remedies = " ".join(KINDS[kind].remedy for kind in dict.fromkeys(each.kind for each in settings))
     warn(
         f"{config.source}: these look like training settings, but are not in effect: {listed}. {remedies} "

@@ -185,11 +185,25 @@ def test_one_warning_names_all_that_is_not_in_effect(load, recwarn):
         "warmup_duration: 5",
         "scheduler_interval: step",
         "grad_acc_steps: 4",
+        "bnmscheduler: {type: Lambda}",
     ],
 )
 def test_settings_are_known_by_their_words(load, setting, recwarn):
     (message,) = idle_in(load(f"{ADAMW}scheduler: {{name: StepLR, step_size: 3}}\n{setting}"), recwarn)
     assert f"not in effect: {setting.partition(':')[0]}" in message
+
+
+def test_our_own_keys_in_another_section_are_pointed_out(load, recwarn):
+    config = load("""
+        optimizer: {name: adamw, gradient_release: true}
+        restart_override: ${run.restart_override}
+        run: {restart_override: true, gradient_release: true, skip_spikes: false}
+        trainer: {reset_time: true, skip_spikes: yes, gradient_release: {exact: false}}
+        logging: {grad_norms: false}
+    """)
+    (message,) = idle_in(config, recwarn)
+    listed = "trainer.reset_time, trainer.skip_spikes, trainer.gradient_release, logging.grad_norms"
+    assert f"not in effect: {listed}. " in message and "go at the top level" in message
 
 
 @pytest.mark.parametrize(("key", "warnings"), [("t_warmup", 1), ("warmup_epochs", 0)])

@@ -60,3 +60,11 @@ def test_several_stacks_are_listed_and_can_be_named():
         rates(nn.Linear(2, 2))
     with pytest.raises(ConfigError, match="above 0 and up to 1"):
         rates(model, layer_decay=75)
+
+
+def test_a_star_crosses_dots_and_the_log_counts_what_it_leaves_out(caplog):
+    heads = {f"head{i}": nn.Linear(2, 2) for i in range(10)}
+    inner = nn.ModuleList(nn.ModuleDict({"layers": stack(3)}) for _ in range(2))
+    model = nn.ModuleDict({"net": nn.ModuleDict({"layers": inner}), **heads})
+    assert rates(model, layer_stack="*layers") == rates(model, layer_stack="net.layers")
+    assert "2 blocks in net.layers." in caplog.text and "head7 and 2 more." in caplog.text

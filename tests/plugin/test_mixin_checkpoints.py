@@ -157,7 +157,7 @@ def test_unchanged_file_resumes_in_silence(ckpt):
 def test_checkpoint_wins_and_stays_the_record(ckpt, tmp_path):
     whole = train_and_save(Model(CONFIG), ckpt)
     model = Model(changed("optimizer.lr=1", "optimizer.filter_bias_norm_wd=true", "scheduler=null"))
-    with pytest.warns(UserWarning, match=r"optimizer\.lr: 0\.01 -> 1\.0.*restart_override"):
+    with pytest.warns(UserWarning, match=r"optimizer\.lr: 0\.01 -> 1, .*restart_override"):
         trainer = fit(model, max_epochs=2, ckpt_path=ckpt)
     assert_same_weights(model, whole)
     trainer.save_checkpoint(tmp_path / "second.ckpt")

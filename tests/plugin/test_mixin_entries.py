@@ -176,7 +176,7 @@ def test_resume(kind, tmp_path):
     base = OURS, "scheduler={name: cosine_with_warmup}", f"gradient_release={kind is Model}"
     fit(whole := kind(changed(*base)), max_epochs=3, callbacks=[SaveAfterEpoch(tmp_path / "c.ckpt")])
     assert_same_weights(resumed(), whole)
-    with pytest.warns(UserWarning, match=r"optimizers\.hidden\.optimizer\.lr: 0\.02 -> 1\.0"):
+    with pytest.warns(UserWarning, match=r"optimizers\.hidden\.optimizer\.lr: 0\.02 -> 1\)"):
         assert_same_weights(resumed("optimizers.hidden.optimizer.lr=1"), whole)
     regrouped = "restart_override=true", "optimizers.rest.optimizer.groups=[{match: backbone.bias}]"
     assert_same_weights(resumed(*regrouped), whole)
@@ -184,6 +184,10 @@ def test_resume(kind, tmp_path):
         resumed("restart_override=true", "optimizers.hidden.match='*'")
     with pytest.raises(ConfigError, match="holds the state of Muon as hidden, StableAdamW as rest"):
         resumed("restart_override=true", "optimizers.hidden.optimizer.name=adam")
+    swapped = changed("optimizers.rest.match=class*", f"restart_override={kind is Model}")
+    swapped["optimizers"] = dict(reversed(swapped["optimizers"].items()))
+    with pytest.raises(ConfigError, match="in the order rest, hidden, but the checkpoint has hidden, rest"):
+        fit(kind(swapped), max_epochs=3, ckpt_path=tmp_path / "c.ckpt")
 
 
 class Unfreeze(BaseFinetuning):
@@ -226,9 +230,12 @@ def test_a_copy_steps_as_the_original_does():
             "optimizers.hidden.match=bakbone.*",
             "optimizers.hidden: .* matches no parameter. Did you mean 'back",
         ),
-        ("optimizers.hidden.ndim=null", "Muon only supports 2D"),
+        ("optimizers.hidden.ndim=null", "Muon takes only matrices, not backbone.bias. .*ndim: 2"),
         ("optimizers.hidden.ndim=two", "optimizers.hidden.ndim: expected a number of dimensions"),
         ("optimizers.hidden.lr=1", "optimizers.hidden.lr: unknown key"),
+        ("optimizers.hidden={lr: 0.02}", "put these keys under 'optimizer:'"),
+        ("optimizers.hidden={optimiser: {name: muon}}", "Did you mean 'optimizer'"),
+        ("optimizers.hidden.skip_spikes=true", "hidden.skip_spikes: this key belongs at the top level"),
         ("optimizers.hidden={name: muon}", "put these keys under 'optimizer:'"),
         ("optimizers.hidden={optimizer: {name: muon}}", "optimizers.rest: 'hidden' takes every parameter"),
         ("optimizers.rest.optimizer={name: lbfgs}", "LBFGS in 'rest' runs the model again"),

@@ -129,6 +129,14 @@ def test_reset_time_restarts_once_and_keeps_the_moments(scheduler, expected, tmp
         fit(Model(config), max_steps=6, ckpt_path=first)
 
 
+def test_the_log_of_a_reset_has_only_keys_that_the_user_wrote(tmp_path, caplog):
+    config = {"optimizer": ADAMW, "scheduler": {"name": "constant_with_warmup"}}
+    fit(Model(config), max_epochs=1).save_checkpoint(tmp_path / "c.ckpt")
+    config |= {"scheduler": {"name": "CosineAnnealingLR"}, "reset_time": True}
+    fit(Model(config), max_epochs=2, ckpt_path=tmp_path / "c.ckpt")
+    assert "at step 6 (scheduler.name: constant_with_warmup -> CosineAnnealingLR)." in caplog.text
+
+
 def test_reset_time_alone_repeats_the_same_schedule(tmp_path):
     config = {"optimizer": ADAMW, "scheduler": {"name": "cosine_with_warmup", "t_max": 6}}
     fit(first := Model(config), max_epochs=1).save_checkpoint(tmp_path / "c.ckpt")
@@ -193,19 +201,34 @@ def test_the_finders_rate_is_used(way, tmp_path):
 
 
 class ForCLI(Model):
-    def __init__(self, optimizer_config: dict | str, overrides: list[str] | None = None):
+    def __init__(self, optimizer_config: str, overrides: list[str] | None = None):
         super().__init__(optimizer_config)
         self.optimizer_config = load_config(optimizer_config, overrides or [])
 
 
-def test_overrides_on_lightningclis_command_line(monkeypatch):
-    monkeypatch.setattr("sys.argv", ["train.py"])
-    given = "--model.optimizer_config={optimizer: {name: adamw, eps: 0.5}}"
-    options = {"run": False, "seed_everything_default": False, "trainer_defaults": {"logger": False}}
-    model = LightningCLI(ForCLI, args=[given, "--model.overrides+=optimizer.lr=5e-4"], **options).model
+class WithSections(Model):
+    def __init__(self, optimizer_config: dict):
+        super().__init__(optimizer_config)
+
+
+def test_overrides_on_lightningclis_command_line(monkeypatch, tmp_path, capsys):
+    def model_from(kind, *arguments):
+        monkeypatch.setattr("sys.argv", ["train.py", *(f"--model.{each}" for each in arguments)])
+        options = {"run": False, "seed_everything_default": False, "trainer_defaults": {"logger": False}}
+        return LightningCLI(kind, **options).model
+
+    (path := tmp_path / "run.yaml").write_text(text := "{optimizer: {name: adamw, eps: 0.5}}")
+    model = model_from(ForCLI, f"optimizer_config={path}", "overrides+=optimizer.lr=5e-4")
     assert model.optimizer_config.resolved == {"optimizer": {"name": "adamw", "eps": 0.5, "lr": 5e-4}}
+    with pytest.raises(SystemExit):
+        model_from(ForCLI, f"optimizer_config={path}", "optimizer_config.optimizer.name=lars")
+    assert "optimizer_config" in capsys.readouterr().err
+
     with pytest.raises(ConfigError, match="dropped the section's others: pass such changes to load_config"):
-        LightningCLI(ForCLI, args=[given, "--model.optimizer_config.optimizer.lr=5e-4"], **options)
+        fit(model_from(WithSections, f"optimizer_config={text}", "optimizer_config.optimizer.lr=5e-4"))
+    model = model_from(WithSections, f"optimizer_config={text}", "optimizer_config.optimizer.name=sgd")
+    with pytest.warns(UserWarning, match="has replaced the whole 'optimizer' section"):
+        fit(model, max_steps=1)
 
 
 def test_a_schedule_advances_on_a_skipped_step():

@@ -1,10 +1,18 @@
 """The top level: tell our keys from the user's own, catch those meant to be ours, and read each."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from lightning_stable_opt.config.errors import ConfigError, KeyPath, dotted, folded, nearest
-from lightning_stable_opt.config.schema import FLAGS, SECTIONS, SWITCHES, TOP_LEVEL_KEYS, Config, Entry
+from lightning_stable_opt.config.schema import (
+    FLAGS,
+    SECTIONS,
+    SWITCHES,
+    TOP_LEVEL_KEYS,
+    Config,
+    Entry,
+    Unread,
+)
 from lightning_stable_opt.config.sections import finding
 from lightning_stable_opt.config.sections.callbacks import read_callbacks
 from lightning_stable_opt.config.sections.entries import read_entries
@@ -17,6 +25,7 @@ from lightning_stable_opt.config.unread import find_unread
 
 # What a file's `defaults` would have supplied.
 _LACKS = re.compile("not found|is no 'optimizer'|say what to build|is required|still \\?\\?\\?")
+_KINDS = {key: "optimizer" if key.startswith("optimizer") else "schedule" for key in SECTIONS}
 
 
 def read_document(document: Document) -> Config:
@@ -33,8 +42,9 @@ def read_document(document: Document) -> Config:
 
 def _read(document: Document) -> Config:
     is_found = finding.settle(document)
-    for path in dict.fromkeys(((), document.home)):
-        _refuse_near_misses(document, path)
+    lookalikes = [
+        each for path in dict.fromkeys(((), document.home)) for each in _near_misses(document, path)
+    ]
     if not is_found:
         raise finding.not_found(document)
     top = document.read("optimizer", "scheduler", "lr_scheduler", *FLAGS)
@@ -68,17 +78,18 @@ def _read(document: Document) -> Config:
         resolved=document.resolved,
         optimizers=several,
         _unread=() if document.is_node else tuple(key for key in document.whole if key not in read),
-        _unread_settings=find_unread(document, several or [Entry("", optimizer, scheduler)]),
+        _unread_settings=find_unread(document, several or [Entry("", optimizer, scheduler)], lookalikes),
         _home=dotted(document.home),
     )
 
 
-def _refuse_near_misses(document: Document, path: KeyPath) -> None:
-    """A misspelt section would be skipped in silence, and the run would go ahead without it.
+def _near_misses(document: Document, path: KeyPath) -> Iterator[Unread]:
+    """Refuse a misspelt key, which would be skipped in silence. Beside the real section it is only unread.
 
     The value must look like ours too, since `grad_norm: 1.0` and `optimize: true` are the user's own.
     """
-    for key, value in value_at(document.whole, path).items():
+    siblings = value_at(document.whole, path)
+    for key, value in siblings.items():
         if (*path, key) == document.home[: len(path) + 1]:
             continue
         # So are `optimizer_d`, `optimizer2` and `wd_scheduler`.
@@ -93,7 +104,11 @@ def _refuse_near_misses(document: Document, path: KeyPath) -> None:
             match = nearest(key, SWITCHES, cutoff=0.82)
         else:
             match = nearest(key, ["max_duration"], cutoff=0.9)
-        if match not in (None, key):
+        kind = _KINDS.get(match or "")
+        is_second = kind and any(siblings.get(ours) for ours in SECTIONS if _KINDS[ours] == kind)
+        if kind and is_second and folded(key) != folded(match or ""):
+            yield from [Unread(dotted((*path, key)), kind)] if value else ()
+        elif match not in (None, key):
             raise document.origin.error(
                 (*path, key), f"unknown key. Did you mean '{match}'? If the key is your own, rename it."
             )

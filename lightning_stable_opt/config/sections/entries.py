@@ -1,6 +1,5 @@
 """The `optimizers` section: named entries, each with its parameters, optimizer and schedule."""
 
-from lightning_stable_opt.config import dialects
 from lightning_stable_opt.config.schema import Entry
 from lightning_stable_opt.config.sections.optimizer import read_optimizer
 from lightning_stable_opt.config.sections.scheduler import read_scheduler, scheduler_key
@@ -32,8 +31,13 @@ def read_entries(top: Section, document: Document) -> tuple[Entry, ...]:
 
 
 def _read_entry(name: str, section: Section, top: Section, document: Document) -> Entry:
-    if "optimizer" not in section.values and dialects.selector_of(section.values):
-        raise section.error(None, "put these keys under 'optimizer:', and a 'match:' pattern beside that.")
+    if "optimizer" not in section.values and (others := section.without(*ENTRY_KEYS)).values:
+        others.refuse_near_misses(ENTRY_KEYS, cutoff=0.8)
+        raise section.error(
+            None,
+            "put these keys under 'optimizer:', and a 'match:' pattern beside that, as in "
+            "{match: 'blocks.*', optimizer: {name: adamw, lr: 1e-3}}. An entry's name is only its label.",
+        )
     section.allow_only(ENTRY_KEYS)
     section.raw("optimizer")
     optimizer, keys = read_optimizer(section.section("optimizer"), document)

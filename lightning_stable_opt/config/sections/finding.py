@@ -4,7 +4,7 @@ import re
 
 from lightning_stable_opt.config import classes, dialects
 from lightning_stable_opt.config.dialects.timm import refuse_timm
-from lightning_stable_opt.config.errors import ConfigError, KeyPath, dotted, folded, shown
+from lightning_stable_opt.config.errors import ConfigError, KeyPath, dotted, first_few, folded, shown
 from lightning_stable_opt.config.source import Document
 from lightning_stable_opt.config.source.tree import walk
 from lightning_stable_opt.config.unread import loose_settings
@@ -66,7 +66,7 @@ def not_found(document: Document) -> ConfigError:
         return document.origin.error(
             (),
             "there is no top-level 'optimizer' section, and several below: "
-            f"{', '.join(map(dotted, homes[:10]))}. Pass the node that you mean, as in "
+            f"{first_few(map(dotted, homes), 10)}. Pass the node that you mean, as in "
             f"OmegaConf.load(path).{dotted(homes[0])}, or make them entries of a top-level 'optimizers'.",
         )
     refuse_timm(document)
@@ -80,12 +80,12 @@ def not_found(document: Document) -> ConfigError:
     places = [path for path in places if _is_optimizer(alike[path])] or places
     if not places and (loose := loose_settings(document)):
         advice = (
-            f"Keys such as {', '.join(loose[:10])} are not guessed at: {_FORM}, and a 'scheduler' beside it."
+            f"Keys such as {first_few(loose, 10)} are not guessed at: {_FORM}, and a 'scheduler' beside it."
         )
     elif not places:
         advice = f"To add one, {_FORM}."
     elif len(places) > 1:
-        listed = ", ".join(map(dotted, places[:10]))
+        listed = first_few(map(dotted, places), 10)
         advice = f"These look like one: {listed}. Rename one to 'optimizer', or list them under 'optimizers'."
     elif isinstance(value := alike[places[0]], dict):
         advice = (

@@ -16,7 +16,7 @@ from lightning_stable_opt.config.errors import (
     nearest,
     shown,
 )
-from lightning_stable_opt.config.schema import Value
+from lightning_stable_opt.config.schema import SECTIONS, TOP_LEVEL_KEYS, Value
 from lightning_stable_opt.config.source.yaml_text import odd_space_problem, scalar
 
 
@@ -80,6 +80,8 @@ class Section:
 
     def allow_only(self, keys: Collection[str]) -> None:
         for key in self.values:
+            if key not in keys and key in TOP_LEVEL_KEYS and key not in SECTIONS:
+                raise self.error(key, "this key belongs at the top level, without indentation.")
             if key not in keys:
                 valid = ", ".join(sorted(set(keys)))
                 raise self.error(key, f"unknown key.{did_you_mean(key, keys)} Valid here: {valid}.")

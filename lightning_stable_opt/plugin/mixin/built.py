@@ -9,6 +9,7 @@ from torch.optim.optimizer import StateDict
 
 from lightning_stable_opt._messages import warn
 from lightning_stable_opt.config import ConfigError
+from lightning_stable_opt.config.errors import first_few
 from lightning_stable_opt.config.groups import names_by_parameter
 from lightning_stable_opt.config.schema import Config
 from lightning_stable_opt.optim.combined import ENTRY
@@ -23,9 +24,12 @@ class Built:
     optimizer: str
     groups: list[list[str]]
     settings: list[dict[str, object]]
+    rates: tuple[list[float], ...] = ()  # of each entry's groups, before its scheduler changed them
 
     @classmethod
-    def of(cls, config: Config, optimizers: list[Optimizer], module: nn.Module) -> "Built":
+    def of(
+        cls, config: Config, optimizers: list[Optimizer], module: nn.Module, rates: tuple[list[float], ...]
+    ) -> "Built":
         names, parts = names_by_parameter(module), parts_of(optimizers)
         groups = [group for part in parts for group in part.param_groups]
         classes = (
@@ -37,6 +41,7 @@ class Built:
             ", ".join(classes),
             [[names[parameter][0] for parameter in group["params"]] for group in groups],
             [copy.deepcopy({key: group[key] for key in group if key != "params"}) for group in groups],
+            rates,
         )
 
     def regroup(self, states: list[StateDict], before: list[list[str]]) -> None:
@@ -67,4 +72,4 @@ class Built:
                 }
         trained = {name for names in self.groups for name in names}
         if moved := [name for _, name in moments if name in trained]:
-            warn(f"These have moved to another entry, and start without moments: {', '.join(moved[:10])}.")
+            warn(f"These have moved to another entry, and start without moments: {first_few(moved, 10)}.")

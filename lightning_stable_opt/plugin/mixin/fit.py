@@ -18,12 +18,13 @@ from lightning_stable_opt._messages import inform, warn
 from lightning_stable_opt.config import ConfigError, load_config, unread
 from lightning_stable_opt.config.build import build_optimizers
 from lightning_stable_opt.config.errors import MissingSourceError
+from lightning_stable_opt.config.proportions import rates_of
 from lightning_stable_opt.config.schema import Config, Unread
 from lightning_stable_opt.config.substitution import as_saved
 from lightning_stable_opt.optim.update import name_parameters
 from lightning_stable_opt.plugin.code_reach import is_library
 from lightning_stable_opt.plugin.compat import attached_trainer
-from lightning_stable_opt.plugin.mixin import assembly, callbacks, record
+from lightning_stable_opt.plugin.mixin import assembly, callbacks, command_line, overrun, record
 from lightning_stable_opt.plugin.mixin.built import Built
 from lightning_stable_opt.plugin.mixin.found_rate import Search, at_rate
 from lightning_stable_opt.plugin.mixin.resume import Resume
@@ -78,7 +79,8 @@ class ConfiguredFit:
         self._timing = checkpoint.get(record.TIMING_KEY)
         trainer = _running_trainer(module)
         if trainer is not None and trainer.state.fn == "fit":
-            self._resume = Resume(self._settle(module, trainer), checkpoint, self._built)
+            manual = not module.automatic_optimization
+            self._resume = Resume(self._settle(module, trainer), checkpoint, self._built, manual)
             self._resume.keep_loader_position(trainer)
             self._resume.check_room(trainer)
 
@@ -109,9 +111,10 @@ class ConfiguredFit:
         optimizers = build_optimizers(chosen, module, run, as_one=not manual)
         for optimizer in optimizers:
             name_parameters(optimizer, module)
+        rates = tuple(map(rates_of, assembly.parts_of(optimizers)))
         result = assembly.with_schedulers(chosen, optimizers, run, manual)
 
-        self._built = Built.of(config, optimizers, module)
+        self._built = Built.of(config, optimizers, module, rates)
         if self._resume is not None and trainer is not None:
             self._resume.keep_loader_position(trainer)
             self._resume.fit_state_to(self._built)
@@ -160,6 +163,9 @@ class ConfiguredFit:
             resume.finish(trainer, self._built)
             self._remember(resume.config, self._built, resume.start)
         if trainer is not None and self._config is not None and self._built is not None:
+            start = resume.start if resume else Start(trainer.global_step, trainer.current_epoch)
+            overrun.check(trainer, resume.config if resume else self._config, start, resumes=bool(resume))
+            command_line.warn_of_lost_keys(self._config)
             unread.warn_unless(self._config, functools.partial(_holds, trainer=trainer))
         users_hook()
 

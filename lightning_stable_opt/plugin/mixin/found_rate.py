@@ -7,6 +7,7 @@ from lightning.pytorch.utilities.parsing import lightning_getattr, lightning_has
 
 from lightning_stable_opt._messages import inform, warn
 from lightning_stable_opt.config.build import with_rate
+from lightning_stable_opt.config.proportions import with_peak
 from lightning_stable_opt.config.schema import ClassSchedule, Config
 from lightning_stable_opt.plugin.compat import rate_finder_attributes
 
@@ -43,8 +44,8 @@ def at_rate(config: Config, rate: float) -> Config:
         return config
     inform(f"Training at the finder's rate of {rate:g}. To keep it, set optimizer.lr in {config.source}.")
     schedule = entry.scheduler
-    if isinstance(schedule, ClassSchedule) and "max_lr" in schedule.arguments:
-        schedule = replace(schedule, arguments={**schedule.arguments, "max_lr": rate})  # It replaces `lr`.
+    if isinstance(schedule, ClassSchedule):
+        schedule = with_peak(schedule, rate)  # `max_lr` replaces `lr`.
     return config.with_entries(
         [replace(entry, optimizer=with_rate(entry.optimizer, rate), scheduler=schedule)]
     )

@@ -1,23 +1,22 @@
 """Resuming where the file and the checkpoint may disagree: the checkpoint wins, unless `restart_override`."""
 
 import copy
-import dataclasses
 import warnings
 from dataclasses import replace
 from typing import Any
 
 from lightning.pytorch import Trainer
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import LRScheduler, OneCycleLR, ReduceLROnPlateau
 
 from lightning_stable_opt._messages import inform, warn
 from lightning_stable_opt.config import ConfigError
+from lightning_stable_opt.config.proportions import in_proportion
 from lightning_stable_opt.config.schedulers import instantiate
 from lightning_stable_opt.config.schedules import Curve, CurveScheduler
 from lightning_stable_opt.config.schema import (
     ClassSchedule,
     Config,
-    Duration,
     Entry,
     NamedSchedule,
     RunLength,
@@ -27,13 +26,16 @@ from lightning_stable_opt.optim.combined import ENTRY
 from lightning_stable_opt.plugin.compat import forget_train_data
 from lightning_stable_opt.plugin.mixin import assembly, record
 from lightning_stable_opt.plugin.mixin.built import Built
+from lightning_stable_opt.plugin.mixin.differences import differences
 from lightning_stable_opt.plugin.mixin.run_length import Start, describe_run, steps_per_update
 
 
 class Resume:
     """One resume. `config` is the side that wins; `built` is given where the optimizer already exists."""
 
-    def __init__(self, current: Config, checkpoint: dict[str, Any], built: Built | None) -> None:
+    def __init__(
+        self, current: Config, checkpoint: dict[str, Any], built: Built | None, manual: bool
+    ) -> None:
         self._record: record.Record = checkpoint.get(record.KEY, {})
         timing: record.Timing | None = checkpoint.get(record.TIMING_KEY)
         saved = record.config_in(self._record) if "config" in self._record else None
@@ -42,12 +44,16 @@ class Resume:
             if _schedules(_with_dur_of_t_max(current)) == _schedules(saved) != _schedules(current):
                 current = _with_dur_of_t_max(current)
                 inform("In this run 'dur' stays a share of t_max, as it was when the run began.")
-        changes = ", ".join(_differences(saved, current)) if saved else ""
+        changes = ", ".join(differences(saved, current)) if saved else ""
         is_new = saved is None or bool(changes)
         # The file of a second phase also resumes that phase's own checkpoints, and must not restart them.
         self._resets = current.reset_time and (is_new or bool(timing and saved and not saved.reset_time))
         # With nothing changed there is nothing to override, and a scheduler keeps what it has learned.
         self._restarts = self._resets or (current.restart_override and is_new)
+        if saved and (self._restarts or manual):
+            _check_order(saved, current)
+        if saved and self._restarts:
+            _check_intervals(saved, current)
         self._saved = saved
         self.config = saved if saved and changes and not self._restarts else current
         self.start = Start(timing["global_step"], timing["epoch"]) if timing else Start()
@@ -119,8 +125,9 @@ class Resume:
         """Put right what Lightning has restored."""
         if self._resets:
             self.start = Start(trainer.global_step, trainer.current_epoch)
-        run = describe_run(trainer, self.config, self.start)
-        for entry, part in zip(self.config.entries, assembly.parts_of(trainer.optimizers), strict=False):
+        run = describe_run(trainer, self.config, self.start, has_data=True)
+        parts = assembly.parts_of(trainer.optimizers)
+        for entry, part, rates in zip(self.config.entries, parts, built.rates, strict=False):
             own = [settings for settings in built.settings if settings.get(ENTRY, "") == entry.name]
             for group, settings in zip(part.param_groups, own if self._restarts else (), strict=False):
                 group.pop("initial_lr", None)
@@ -128,10 +135,12 @@ class Resume:
             scheduler, schedule = assembly.scheduler_of(trainer, part), entry.scheduler
             if isinstance(scheduler, CurveScheduler) and isinstance(schedule, NamedSchedule):
                 scheduler.curve = Curve.fit(schedule, run)
-                scheduler.move_to(self._position(trainer, entry))
+                scheduler.move_to(self._position(trainer, entry, run))
                 self._compare_lengths(entry, scheduler.curve)
             elif scheduler is not None and isinstance(schedule, ClassSchedule) and self._restarts:
-                _replay(scheduler, schedule, run, self._position(trainer, entry))
+                _replay(
+                    scheduler, in_proportion(schedule, part, rates), run, self._position(trainer, entry, run)
+                )
             elif isinstance(schedule, ClassSchedule):
                 self._compare_class_lengths(entry, schedule, run)
 
@@ -154,15 +163,17 @@ class Resume:
 
     def _compare_class_lengths(self, entry: Entry, schedule: ClassSchedule, run: RunLength) -> None:
         before = self._scheduler_states.get(entry.name, {}).get(schedule.length_key)
-        now = run.total_steps if schedule.interval == "step" else run.epochs
-        if before and now and abs(now // schedule.frequency - before) > bool(self.start.epoch):
+        now = run.scheduler_steps(schedule.interval, schedule.frequency)
+        if not before or not now or (now > before and issubclass(schedule.target, OneCycleLR)):
+            return  # `overrun` refuses the latter.
+        if abs(now - before) > bool(self.start.epoch):
             warn(
                 f"{schedule.target.__name__} keeps the checkpoint's {schedule.length_key} of {before}, but "
-                f"this Trainer would give it {now // schedule.frequency}. To change it, set it in the "
-                "file, with restart_override: true."
+                f"this Trainer would give it {now}. To change it, set '{schedule.length_key}: {now}' and "
+                f"'interval: {schedule.interval}' in the file, with restart_override: true."
             )
 
-    def _position(self, trainer: Trainer, entry: Entry) -> int:
+    def _position(self, trainer: Trainer, entry: Entry, run: RunLength) -> int:
         """How many times the scheduler would have stepped by now."""
         interval, frequency = _pace(entry.scheduler)
         state = {} if self._resets else self._scheduler_states.get(entry.name, {})
@@ -170,7 +181,8 @@ class Resume:
         if _pace(before) == (interval, frequency) and "last_epoch" in state:
             return state["last_epoch"]
         steps = (trainer.global_step - self.start.global_step) // steps_per_update(trainer, self.config)
-        return (steps if interval == "step" else trainer.current_epoch - self.start.epoch) // frequency
+        span = steps if interval == "step" else trainer.current_epoch - self.start.epoch
+        return run.scheduler_steps(interval, frequency, span) or 0
 
     def _check_class(self, built: Built) -> None:
         before = self._record.get("optimizer")
@@ -196,6 +208,32 @@ class Resume:
                 f"{built.config.source} has another kind of scheduler than the checkpoint, and this "
                 "strategy builds it before the checkpoint is read. Put the old one back, "
                 "or set restart_override: true."
+            )
+
+
+def _check_order(saved: Config, current: Config) -> None:
+    """Saved state goes to the optimizers by position, and so does `self.optimizers()`."""
+    before, now = list(_schedules(saved)), list(_schedules(current))
+    if before != now and set(before) == set(now):
+        raise ConfigError(
+            f"{current.source}: optimizers: the entries are in the order {', '.join(now)}, but the "
+            f"checkpoint has {', '.join(before)}. Put them back in the checkpoint's order."
+        )
+
+
+def _check_intervals(saved: Config, current: Config) -> None:
+    """Writing a class's length into the file changes the default of `interval` from step to epoch."""
+    for name, now in _schedules(current).items():
+        before = _schedules(saved).get(name)
+        if (
+            isinstance(before, ClassSchedule)
+            and isinstance(now, ClassSchedule)
+            and (before.target, before.interval, now.interval) == (now.target, "step", "epoch")
+            and not (before.interval_stated or now.interval_stated)
+        ):
+            raise ConfigError(
+                f"{now.where}: in the checkpoint {now.target.__name__} advances with each step, but with its "
+                "length in the file it would advance once an epoch. Add 'interval: step'."
             )
 
 
@@ -235,35 +273,3 @@ def _states_by_entry(states: list[dict], config: Config) -> dict[str, dict]:
 
 def _pace(schedule: Schedule | None) -> tuple[str | None, int]:
     return getattr(schedule, "interval", None), getattr(schedule, "frequency", 1)
-
-
-def _differences(saved: Config, current: Config) -> list[str]:
-    before, now = _settings(saved), _settings(current)
-    return [
-        f"{key}: {before.get(key, 'unset')} -> {now.get(key, 'unset')}"
-        for key in {**before, **now}
-        if before.get(key) != now.get(key)
-    ]
-
-
-def _settings(config: Config) -> dict[str, object]:
-    if not config.optimizers:
-        return {**_leaves(config.optimizer, "optimizer"), **_leaves(config.scheduler, "scheduler")}
-    by_name = {entry.name: entry for entry in config.optimizers}
-    return {"optimizers": list(by_name), **_leaves(by_name, "optimizers")}
-
-
-def _leaves(value: object, name: str) -> dict[str, object]:
-    if dataclasses.is_dataclass(value) and not isinstance(value, type | Duration):
-        parts = {
-            name if field.name == "arguments" else f"{name}.{field.name}": getattr(value, field.name)
-            for field in dataclasses.fields(value)
-            if field.compare
-        }
-    elif isinstance(value, dict):
-        parts = {f"{name}.{key}": item for key, item in value.items()}
-    elif isinstance(value, tuple) and all(map(dataclasses.is_dataclass, value)):
-        parts = {f"{name}[{index}]": item for index, item in enumerate(value)}
-    else:
-        return {name: getattr(value, "__name__", value)}
-    return {key: leaf for part, item in parts.items() for key, leaf in _leaves(item, part).items()}

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from lightning.pytorch import Trainer
 
-from lightning_stable_opt.config.schema import Config, NamedSchedule, RunLength
+from lightning_stable_opt.config.schema import Batching, Config, NamedSchedule, RunLength
 from lightning_stable_opt.plugin.compat import callbacks_of
 
 
@@ -21,14 +21,14 @@ def steps_per_update(trainer: Trainer, config: Config) -> int:
     return 1 if trainer.lightning_module.automatic_optimization else len(config.entries)
 
 
-def describe_run(trainer: Trainer | None, config: Config, start: Start) -> RunLength:
-    """The part of the run that follows `start`."""
+def describe_run(trainer: Trainer | None, config: Config, start: Start, has_data: bool = False) -> RunLength:
+    """The part of the run that follows `start`. With `has_data`, the training data is already set up."""
     if trainer is None:
         return RunLength()
     schedules = [entry.scheduler for entry in config.entries if entry.scheduler is not None]
     named = [each for each in schedules if isinstance(each, NamedSchedule)]
     lengthless = any(each.needs_length for each in schedules if not isinstance(each, NamedSchedule))
-    if not (named or lengthless):
+    if not (named or lengthless or has_data):
         # Asking for the length makes Lightning set the data up early, so it is not done needlessly.
         return RunLength(world_size=trainer.world_size, accumulation=trainer.accumulate_grad_batches)
 
@@ -53,7 +53,14 @@ def describe_run(trainer: Trainer | None, config: Config, start: Start) -> RunLe
     if total is not None and epoch_steps and trainer.max_steps != -1:
         until_max_steps = math.ceil(total / epoch_steps[-1])
         epochs = until_max_steps if epochs is None else min(epochs, until_max_steps)
-    return RunLength(total, epoch_steps, trainer.world_size, trainer.accumulate_grad_batches, epochs)
+    batching = Batching()
+    if trainer.lightning_module.automatic_optimization:
+        batches = int(trainer.num_training_batches) if epoch_steps else None
+        batching = Batching(batches, tuple(accumulation_by_epoch(trainer)))
+    sizes = trainer.world_size, trainer.accumulate_grad_batches
+    return RunLength(
+        total, epoch_steps, *sizes, epochs, batching, start.global_step // per_update, start.epoch
+    )
 
 
 def accumulation_by_epoch(trainer: Trainer) -> list[int]:

@@ -1,0 +1,99 @@
+"""Scheduler classes that set absolute rates, and so would erase the differences between groups."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import CyclicLR, LRScheduler, OneCycleLR
+
+from lightning_stable_opt._messages import inform, warn
+from lightning_stable_opt.config.schema import ClassSchedule
+from lightning_stable_opt.config.source.section import is_number
+
+# These take a rate for each group. A subclass may not.
+_TAKE_LISTS = (OneCycleLR, CyclicLR)
+_RATE_KEYS = ("max_lr", "base_lr")
+
+
+def rates_of(optimizer: Optimizer) -> list[float]:
+    """Zero for a class that finds its own rate."""
+    return [float(group.get("lr") or 0) for group in optimizer.param_groups]
+
+
+def in_proportion(schedule: ClassSchedule, optimizer: Optimizer, rates: Sequence[float]) -> ClassSchedule:
+    """With a `max_lr` for each group. `rates` are the groups' own, from before any scheduler."""
+    base, arguments = optimizer.defaults.get("lr"), schedule.arguments
+    given = {key: value for key in _RATE_KEYS if is_number(value := arguments.get(key))}
+    has_lists = any(isinstance(arguments.get(key), list) for key in _RATE_KEYS)
+    if schedule.target in _TAKE_LISTS and not has_lists and base and set(rates) - {base}:
+        # A callback may have added groups since.
+        shares = [rate / base for rate in rates] + [1.0] * (len(optimizer.param_groups) - len(rates))
+        arguments = {
+            **arguments,
+            **{key: [value * share for share in shares] for key, value in given.items()},
+        }
+    children = tuple(in_proportion(child, optimizer, rates) for child in schedule.children)
+    return replace(schedule, arguments=arguments, children=children)
+
+
+def announce(given: ClassSchedule, scaled: ClassSchedule, optimizer: Optimizer) -> None:
+    """Say what `in_proportion` did."""
+    for children in zip(given.children, scaled.children, strict=True):
+        announce(*children, optimizer)
+    peak, peaks = given.arguments.get("max_lr"), scaled.arguments.get("max_lr")
+    if not (is_number(peak) and isinstance(peaks, list)):
+        return
+    said = (
+        f"{given.where}: max_lr stands for the optimizer's lr, and the groups keep their proportions: "
+        f"they peak at {min(peaks):g} to {max(peaks):g}, unless a checkpoint has other rates."
+    )
+    if max(peaks) > peak and peak != optimizer.defaults["lr"]:
+        warn(f"{said} Set the optimizer's lr to {peak:g} too, so that a group's own lr is its peak.")
+    else:
+        inform(said)
+
+
+def with_peak(schedule: ClassSchedule, peak: float) -> ClassSchedule:
+    """With this `max_lr`, for the first group if it is a list. Other rates keep their proportion."""
+    arguments, old = dict(schedule.arguments), schedule.arguments.get("max_lr")
+    if is_number(old := old[0] if isinstance(old, list) and old else old) and old > 0:
+        for key in _RATE_KEYS:
+            if isinstance(value := arguments.get(key), list):
+                arguments[key] = [each / old * peak for each in value]
+            elif is_number(value):
+                arguments[key] = value / old * peak
+    return replace(
+        schedule, arguments=arguments, children=tuple(with_peak(c, peak) for c in schedule.children)
+    )
+
+
+def warn_if_erased(schedule: ClassSchedule, built: Sequence[tuple[LRScheduler, list[float]]]) -> None:
+    """`built` has the scheduler of each entry that follows this schedule, and its groups' rates before it."""
+    factors = [
+        after / before
+        for scheduler, rates in built
+        for before, after in zip(rates, _full_rates(scheduler), strict=False)
+        if before
+    ]
+    if schedule.has_group_lists or not factors or math.isclose(min(factors), max(factors), rel_tol=1e-6):
+        return
+    if len(built) > 1 and len({scheduler.optimizer.defaults.get("lr") for scheduler, _ in built}) > 1:
+        lost, advice = "each entry's own lr has", "Give each entry a 'scheduler' of its own, with its rates"
+    else:
+        lost, advice = (
+            "layer_decay, lr_scale and a group's lr have",
+            "Give it a list with a rate for each group",
+        )
+    warn(
+        f"{schedule.where}: {schedule.target.__name__} sets the rates itself, so {lost} no effect. "
+        f"{advice}, or use a named schedule such as cosine_with_warmup."
+    )
+
+
+def _full_rates(scheduler: LRScheduler) -> list[float]:
+    """What the scheduler's curve starts from. The current rates would not do: a warm-up may begin at 0."""
+    own = getattr(scheduler, "max_lrs", None) or getattr(scheduler, "base_lrs", None)
+    groups = scheduler.optimizer.param_groups
+    rates = own if isinstance(own, list) else [group.get("initial_lr", group.get("lr")) for group in groups]
+    return [float(rate or 0) for rate in rates]
