@@ -177,7 +177,7 @@ def test_unfreezing_and_an_epochs_short_last_batch_are_no_spikes():
 
 
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("kind", ["falling", "negative", "near zero", "smooth"])
+@pytest.mark.parametrize("kind", ["falling", "negative", "near zero", "smooth", "waves"])
 def test_healthy_curves_are_quiet_and_a_jump_in_them_is_not(kind, seed):
     noise, steps = np.random.default_rng(seed).normal(size=1000), np.arange(1000)
     curve, jump = {
@@ -185,6 +185,7 @@ def test_healthy_curves_are_quiet_and_a_jump_in_them_is_not(kind, seed):
         "negative": (-steps / 100 + 0.2 * noise, 5),
         "near zero": (0.01 * noise**2, 2),
         "smooth": (2 + 0.1 * np.sin(steps / 50), 1),
+        "waves": (1 + 0.4 * np.sin(steps / 6) + 0.003 * noise, 1),
     }[kind]
     curve[[300, 302, 700]] += jump
     history, found = LossHistory(), set()

@@ -38,8 +38,11 @@ def _is_far_above(value: float, past: Sequence[float], bar: _Bar, slack: float) 
     level = median(past[-_RECENT:])
     if value - level <= bar.levels * slack * abs(level):
         return False
+    moves = np.diff(past)
+    if moves[1:] @ moves[:-1] > 0:  # it moves in smooth waves, as a GAN's loss does, and the median lags
+        level = max(level, past[-1])
     # The two largest may be the way up to one outlier, from before there was a history, and down again.
-    changes = np.sort(np.abs(np.diff(past)))
+    changes = np.sort(np.abs(moves))
     swing, typical = changes[-3], changes[len(changes) // 2]
     # This is about 3.4 for Gaussian noise. A short history cannot tell.
     unevenness = swing / typical if typical and len(past) >= _WINDOW // 2 else math.inf
