@@ -5,10 +5,10 @@
 optimizers:
   generator:
     match: "generator.*"
-    optimizer: {name: adamw, lr: 4e-3, betas: [0.5, 0.99], weight_decay: 0}
+    optimizer: {name: adamw, lr: 8e-3, betas: [0, 0.99], weight_decay: 0}
   discriminator:
     match: "discriminator.*"
-    optimizer: {name: adamw, lr: 2e-3, betas: [0.5, 0.99], weight_decay: 0}
+    optimizer: {name: adamw, lr: 8e-3, betas: [0, 0.99], weight_decay: 0}
 
 scheduler:                      # each entry gets one, and training_step must step them
   name: linear_decay_with_warmup

@@ -54,7 +54,7 @@ class GAN(OptimizerConfigMixin, L.LightningModule):
 
 def main():
     parser = common.parser(__doc__, "gan.yaml")
-    parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--steps", type=int, default=400)
     args, config = common.parse(parser)
 
     L.seed_everything(args.seed, verbose=False)
