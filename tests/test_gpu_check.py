@@ -82,6 +82,7 @@ def test_it_goes_on_past_a_failure_and_a_hang_and_leaves_no_process(tmp_path, mo
         "passed",
     ]
     assert not report.passed and "3 did not pass (crashes; is silent; hangs)" in text
+    assert "--seconds=" in report.verdict()
     assert "KeyError: 'the cause'\n````\n" in text and text.endswith("```\n\n| a | b |\n")
     assert not is_alive(re.search(r"\| child \| (\d+)", text)[1])
 

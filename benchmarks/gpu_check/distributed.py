@@ -150,7 +150,7 @@ def main():
     reference = cache(partial(plain_loop, args=args))
     if "LOCAL_RANK" not in os.environ:
         columns = "Strategy | Optimizer | Back end | Release | Error of weights | Error of norms"
-        print(f"| {columns} | The bits of the run without release |\n{'|---' * 7}|")
+        print(f"| {columns} | Same bits as without release |\n{'|---' * 7}|")
     with running.Attempts() as attempts:
         for layout in DDP, FSDP, OFFLOADED:
             for name in OPTIMIZERS:

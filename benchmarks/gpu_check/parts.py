@@ -66,7 +66,7 @@ def environment(rehearsal):
 
 
 def machine(rehearsal):
-    return Part("The machine", ["-m", "benchmarks.gpu_check.machine", _device(not rehearsal)], 40)
+    return Part("Describing the machine", ["-m", "benchmarks.gpu_check.machine", _device(not rehearsal)], 40)
 
 
 def read_facts(output):
@@ -119,7 +119,8 @@ def _kernel_tests(gpu):
 def _distributed(gpu, ranks):
     arguments = ["-m", "benchmarks.gpu_check.distributed", _device(gpu), f"--ranks={ranks}"]
     title = f"DDP and FSDP2 on {'one rank' if ranks == 1 else 'several ranks'}"
-    return Part(title, arguments + ([] if gpu else ["--width=37"]), 60)
+    note = "The errors are against the same training in float64, in a plain loop in one process."
+    return Part(title, arguments + ([] if gpu else ["--width=37"]), 60, notes=(note,))
 
 
 def _demo(gpu, folder):

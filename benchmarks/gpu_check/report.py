@@ -9,6 +9,7 @@ from itertools import groupby
 
 PACKAGES = "torch triton lightning numba numpy torch-optimi pytorch_optimizer timm bitsandbytes"
 PASSED, SKIPPED = "passed", "skipped"
+_TOO_LATE = "FAILED: out of time"
 _END = 150  # lines of a failed part's output
 
 
@@ -50,7 +51,9 @@ class Report:
         passed, skipped = self._with_result(PASSED), self._with_result(SKIPPED)
         others = [title for title in self.results if title not in passed + skipped]
         counts = f"Parts: {len(passed)} passed, {len(skipped)} skipped, {len(others)} did not pass"
-        return self.stopped or counts + (f" ({'; '.join(others)})." if others else ".")
+        counts += f" ({'; '.join(others)})." if others else "."
+        advice = ' To allow more time, pass ARGS="--seconds=900".' if self._with_result(_TOO_LATE) else ""
+        return self.stopped or counts + advice
 
     def write(self):
         rows = ["| Part | Result | Seconds |", "|---|---|---|"]
@@ -68,7 +71,7 @@ def _judge(part, outcome):
     if outcome.interrupted:
         return "interrupted"
     if outcome.code is None:
-        return "FAILED: out of time"
+        return _TOO_LATE
     if outcome.code:
         return f"FAILED: exit status {outcome.code}"
     if part.must_say not in outcome.output:

@@ -90,6 +90,8 @@ def _remedy(name: str, error: Exception) -> str:
             f"{name.title()} needs a C compiler and Python's headers. Install them (on Debian, `apt install "
             "gcc python3-dev`), and see that CC is unset or names the compiler"
         )
+    if name == "numba" and os.environ.get("NUMBA_DISABLE_JIT", "0") != "0":
+        return "Unset NUMBA_DISABLE_JIT"
     return f"Install a {name} that suits this torch"
 
 

@@ -99,6 +99,10 @@ def test_a_wholly_compiled_model_is_averaged_while_its_backward_runs(alone, redu
     assert_same(released.weights, ordinary.weights)
     assert released.release.status.active and not released.warnings
     assert reduced[so_far[-1] - 1][0].is_floating_point()  # a bucket had gone before the last gradient came
+    torch.compiler.reset()
+    (model := Compiled()).blocks = nn.Identity()  # so that all fits in one bucket
+    (warning,) = fit_ddp(model, {}).warnings
+    assert "lower DDPStrategy's bucket_cap_mb" in warning
 
 
 def sharded_blocks(mesh):

@@ -94,6 +94,13 @@ def test_a_missing_c_compiler_is_named(error, monkeypatch):
     assert "suits this torch" not in str(caught[0].message)
 
 
+def test_a_numba_that_is_switched_off_is_named(monkeypatch):
+    monkeypatch.setenv("NUMBA_DISABLE_JIT", "1")
+    monkeypatch.setattr(selection, "_load", mock.Mock(side_effect=AttributeError("stats")))
+    with pytest.warns(UserWarning, match="Unset NUMBA_DISABLE_JIT"):
+        train(build(parameters()), [0])
+
+
 @pytest.fixture
 def store(monkeypatch):
     """This process is rank 1 of two, and the other never comes unless the test writes for it."""

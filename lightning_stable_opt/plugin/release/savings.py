@@ -27,14 +27,14 @@ def estimate(situation: Situation, bucket_bytes: int | None) -> Estimate:
         sum(gradient_bytes(param) for param in unit if param.requires_grad)
         for unit in fsdp_units(situation.trainer.lightning_module)
     ]
+    or_cut = "" if bucket_bytes is None else ", or lower DDPStrategy's bucket_cap_mb"
     obstacles = {
         "with gradient accumulation, gradients must persist between micro-batches. Set "
         f"accumulate_grad_batches=1. {situation.inexact_remedy}": (
             situation.accumulates and not situation.frees_micro_batches
         ),
-        "torch.compile of the whole model delivers all gradients at once. Compile each block instead.": (
-            burst > _MOST * total
-        ),
+        "torch.compile of the whole model delivers all gradients at once. "
+        f"Compile each block instead{or_cut}.": burst > _MOST * total,
         "HSDP holds gradients until backward ends. Use FSDP2 on a 1-D mesh.": (
             units and any(map(_is_hybrid, situation.params))
         ),
