@@ -58,12 +58,16 @@ def _parser() -> argparse.ArgumentParser:
     )
     check.set_defaults(run=_check, refuse=check.error)
 
-    about = "Draw a run's loss, gradient norms, update RMS or trust ratios, and layers."
+    about = "Draw a run's loss, gradient norms, updates and layers, and mark its spikes."
     draw = commands.add_parser("plot", help=about, description=about)
     draw.add_argument("logdir", help="a folder with CSV or TensorBoard logs; of several runs, the latest")
     draw.add_argument("--output", default="gradient_norms.png", metavar="FILE", help="default: %(default)s")
     draw.add_argument(
-        "--spike-threshold", type=float, default=SPIKE_RMS, metavar="RMS", help="default: %(default)s"
+        "--spike-threshold",
+        type=float,
+        default=SPIKE_RMS,
+        metavar="RMS",
+        help="the dashed line in the panel of the update RMS; default: %(default)s",
     )
     draw.set_defaults(run=_plot)
     return parser
