@@ -17,7 +17,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch.utils.data import DataLoader
 
 from lightning_stable_opt import GradientRelease, GradNormMonitor, SkipSpikes, StableAdamW
-from lightning_stable_opt.plugin.monitor.history import LossHistory
+from lightning_stable_opt.plugin.monitor.history import LossHistory, NormHistory
 from tests.plugin.harness import QUIET
 from tests.plugin.spiky import Spiky, train
 from tests.support import ROOT, run_python
@@ -193,3 +193,16 @@ def test_healthy_curves_are_quiet_and_a_jump_in_them_is_not(kind, seed):
         history.note(loss, is_spike := history.is_spike(loss, 1), 1)
         found |= {step} if is_spike else set()
     assert found >= {300, 302, 700} and len(found) <= 4
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_layers_that_jump_about_in_the_first_steps_are_quiet_and_hide_no_later_fault(seed):
+    random, history, found = np.random.default_rng(seed), NormHistory(), []
+    spread = np.full((150, 12), 0.2)
+    spread[:60, :4] = 1.5  # as attention's do in a small Llama
+    norms = np.exp(spread * random.normal(size=spread.shape)) * np.repeat([0.001, 1], [4, 8])
+    norms[90, 6] *= 30
+    for step, row in enumerate(norms):
+        history.note(row, is_spike := history.is_spike(row, 1))
+        found += [step] * is_spike
+    assert found == [90]

@@ -51,6 +51,16 @@ def _is_far_above(value: float, past: Sequence[float], bar: _Bar, slack: float) 
     return bool(value - level > swings * slack * few * swing)
 
 
+def _unrest(recent: np.ndarray) -> float:
+    """A factor on the bars, from 1 to 10, while a layer's gradient jumps more than fivefold between steps.
+
+    In a transformer's first steps, those of attention can jump a hundredfold and do no harm.
+    """
+    logs = np.log(np.where(recent > 0, recent, np.nan))
+    jump = np.exp(np.nan_to_num(np.abs(np.diff(logs, axis=0))).max())
+    return float(np.clip(jump / 5, 1, 10))
+
+
 class _History(Generic[_Value]):
     def __init__(self) -> None:
         self.values: deque[_Value] = deque(maxlen=_WINDOW)
@@ -121,6 +131,8 @@ class NormHistory(_History[np.ndarray]):
         if not suspects.any() and norms @ norms <= (1 + _NORM.levels) ** 2 * (lowest @ lowest):
             return False
         past = self.table(len(norms))
+        if len(past) < _WINDOW:
+            slack *= _unrest(past[-2 * _RECENT :])
         known = (past > 0).sum(0) >= _RECENT  # a layer that was just unfrozen is no spike
         totals = np.linalg.norm(past[:, known], axis=1)
         return _is_far_above(float(np.linalg.norm(norms[known])), totals.tolist(), _NORM, slack) or any(
