@@ -41,7 +41,15 @@ def restore(optimizer: Optimizer) -> None:
             stepper.hook.remove()
 
 
+def skip_nonfinite(optimizer: Optimizer) -> None:
+    """Under release, keep a NaN or infinite gradient from its tensor, as our own optimizers do."""
+    for part in optimizer.parts.values() if isinstance(optimizer, Combined) else [optimizer]:
+        if isinstance(stepper := stepper_of(part), _Adapter):
+            stepper.skips_nonfinite = True
+
+
 class _Adapter(Stepper):
+    skips_nonfinite = False
     takes_sparse = True
     reports_updates = False
 
@@ -65,7 +73,10 @@ class _Adapter(Stepper):
             return [self._apply_in_one_pass(numbers, params, grads, update.one_pass, update.clipping)]
         reports = [norms.measure(params, grads, clipping=update.clipping)] if self._measures else []
         used = [_clipped(grad, update.clipping) for grad in grads] if update.clipping else grads
-        step_some(optimizer, numbers, params, used)
+        if self.skips_nonfinite and reports:
+            numbers, params, used = _finite_ones(reports[0], numbers, params, used)
+        if params:
+            step_some(optimizer, numbers, params, used)
         return reports
 
     @torch.no_grad()
@@ -84,10 +95,7 @@ class _Adapter(Stepper):
             if not (finite.is_cpu and finite[at] and (factors is None or factors[at] == 1)):
                 if finite.is_cpu and not finite[at] and part is None:
                     continue
-                # A GPU cannot be asked without waiting, so there a non-finite gradient counts as zero.
-                grad = (grad * (finite[at] if factors is None else factors[at] * finite[at])).nan_to_num_(
-                    0, 0, 0
-                )
+                grad = _scaled(grad, finite[at] if factors is None else factors[at] * finite[at])
             grad = _clipped(grad, clipping) if clipping else grad
             step_some(
                 self._optimizer, [number], [param], [grad], self._changes(param, part) if part else None
@@ -120,6 +128,22 @@ class _Adapter(Stepper):
 
     def state_to_come(self) -> float:
         return 0.0 if any(self._optimizer.state.values()) else self._state_share
+
+
+def _scaled(grad: Tensor, factor: Tensor) -> Tensor:
+    """A GPU cannot be asked without waiting, so there a non-finite gradient gets the factor 0."""
+    return (grad * factor).nan_to_num_(0, 0, 0)
+
+
+@torch.no_grad()
+def _finite_ones(
+    report: Report, numbers: list[int], params: list[Tensor], grads: list[Tensor]
+) -> tuple[list[int], list[Tensor], list[Tensor]]:
+    finite = dict(zip(map(id, report.params), report.stats[:, SQUARES].isfinite(), strict=True))
+    flags = [finite[id(param)] for param in params]
+    kept = [at for at, flag in enumerate(flags) if not flag.is_cpu or flag]
+    used = [grads[at] if flags[at].is_cpu else _scaled(grads[at], flags[at]) for at in kept]
+    return [numbers[at] for at in kept], [params[at] for at in kept], used
 
 
 def _finish(optimizer: Optimizer, *_: object) -> None:

@@ -169,3 +169,13 @@ def test_a_line_search_is_judged_at_its_start_only():
     trainer, _ = train(Spiky({13: 100}, optimizer=lbfgs), [SkipSpikes(), states := States()], 15)
     assert count(trainer) == 1
     assert_same(states.after[13][0], states.after[12][0])
+
+
+@pytest.mark.parametrize("step", [0, 15])
+def test_under_release_a_nan_gradient_does_not_reach_torchs_optimizer(step):
+    faults = {step: ("blocks.1.0", math.nan)}
+    model, monitor = Spiky(faults=faults, optimizer=torch.optim.AdamW), GradNormMonitor()
+    trainer, _ = train(model, [GradientRelease(strict=True), SkipSpikes(), monitor])
+    assert all(param.isfinite().all() for param in model.parameters())
+    assert [(spike.step, spike.layer) for spike in monitor.spikes] == [(step, "blocks.1.0")]
+    assert trainer.optimizers[0].state[model.blocks[1][0].weight]["step"] == trainer.global_step - 1

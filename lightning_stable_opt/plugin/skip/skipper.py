@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from lightning_stable_opt._messages import inform, warn
 from lightning_stable_opt.kernels.spec import ABS, SQUARES
+from lightning_stable_opt.optim import adapter
 from lightning_stable_opt.optim.norms import measure_gradients
 from lightning_stable_opt.optim.parameters import parameters_in, unwrapped
 from lightning_stable_opt.optim.report import Report
@@ -75,6 +76,8 @@ class Skipper:
         **kwargs: object,
     ) -> Tensor:
         self._forget_last_step()
+        for each in self._trainer.optimizers:
+            adapter.skip_nonfinite(each)
         number = None if self._searching else self._batches.number_loss()
         if number is None or not self._is_bad_loss(self._histories.losses[number], loss):
             self._kept += 1
@@ -187,6 +190,6 @@ class Skipper:
         elif history.in_a_row == most_in_a_row:
             warn(
                 f"SkipSpikes has left out {IN_A_ROW} steps in a row, up to step {step}. It never lets a NaN "
-                f"or infinite {cause} through, so nothing is learnt while this lasts. Check the data, or "
-                "resume from an earlier checkpoint."
+                f"or infinite {cause} through, so nothing is learnt while this lasts. If the weights "
+                "hold a NaN, resume from an earlier checkpoint. Otherwise check the data."
             )
