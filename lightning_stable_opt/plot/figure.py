@@ -101,6 +101,8 @@ def _draw_panel(axis: Axes, title: str, lines: dict[str, Series], spikes: list[t
         axis.set_yscale("log")
     elif is_wide:
         axis.set_yscale("symlog", linthresh=usual)
+    else:
+        axis.ticklabel_format(axis="y", useOffset=False)
     axis.set_ylabel(title)
     axis.grid(alpha=0.25)
 

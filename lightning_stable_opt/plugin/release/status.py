@@ -74,8 +74,13 @@ class Reporter:
         """Say how things stand, if that is news. Call this only once a step has shown it."""
         status = self.status
         reasons = status.reasons
+        remedy = situation.inexact_remedy  # long, and often shared
+        first = next((each for each in reasons if remedy in each), None)
+        short = [
+            each if each is first else each.replace(remedy, "Or use the remedy above.") for each in reasons
+        ]
         listed = (
-            "".join(f"\n  {n}. {each}" for n, each in enumerate(reasons, 1))
+            "".join(f"\n  {n}. {each}" for n, each in enumerate(short, 1))
             if len(reasons) > 1
             else f" {status.reason}"
         )
