@@ -7,8 +7,10 @@ import torch
 # Without a GPU, Triton's kernels run in its interpreter. This must be set before Triton is imported.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
-# Parallel test workers that each spin a thread pool starve one another.
+# Parallel test workers that each spin a thread pool starve one another, and take five times as long. The
+# variable reaches their child processes, and keeps Lightning's DDP from raising the count again.
 if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
 
 

@@ -58,6 +58,7 @@ def environment(rehearsal):
         "PYTHONUTF8": "1",
         "PYTHONFAULTHANDLER": "1",
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+        "PYTEST_ADDOPTS": "",  # the user's own may need a plugin, or change the lines that the report reads
         "TRITON_INTERPRET": "0",
         "TORCH_NCCL_NAN_CHECK": "1",
     }

@@ -13,7 +13,7 @@ from lightning_stable_opt import LARS
 def step():
     param = torch.ones(300_000)
     param.grad = param.clone()
-    return LARS([param], lr=0.25, backend="numba"), param
+    return LARS([param], lr=0.25, adapt=False, backend="numba"), param
 """
 
 
