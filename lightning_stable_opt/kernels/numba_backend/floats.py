@@ -153,4 +153,5 @@ def _prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
     ahead = builder.gep(builder.bitcast(address, cgutils.voidptr_t), [I64(_PREFETCH_BYTES)])
     kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, I32, I32, I32])
     function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-    builder.call(function, [ahead, I32(0), I32(3), I32(1)])  # for reading, into every level, as data
+    # For reading, into the second-level cache, as data. Into the first can be slower than no prefetch.
+    builder.call(function, [ahead, I32(0), I32(2), I32(1)])
