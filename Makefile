@@ -8,7 +8,7 @@ demo: .venv/.installed
 	$(BIN)/python examples/language_model.py
 
 test: .venv/.installed-dev
-	$(BIN)/python -m pytest --numprocesses 2
+	$(BIN)/python -m pytest --numprocesses 2 $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 
@@ -18,8 +19,15 @@ def pytest_addoption(parser):
     parser.addoption(
         "--slow",
         action="store_true",
-        help="also take thousands of steps in Triton's interpreter, and run Inductor",
+        help="also run the tests marked slow, and thousands of steps in Triton's interpreter",
     )
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("slow") and not config.getoption("--slow"):
+            item.add_marker(pytest.mark.skip(reason="takes long; pass --slow"))
+    gc.freeze()  # or each full collection would search all of torch and Lightning
 
 
 @pytest.fixture(autouse=True)

@@ -47,6 +47,7 @@ def test_the_digits_are_learnt(tmp_path):
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp2"])
+@pytest.mark.slow
 def test_the_distributed_example(strategy, tmp_path):
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"]
     launcher = [*torchrun, "--master-addr=127.0.0.1", "--local-addr=127.0.0.1"] if strategy == "fsdp2" else []
@@ -66,12 +67,14 @@ def table(script, arguments, folder):
     return [[float(cell.split()[0]) if " to " in cell else cell for cell in row] for row in rows]
 
 
+@pytest.mark.slow
 def test_the_large_batch_comparison_finds_the_rate_that_learns(tmp_path):
     rows = table("compare_large_batch.py", "--epochs 6 --batch-sizes 160 --rates 1e-5 1", tmp_path)
     assert [row[:3] for row in rows] == [["160", "SGD", "1"], ["160", "LARS", "1"]]
     assert all(accuracy > 80 for *_, accuracy in rows)
 
 
+@pytest.mark.slow
 def test_every_precision_learns_as_float32_does(tmp_path):
     losses = dict(table("compare_precision.py", "--steps 6", tmp_path))
     assert list(losses)[:7] == [
@@ -87,6 +90,7 @@ def test_every_precision_learns_as_float32_does(tmp_path):
     assert list(losses.values())[:7] == pytest.approx([losses["float32"]] * 7, abs=0.05)
 
 
+@pytest.mark.slow
 def test_the_spike_comparison_shows_its_events_and_what_clipping_does(tmp_path):
     rows = table("compare_spikes.py", "--at 30 --after 8 --logs logs", tmp_path)
     peaks = {(event, optimizer): peak for event, optimizer, peak, *_ in rows}
@@ -99,6 +103,7 @@ def test_the_spike_comparison_shows_its_events_and_what_clipping_does(tmp_path):
         assert (max(shares) > 0) == (optimizer == "StableAdamW")
 
 
+@pytest.mark.slow
 def test_the_comparison_of_one_pass_with_the_ordinary_run(tmp_path):
     arguments = ["--task", "digits", "--seeds", "1", "--steps", "20", "--micro-batches", "4"]
     output = run_python(EXAMPLES / "compare_one_pass.py", *arguments, cwd=tmp_path, OMP_NUM_THREADS="1")

@@ -21,7 +21,10 @@ from benchmarks.gpu_check.parts import Facts, Part
 from benchmarks.gpu_check.report import Report
 from tests.support import ROOT
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the memory benchmark reads /proc")
+pytestmark = [
+    pytest.mark.skipif(sys.platform != "linux", reason="the memory benchmark reads /proc"),
+    pytest.mark.xdist_group("gpu_check"),  # groups start first, so the suite does not end on this alone
+]
 
 # Ignores the polite signal, as a process inside NCCL does, and so does its child.
 HANGS = """

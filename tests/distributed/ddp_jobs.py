@@ -1,5 +1,6 @@
 """What the DDP tests run on every rank, and, for reference, in one process on the whole batch."""
 
+import gc
 import math
 import os
 import signal
@@ -340,4 +341,5 @@ def launched_by_lightning():
 if __name__ in ("__main__", "__mp_main__"):
     ddp.BUCKET_BYTES = 400  # one layer, so that this small model takes many buckets
 if __name__ == "__main__":
+    gc.freeze()  # or each full collection would search all of torch and Lightning
     globals()[sys.argv[1]]()

@@ -1,5 +1,6 @@
 """What the ModelParallelStrategy tests run on every rank, and in one process for reference."""
 
+import gc
 import itertools
 import math
 import os
@@ -248,6 +249,7 @@ def reduce_scatter_with_average(output, input, op, group, async_op=False, real=d
 
 
 if __name__ == "__main__":
+    gc.freeze()  # or each full collection would search all of torch and Lightning
     if OLD_TORCH:
         dist.reduce_scatter_tensor = reduce_scatter_with_average
     found = globals()[sys.argv[1]]()

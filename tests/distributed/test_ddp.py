@@ -126,6 +126,7 @@ def two_nodes(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_two_nodes_under_torchrun(two_nodes):
     result = identical_replicas(two_nodes, "two nodes", 2)
     assert all(result["freed"])

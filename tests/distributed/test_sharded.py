@@ -1,5 +1,7 @@
 """FSDP2, HSDP, and tensor and sequence parallelism against one process on the whole batch."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -14,13 +16,14 @@ WARNINGS = {
     "accumulation": "accumulation",
     "clip by norm": "by norm",
 }
+on_four = partial(pytest.param, 4, marks=pytest.mark.slow)
 
 
 @pytest.fixture(scope="module")
-def results(tmp_path_factory):
-    """By rank count. The four ranks also resume from the three ranks' checkpoints."""
+def results(tmp_path_factory, request):
+    """By rank count. Four ranks run only with --slow, and also resume from the three ranks' checkpoints."""
     folder, found = tmp_path_factory.mktemp("sharded"), {}
-    for ranks, job in ((3, "three_ranks"), (4, "four_ranks")):
+    for ranks, job in [(3, "three_ranks"), (4, "four_ranks")][: 1 + request.config.getoption("--slow")]:
         codes, output = run_ranks("tests.distributed.sharded_jobs", job, ranks, folder)
         assert codes == [0] * ranks, output
         found[ranks] = torch.load(folder / f"{job}.pt")
@@ -33,8 +36,8 @@ def results(tmp_path_factory):
     [
         *[(3, "fsdp", release) for release in (False, True)],
         *[(3, case, True) for case in ("root", *sharded_jobs.EXTRAS)],
-        *[(4, layout, release) for layout in ("hsdp", "tensor", "sequence") for release in (False, True)],
-        (4, "sequence alone", True),
+        *[on_four(layout, release) for layout in ("hsdp", "tensor", "sequence") for release in (False, True)],
+        on_four("sequence alone", True),
     ],
 )
 def test_weights_norms_and_ratios_are_those_of_whole_tensors(results, optimizer, ranks, case, release):
@@ -54,14 +57,14 @@ def test_weights_norms_and_ratios_are_those_of_whole_tensors(results, optimizer,
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 @pytest.mark.parametrize("form", ["sharded", "full"])
-def test_checkpoints_resume_also_at_another_world_size(results, optimizer, form):
-    whole = results[3][optimizer, "fsdp", True]["weights"]
-    for ranks, tolerance in ((3, 0), (4, 1e-5)):
-        resumed = results[ranks][optimizer, "resumed", form]
-        assert resumed["freed"] == [True] * 4
-        assert_same(resumed["weights"], whole, tolerance)
+@pytest.mark.parametrize(("ranks", "tolerance"), [(3, 0), on_four(1e-5)])
+def test_checkpoints_resume_also_at_another_world_size(results, optimizer, form, ranks, tolerance):
+    resumed = results[ranks][optimizer, "resumed", form]
+    assert resumed["freed"] == [True] * 4
+    assert_same(resumed["weights"], results[3][optimizer, "fsdp", True]["weights"], tolerance)
 
 
+@pytest.mark.slow
 def test_a_whole_step_takes_one_collective_for_each_mesh_dimension(results):
     assert results[4]["collectives"] == 2
 

@@ -141,6 +141,7 @@ def test_bad_arguments_are_named(callback, options):
         callback(**options)
 
 
+@pytest.mark.slow
 def test_memory_is_flat_over_two_thousand_steps():
     readings = []
 

@@ -140,11 +140,8 @@ def test_lightning_cli(monkeypatch):
     assert most_alive == 1
 
 
-@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
-def test_compiling_the_whole_model_is_exact_and_warns(compiler, request):
-    if compiler == "inductor" and not request.config.getoption("--slow"):
-        pytest.skip("needs a C++ compiler and half a minute; pass --slow")
-
+@pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_compiling_the_whole_model_is_exact_and_warns(compiler):
     def compiled(release):
         torch._dynamo.reset()
         model = Model()

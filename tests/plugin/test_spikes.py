@@ -156,6 +156,7 @@ def test_early_stopping_can_end_a_run_after_its_first_spike():
     assert trainer.global_step == 15
 
 
+@pytest.mark.slow
 def test_the_example_counts_what_is_found(tmp_path):
     arguments = ["--seeds", "1", "--steps", "80", "--clean-steps", "80", "--settings", "Clipping"]
     output = run_python(ROOT / "examples/find_spikes.py", *arguments, cwd=tmp_path, OMP_NUM_THREADS="1")
