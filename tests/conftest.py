@@ -30,6 +30,10 @@ def pytest_collection_modifyitems(config, items):
     gc.freeze()  # or each full collection would search all of torch and Lightning
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's bindings report leaks at exit
+
+
 @pytest.fixture(autouse=True)
 def _quiet_lightning():
     for name in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric"):
