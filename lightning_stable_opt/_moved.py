@@ -1,14 +1,13 @@
 """Classes that have moved. A pickle names a class by its module, so the old names must still lead to it."""
 
+import os
 import sys
-from collections.abc import Sequence
-from functools import partial
 from importlib import import_module
-from importlib.abc import Loader
-from importlib.machinery import ModuleSpec, PathFinder
+from importlib.machinery import PathFinder
 from types import ModuleType
 
-# Old place: new place, within this package. The old module may be gone, or live on without the class.
+# Old place: new place, within this package. An old module that is gone gets a stub in `sys.modules`.
+# One that still exists must call `forward_old_names(__name__)` itself.
 _MOVED = {
     "config.durations.Duration": "config.schema.Duration",
     "config.load.load_config": "config.load_config",
@@ -26,28 +25,26 @@ _MOVED = {
 _PLACES = {f"{__package__}.{old}": f"{__package__}.{new}" for old, new in _MOVED.items()}
 
 
-def _look_up(old_module: str, name: str) -> object:
-    if (place := _PLACES.get(f"{old_module}.{name}")) is None:
-        raise AttributeError(f"module {old_module!r} has no attribute {name!r}")
-    module, _, name = place.rpartition(".")
-    return getattr(import_module(module), name)
+def forward_old_names(module: str) -> None:
+    """Have the module give what has moved out of it. The new place is imported only when it is asked for."""
+
+    def look_up(name: str) -> object:
+        if (place := _PLACES.get(f"{module}.{name}")) is None:
+            raise AttributeError(f"module {module!r} has no attribute {name!r}")
+        new_module, _, new_name = place.rpartition(".")
+        return getattr(import_module(new_module), new_name)
+
+    vars(sys.modules[module])["__getattr__"] = look_up
 
 
-class _OldModules(Loader):
-    """Gives each old module a `__getattr__` as it is imported. One that is gone is otherwise empty."""
-
-    def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
-        if not any(old.startswith(f"{name}.") for old in _PLACES):
-            return None
-        spec = PathFinder.find_spec(name, path) or ModuleSpec(name, None, is_package=True)
-        spec.loader, spec.loader_state = self, spec.loader
-        return spec
-
-    def exec_module(self, module: ModuleType) -> None:
-        vars(module)["__getattr__"] = partial(_look_up, module.__name__)
-        if (spec := module.__spec__) and (own_loader := spec.loader_state):
-            module.__loader__ = spec.loader = own_loader
-            own_loader.exec_module(module)
+def _exists(module: str) -> bool:
+    """Without importing the packages above it. A folder left behind with only its cache does not count."""
+    folder = os.path.join(os.path.dirname(__file__), *module.split(".")[1:-1])
+    spec = PathFinder.find_spec(module, [folder])
+    return spec is not None and spec.origin is not None
 
 
-sys.meta_path.insert(0, _OldModules())
+for _place in _PLACES:
+    while (_place := _place.rpartition(".")[0]) not in sys.modules and not _exists(_place):
+        sys.modules[_place] = ModuleType(_place)
+        forward_old_names(_place)
