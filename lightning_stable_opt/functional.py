@@ -6,8 +6,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from lightning_stable_opt.kernels.algorithms.lars import LARS
-from lightning_stable_opt.kernels.algorithms.stableadamw import STABLEADAMW
+from lightning_stable_opt.kernels.algorithms import LARS, STABLEADAMW
 from lightning_stable_opt.kernels.spec import COMPENSATION, Algorithm, Floats, Slot
 from lightning_stable_opt.optim import checks, shards, state
 from lightning_stable_opt.optim.lars import CHECKS as LARS_CHECKS

@@ -10,22 +10,13 @@ import math
 import torch
 from torch import Tensor
 
-from lightning_stable_opt.kernels.rounding import noise_seed
-from lightning_stable_opt.kernels.spec import (
-    COMPENSATION,
-    SCALED,
-    Backend,
-    Batch,
-    Clipping,
-    Item,
-    Kind,
-    Scalars,
-)
+from lightning_stable_opt.kernels import spec
+from lightning_stable_opt.kernels.spec import COMPENSATION, Backend, Batch, Item, Kind, noise_seed
 from lightning_stable_opt.kernels.torch_backend import TorchBackend
-from lightning_stable_opt.kernels.torch_backend.values import Values
+from lightning_stable_opt.kernels.torch_backend.pieces import Values
 
-CLIPPING = Clipping(unscale=0.5, factor=0.7, limit=0.6)
-RAGGED = 2048 + 77  # a full block and part of another
+CLIPPING = spec.Clipping(unscale=0.5, factor=0.7, limit=0.6)
+RAGGED = 2048 + 77  # a full block and the start of another
 
 _CPU = torch.device("cpu")
 _SLACK = 1e-5  # for float32 arithmetic on numbers near 1, with sums taken in another order
@@ -53,17 +44,17 @@ def check(backend: Backend) -> None:
         compare(backend, Batch.of(kind, [sample(kind, first, 9 * width, rows=9) for width in (200, 256)]))
 
 
-def sample(kind: Kind, scalars: Scalars, size: int, rows: int = 1) -> Item:
+def sample(kind: Kind, scalars: spec.Scalars, size: int, rows: int = 1) -> Item:
     """An item on the CPU with values near 1, which depend only on the arguments. `rows` is for blocks."""
     generator = torch.Generator().manual_seed(size)
     tensors: dict[str, Tensor] = {}
     coded: dict[str, Tensor] = {}
     for slot in kind.tensors:
         if slot.per == "block":
-            columns = max(math.ceil(size / rows / SCALED), 1)
+            columns = max(math.ceil(size / rows / spec.SCALED), 1)
             tensors[slot.key] = torch.zeros(rows, columns, dtype=slot.encoding.dtype, device=_CPU)
             continue
-        shape = () if slot.per == "tensor" else (rows, size // rows) if kind.has_blocks else (size,)
+        shape = (rows, size // rows) if kind.has_blocks else (size,)
         value = torch.randn(shape, generator=generator, dtype=torch.float32, device=_CPU)
         if slot.key == COMPENSATION.key:
             value *= tensors["weight"] * torch.finfo(kind.weight_dtype).eps / 8

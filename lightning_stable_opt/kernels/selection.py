@@ -1,22 +1,34 @@
-"""The choice of a back end for each kind of tensor."""
+"""What runs a kind of tensor: which back end, agreed by all ranks, and on how many threads."""
 
 import os
 import subprocess
+import threading
+import time
 from functools import cache
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
+import torch.distributed as dist
 
-from lightning_stable_opt._messages import warn
-from lightning_stable_opt.kernels import agreement, forking, probe  # noqa: F401  (forking must see every fork)
+from lightning_stable_opt._messages import inform, warn
+from lightning_stable_opt.kernels import probe
 from lightning_stable_opt.kernels.spec import Backend, Kind
 from lightning_stable_opt.kernels.torch_backend import TorchBackend
+from lightning_stable_opt.torch_private import default_store
 
 NAMES = ("auto", "torch", "numba", "triton")
+PATIENCE = 20.0  # seconds to wait for the other ranks
 
 _FUSED_FOR = {"cpu": "numba", "cuda": "triton"}
 _SLOW_FROM = 64 * 1024  # elements; the unfused step of a smaller tensor is not worth a warning
+_FINE = "fine"
 _said: set[str] = set()
+_timed_out: "WeakKeyDictionary[dist.ProcessGroup, bool]" = WeakKeyDictionary()  # then nobody waits again
+_verdicts: "WeakKeyDictionary[dist.ProcessGroup, dict[str, str]]" = WeakKeyDictionary()
+_forked = threading.Event()
+if hasattr(os, "register_at_fork"):  # here, since Numba's back end may be imported only after the fork
+    os.register_at_fork(after_in_child=_forked.set)
 
 
 class _Failure(NamedTuple):
@@ -45,7 +57,7 @@ def _agreed(name: str, kind: Kind, found: Backend | _Failure) -> Backend:
     """What was `found` if it works on every rank. Otherwise all use torch, so that replicas stay equal."""
     own = " ".join(found) if isinstance(found, _Failure) else ""
     subject = f"{name}/{kind.algorithm.name}/{[slot.encoding for slot in kind.tensors]}"
-    problem = agreement.problem_on_any_rank(subject, own)
+    problem = _problem_on_any_rank(subject, own)
     if problem:
         _warn_once(f"The slower torch back end is used. {own or problem}", key=name, on_any_rank=bool(own))
         return TorchBackend(kind)
@@ -57,13 +69,37 @@ def _agreed(name: str, kind: Kind, found: Backend | _Failure) -> Backend:
     return found
 
 
+def _problem_on_any_rank(subject: str, own: str) -> str:
+    """Some rank's problem with `subject`, or "". A rank that comes too late gets "" in spite of its `own`.
+
+    A collective would hang where only some ranks own an optimizer, so they meet in torch.distributed's store.
+    The first rank to fail, or to stop waiting for the others, writes the verdict, and nobody can change it.
+    """
+    world = dist.group.WORLD if dist.is_available() else None
+    if world is None or world.size() == 1 or dist.get_backend() == "fake":
+        return own
+    verdicts = _verdicts.setdefault(world, {})
+    if subject not in verdicts:
+        store, key = default_store(), f"lightning_stable_opt/{subject}"
+        if not own and store.add(f"{key}/ready", 1) < world.size():
+            deadline = time.monotonic() + PATIENCE
+            while not _timed_out.get(world) and not store.check([key]):
+                time.sleep(0.01)
+                _timed_out[world] = time.monotonic() >= deadline
+        proposal = f"On rank {world.rank()}: {own}" if own else _FINE
+        verdicts[subject] = store.compare_set(key, "", proposal).decode()
+    return "" if verdicts[subject] == _FINE else verdicts[subject]
+
+
 @cache
 def _tried(requested: str, kind: Kind) -> Backend | _Failure | None:
     """The preferred back end, or None if it has no such kernel. A failure raises unless "auto" was asked."""
     name = _preferred(requested, kind.device)
     if name == "torch":
         return TorchBackend(kind)
-    _check_device(name, kind.device)
+    interpreted = name == "triton" and kind.device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
+    if _FUSED_FOR.get(kind.device.type) != name and not interpreted:
+        raise RuntimeError(f'backend="{name}" cannot step a parameter on {kind.device}. Pass backend="auto".')
     try:
         backend_class = _load(name)
         if not backend_class.takes(kind):
@@ -99,12 +135,6 @@ def _preferred(requested: str, device: torch.device) -> str:
     return _FUSED_FOR.get(device.type, "torch") if requested == "auto" else requested
 
 
-def _check_device(name: str, device: torch.device) -> None:
-    interpreted = name == "triton" and device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
-    if _FUSED_FOR.get(device.type) != name and not interpreted:
-        raise RuntimeError(f'backend="{name}" cannot step a parameter on {device}. Pass backend="auto".')
-
-
 def _load(name: str) -> type[Backend]:
     if name == "numba":
         from lightning_stable_opt.kernels.numba_backend import NumbaBackend
@@ -113,6 +143,18 @@ def _load(name: str) -> type[Backend]:
     from lightning_stable_opt.kernels.triton_backend import TritonBackend
 
     return TritonBackend
+
+
+def usable_threads() -> int:
+    """torch's thread count, but 1 in a forked child, where GNU OpenMP hangs or kills the process."""
+    threads = torch.get_num_threads()
+    if _forked.is_set() and threads > 1 and "forked" not in _said:
+        _said.add("forked")
+        inform(
+            "The optimizer steps on one thread, because OpenMP does not survive a fork. "
+            "Start the process by spawning to use more."
+        )
+    return 1 if _forked.is_set() else threads
 
 
 def _warn_once(message: str, key: str | None = None, on_any_rank: bool = True) -> None:

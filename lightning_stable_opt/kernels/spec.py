@@ -4,7 +4,7 @@ A step is two passes over a `Batch`. `measure` reads, and gives sums that add ac
 each tensor's sums into a scale, then writes state and weights. Both speak through `stats`, a tensor with a
 row for each item and the columns below.
 
-Each back end holds a file for every algorithm and every encoding that it supports, under that one's `name`.
+Each back end has a file for every update rule and every encoding, under that one's `name`.
 """
 
 import hashlib
@@ -15,15 +15,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 from torch import Tensor
-
-from lightning_stable_opt.kernels.rounding import WEIGHT_SHIFT
 
 # Written by measure. g is the unscaled gradient, and u is g after clipping: what the update uses.
 ABS = 0  # Σ|g|
@@ -40,8 +37,15 @@ WEIGHT_SQUARES = 7  # Σw², before the step
 UPDATE_SQUARES = 8  # Σ(new w − w)², weight decay included, before any rounding to 16 bits
 COLUMNS = 9
 
+# Stochastic rounding repeats exactly and never touches torch's generator. Element i of a tensor gets the
+# random 32-bit word `seed + i·STRIDE`. The seed is a strong hash that is new on every step, so the word is
+# uniform, which makes the rounding unbiased.
+STRIDE = 0x9E3779B1  # odd, and near 2³²/φ, so that neighbours get words far apart
+WEIGHT_SHIFT = 8  # where in the word the 16 bits that round a weight begin; each slot names its own
+_MASK_64 = 2**64 - 1
+
 Options = Mapping[str, Any]  # a parameter group, whose values torch leaves untyped
-Scalars = tuple[float, ...]  # an algorithm's own NamedTuple, which must have the field `skip_nonfinite`
+Scalars = tuple[float, ...]  # an update rule's own NamedTuple, which must have the field `skip_nonfinite`
 
 
 @dataclass(frozen=True)
@@ -93,9 +97,9 @@ class Int8:
     @classmethod
     def slots(cls, plain: "tuple[Slot, ...]") -> "tuple[Slot, ...]":
         """`plain` in this encoding, followed by the scales."""
-        scaled = [slot for slot in plain if slot.per == "element" and slot.key != COMPENSATION.key]
+        scaled = [slot for slot in plain if slot.key != COMPENSATION.key]
         return (
-            *(slot._replace(encoding=cls()) if slot.per == "element" else slot for slot in plain),
+            *(slot._replace(encoding=cls()) for slot in plain),
             *(Slot(slot.key + cls.SUFFIX, Floats(torch.bfloat16), "block", signed=False) for slot in scaled),
         )
 
@@ -108,7 +112,7 @@ class Slot(NamedTuple):
 
     key: str
     encoding: Encoding
-    per: Literal["element", "block", "tensor"] = "element"
+    per: Literal["element", "block"] = "element"  # scales are kept per block
     noise_shift: int = 0  # which 16 bits of an element's random word round it
     signed: bool = True
     required: bool = True  # whether saved state that lacks it is incomplete
@@ -121,7 +125,7 @@ COMPENSATION = Slot("kahan_comp", Floats(torch.bfloat16), noise_shift=WEIGHT_SHI
 
 
 class MicroBatch(NamedTuple):
-    """A tensor's part in a step whose gradients are accumulated in the state."""
+    """Where one gradient of a tensor stands in a step whose gradients are accumulated in the state."""
 
     earlier: int  # how many of this step's gradients it has had
     last: bool  # whether its weight moves now
@@ -129,22 +133,23 @@ class MicroBatch(NamedTuple):
     has_gradient: bool = True  # False where zeros stand in, so that the weight can move
 
 
-class Algorithm(ABC):
+class Algorithm:
     """The declaration of an update rule. Nothing outside its own files asks which one it is."""
 
     name: str
-    fields: tuple[str, ...]  # of its scalars
-    examples: tuple[Scalars, ...]  # for the probe: large steps, which between them take every branch
+    measured: tuple[str, ...] = ("grad",)  # the tensors that the measure pass uses
+    fields: tuple[str, ...] = ()  # of its scalars
+    examples: tuple[Scalars, ...] = ((),)  # for the probe: large steps, which between them take every branch
     updates = True  # False where there is only the measure pass
     can_step_moments_only = False  # whether a step at a rate of 0 is a way to accumulate a micro-batch
 
-    @abstractmethod
     def slots(self, options: Options, encoding: Encoding) -> tuple[Slot, ...]:
         """The state that a tensor needs. `encoding` is the one that the group asks for its moments."""
+        return ()
 
-    @abstractmethod
     def scalars(self, options: Options, step: int, fresh: bool) -> Scalars:
         """The numbers for a tensor's `step`-th step. `fresh` says that its slots have just been created."""
+        return ()
 
     def ratio_name(self, options: Options) -> str | None:
         """What the RATIO column holds for this group, as the logs call it."""
@@ -154,18 +159,18 @@ class Algorithm(ABC):
         """Why this group cannot accumulate micro-batches in its state, and what to change."""
         return f"{self.name} has no rule for it"
 
-    def for_micro_batch(self, part: MicroBatch) -> "Algorithm":
-        """The algorithm that takes this part of a step, over the same slots."""
+    def for_micro_batch(self, micro: MicroBatch) -> "Algorithm":
+        """The algorithm that takes this micro-batch, over the same slots."""
         return self
 
-    def micro_batch_scalars(self, options: Options, step: int, fresh: bool, part: MicroBatch) -> Scalars:
+    def micro_batch_scalars(self, options: Options, step: int, fresh: bool, micro: MicroBatch) -> Scalars:
         raise NotImplementedError
 
     def adjust_sums(self, stats: Tensor, earlier: Tensor, coherence: Tensor) -> None:
         """Make a micro-batch's sums stand for the whole step's, in place.
 
         `earlier` holds each item's own sums of the step so far. `coherence` is its last accumulated
-        gradient's norm, as a share of the sum of that gradient's parts' norms.
+        gradient's norm, as a share of the sum of its micro-batches' norms.
         """
         raise NotImplementedError
 
@@ -208,7 +213,7 @@ class Clipping(NamedTuple):
 
 
 class Item(NamedTuple):
-    """One tensor's share of a step. All tensors are local: no DTensor gets this far."""
+    """All that a step needs for one weight. All tensors are local: no DTensor gets this far."""
 
     tensors: dict[str, Tensor]  # by the keys of `Kind.tensors`
     scalars: Scalars
@@ -266,9 +271,7 @@ class Batch(NamedTuple):
         """The scalars end to end, each set with `before` ahead of it, and where each item's set begins."""
         numbers, starts, latest, start = array(typecode), [], None, 0
         for scalars in self.scalars:
-            if (
-                scalars is not latest or self.factors is not None
-            ):  # those that share a set mostly follow each other
+            if scalars is not latest or self.factors is not None:  # neighbours mostly share a set
                 latest, start = scalars, len(numbers)
                 numbers.fromlist([*before, *scalars])
             starts.append(start)
@@ -289,12 +292,11 @@ class Backend(ABC):
     @classmethod
     def takes(cls, kind: Kind) -> bool:
         """Whether this back end has kernels for such tensors."""
-        names = kind.algorithm.name, *(slot.encoding.name for slot in kind.slots)
-        return all(find_spec(f"{__package__}.{cls.name}_backend.{name}") for name in names)
+        return True
 
     @classmethod
-    def file_for(cls, part: Algorithm | Encoding) -> ModuleType:
-        return import_module(f"{__package__}.{cls.name}_backend.{part.name}")
+    def file_for(cls, subject: Algorithm | Encoding) -> ModuleType:
+        return import_module(f"{__package__}.{cls.name}_backend.{subject.name}")
 
     @abstractmethod
     def measure(self, batch: Batch) -> Tensor:
@@ -309,6 +311,14 @@ class Backend(ABC):
         stats = self.measure(batch)
         self.apply(batch, stats)
         return stats
+
+
+def noise_seed(step: int, tensor: int) -> int:
+    """Hash a step count and a tensor's number to 32 bits, with SplitMix64's finaliser."""
+    x = (step * 0x9E3779B97F4A7C15 + tensor * 0xD1B54A32D192ED03) & _MASK_64
+    x = ((x ^ (x >> 30)) * 0xBF58476D1CE4E5B9) & _MASK_64
+    x = ((x ^ (x >> 27)) * 0x94D049BB133111EB) & _MASK_64
+    return x >> 32
 
 
 def stats_dtype(device: torch.device) -> torch.dtype:

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_stable_opt import torch_private
-from lightning_stable_opt.kernels.algorithms.lars import obstacle_for_momentum
+from lightning_stable_opt.kernels.algorithms import obstacle_for_momentum
 from lightning_stable_opt.kernels.spec import SQUARES, Clipping, MicroBatch
 from lightning_stable_opt.optim import norms, trial
 from lightning_stable_opt.optim.checks import Group

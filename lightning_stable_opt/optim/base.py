@@ -12,10 +12,10 @@ from lightning_stable_opt._messages import warn
 from lightning_stable_opt.kernels import selection
 from lightning_stable_opt.kernels.spec import Algorithm
 from lightning_stable_opt.optim import checkpoint, checks, shards
+from lightning_stable_opt.optim.checkpoint import Peer
 from lightning_stable_opt.optim.checks import Group
 from lightning_stable_opt.optim.fused import FusedStepper
 from lightning_stable_opt.optim.parameters import parameters_in
-from lightning_stable_opt.optim.peers import Peer
 from lightning_stable_opt.optim.state import State
 
 SETTINGS = ("backend", "return_norms", "gradient_release")  # of a run, so not of a group or a checkpoint

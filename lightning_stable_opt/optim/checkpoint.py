@@ -1,6 +1,10 @@
-"""The saved form of an optimizer: torch's, with a format version and a mark for a half-done step."""
+"""The saved form of an optimizer, and the reading of what other projects' optimizers have saved.
+
+Ours is torch's form, with a format version and a mark for a half-done step.
+"""
 
 import copy
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass
 
@@ -14,7 +18,6 @@ from lightning_stable_opt.kernels.spec import COMPENSATION, Algorithm, Slot
 from lightning_stable_opt.optim import checks, state
 from lightning_stable_opt.optim.checks import Group
 from lightning_stable_opt.optim.parameters import Names
-from lightning_stable_opt.optim.peers import Peer, Refusal
 from lightning_stable_opt.optim.state import State
 from lightning_stable_opt.torch_private import local_shard
 
@@ -25,6 +28,31 @@ HALF_DONE_WARNING = (
     "weights hold an update that the step count and the schedule do not. Resume from an earlier "
     "checkpoint to repeat the run exactly."
 )
+# Keys of a peer's group that say how it runs its step, and those that we keep in another form or refuse.
+_EXECUTION = {"foreach", "fused", "capturable", "differentiable", "triton", "setup", "gradient_release"}
+_NOT_KEPT = {"return_norms", "step", "beta1", "beta2", "amsgrad", "maximize", "decoupled_weight_decay"}
+
+
+class Refusal(Exception):
+    """Holds a description of the optimizer that wrote the state."""
+
+
+class Peer(ABC):
+    """Another project's optimizer, whose saved state one of ours can read."""
+
+    name: str
+    equal_mode: tuple[tuple[str, bool], ...] = ()  # the options under which our steps are the peer's
+
+    @abstractmethod
+    def wrote(self, group: Group) -> bool:
+        """Whether a saved group is this peer's."""
+
+    def options(self, group: Group) -> Group:
+        return {key: value for key, value in group.items() if key not in _EXECUTION | _NOT_KEPT}
+
+    @abstractmethod
+    def state(self, own: State, group: Group) -> State:
+        """A parameter's saved state in our terms."""
 
 
 def stamp(saved: StateDict, half_done: bool) -> StateDict:
@@ -38,7 +66,7 @@ def stamp(saved: StateDict, half_done: bool) -> StateDict:
 
 
 def has_codes(saved: StateDict) -> bool:
-    entries = filter(_is_a_parameters, saved["state"].values())
+    entries = filter(_is_parameter_state, saved["state"].values())
     return any(state.is_coded(value) for entry in entries if "step" in entry for value in entry.values())
 
 
@@ -149,7 +177,7 @@ def _check_outline(saved: StateDict, current: list[Group]) -> None:
     if "state" not in saved or not groups:
         raise ValueError(f"An optimizer's state_dict has 'state' and 'param_groups'; this has {list(saved)}")
     check_sizes(groups, current)
-    has_state = any(map(_is_a_parameters, saved["state"].values()))
+    has_state = any(map(_is_parameter_state, saved["state"].values()))
     if has_state and any(group.get(_VERSION) == 2 for group in groups) and not has_codes(saved):
         raise ValueError(
             "This optimizer state was saved in 8 bits, but its codes have been cast to floats, as "
@@ -158,14 +186,16 @@ def _check_outline(saved: StateDict, current: list[Group]) -> None:
     keys = [key for group in groups for key in group["params"]]
     if len(set(keys)) < len(keys):
         raise ValueError("The saved parameter groups list a parameter twice, so its state cannot be placed")
-    if strays := [key for key in saved["state"].keys() - set(keys) if _is_a_parameters(saved["state"][key])]:
+    if strays := [
+        key for key in saved["state"].keys() - set(keys) if _is_parameter_state(saved["state"][key])
+    ]:
         raise ValueError(
             f"The saved optimizer state has an entry for {strays[0]!r}, but its groups list their parameters "
             f"as {keys[:3]} and so on. Give both the same keys; JSON, for one, turns numbers into text."
         )
 
 
-def _is_a_parameters(entry: object) -> bool:
+def _is_parameter_state(entry: object) -> bool:
     """Users may also keep things of their own in `optimizer.state`, under any key."""
     return isinstance(entry, dict) and any(isinstance(value, Tensor) for value in entry.values())
 

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from lightning_stable_opt._messages import warn
 from lightning_stable_opt.kernels import selection
 from lightning_stable_opt.kernels.spec import Algorithm, Clipping, Int8, Kind, MicroBatch, Slot
-from lightning_stable_opt.optim import checks, state, tiling
+from lightning_stable_opt.optim import checks, state
 from lightning_stable_opt.optim.checks import Checks, Group
 from lightning_stable_opt.optim.one_pass import OnePass
 from lightning_stable_opt.optim.parameters import Names, Places
@@ -157,11 +157,11 @@ def _prepare(
     if (
         settings.options["state_dtype"] is Int8.dtype
         and param.numel() >= _WORTH_A_WORD
-        and not tiling.choose(param)
+        and not state.tiling_of(param)
     ):
         warn(
             f"{names.describe(param)} keeps full state in spite of state_dtype=int8. A sharded tensor needs "
-            f"to be contiguous, with rows of at least {tiling.SHORTEST_ROW} elements, and "
+            f"to be contiguous, with rows of at least {state.SHORTEST_ROW} elements, and "
             "to be sharded only along dimension 0 and once along dimension 1."
         )
     return slots, state.conform(own, param, slots, names.describe(param))

@@ -4,11 +4,11 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from lightning_stable_opt._messages import warn
-from lightning_stable_opt.kernels.algorithms import lars
+from lightning_stable_opt.kernels import algorithms
 from lightning_stable_opt.optim import checks
 from lightning_stable_opt.optim.base import FusedOptimizer
+from lightning_stable_opt.optim.checkpoint import Peer
 from lightning_stable_opt.optim.checks import Group
-from lightning_stable_opt.optim.peers import Peer
 from lightning_stable_opt.optim.state import State
 
 CHECKS: checks.Checks = {
@@ -87,7 +87,7 @@ class LARS(FusedOptimizer):
         tensor([0.9000, 0.9000, 0.9000, 0.9000])
     """
 
-    _ALGORITHM = lars.LARS
+    _ALGORITHM = algorithms.LARS
     _CHECKS = CHECKS
     _PEERS = _Timm(), _Sgd()
 

@@ -6,7 +6,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from lightning_stable_opt.kernels.algorithms.norms import NORMS
+from lightning_stable_opt.kernels.algorithms import NORMS
 from lightning_stable_opt.kernels.spec import Clipping
 from lightning_stable_opt.optim import shards
 from lightning_stable_opt.optim.parameters import Names

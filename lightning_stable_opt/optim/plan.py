@@ -15,20 +15,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_stable_opt.kernels import layout, selection
-from lightning_stable_opt.kernels.rounding import noise_seed
-from lightning_stable_opt.kernels.spec import (
-    WEIGHT_SQUARES,
-    Algorithm,
-    Backend,
-    Batch,
-    Clipping,
-    Kind,
-    MicroBatch,
-    Options,
-    Scalars,
-    Slot,
-)
+from lightning_stable_opt.kernels import layout, selection, spec
+from lightning_stable_opt.kernels.spec import Algorithm, Backend, Batch, Clipping, Kind, Scalars, Slot
 from lightning_stable_opt.optim import checks, shards
 from lightning_stable_opt.optim.parameters import Names
 from lightning_stable_opt.optim.report import Report
@@ -36,7 +24,7 @@ from lightning_stable_opt.optim.state import State, slots_for
 from lightning_stable_opt.torch_private import guard_for, has_own_memory, local_shard
 
 _MOST_PLANNED = 50_000  # tensors; a model with experts steps another subset each time
-_outline = attrgetter("outline")
+_signature = attrgetter("signature")
 _numbers = count()
 
 
@@ -50,21 +38,21 @@ class Settings(dict[int, Scalars]):
     """A group's checked options. As a mapping, it gives the scalars for a tensor that has taken n steps."""
 
     def __init__(
-        self, algorithm: Algorithm, options: Options, backend: str, part: MicroBatch | None = None
+        self, algorithm: Algorithm, options: spec.Options, backend: str, part: spec.MicroBatch | None = None
     ) -> None:
         algorithm = algorithm.for_micro_batch(part) if part else algorithm
-        self.algorithm, self.options, self.backend, self.part = algorithm, options, backend, part
+        self.algorithm, self.options, self.backend, self.micro_batch = algorithm, options, backend, part
         # All that a plan depends on. With 16-bit weights, every option that bears on the state shows.
         slots = slots_for(algorithm, options, torch.float16)
-        self.outline = _number_of(algorithm, backend, slots, options["state_dtype"])
+        self.signature = _number_of(algorithm, backend, slots, options["state_dtype"])
 
     def __missing__(self, taken: int) -> Scalars:
         return self.setdefault(taken, self.for_step(taken, fresh=False))
 
     def for_step(self, taken: int, fresh: bool) -> Scalars:
         step = checks.step_count("A tensor's step count", taken) + 1
-        if self.part is not None:
-            return self.algorithm.micro_batch_scalars(self.options, step, fresh, self.part)
+        if self.micro_batch is not None:
+            return self.algorithm.micro_batch_scalars(self.options, step, fresh, self.micro_batch)
         return self.algorithm.scalars(self.options, step, fresh)
 
 
@@ -87,7 +75,7 @@ Prepare = Callable[[Tensor, State, Settings, Names], tuple[tuple[Slot, ...], boo
 
 
 @dataclass(slots=True)
-class _Part:
+class _PlannedBatch:
     """What lasts of one batch. It holds no tensor."""
 
     positions: list[int] | None  # in the work; None for all
@@ -100,9 +88,9 @@ class _Part:
 
 
 class _Plan(NamedTuple):
-    outlines: list[int]
+    signatures: list[int]
     sharded: bool
-    parts: list[_Part]
+    batches: list[_PlannedBatch]
 
 
 _Job = tuple[list[Tensor], Backend, Batch]
@@ -140,12 +128,14 @@ class Planner:
                 backend.apply(batch, report.stats)
                 torch.autograd.graph.increment_version(batch.tensors[: len(params)])
             if sizes:
-                _add_up_shards(work.params, [Report(p, stats[:, WEIGHT_SQUARES:]) for p, stats in reports])
+                _add_up_shards(
+                    work.params, [Report(p, stats[:, spec.WEIGHT_SQUARES :]) for p, stats in reports]
+                )
         else:
             reports = [Report(params, backend.step(batch)) for params, backend, batch in jobs]
         # Autograd cannot see a raw write. Told of it, it raises where it would use a weight that has changed.
         torch.autograd.graph.increment_version(work.params)
-        if not (work.settings and (part := work.settings[0].part) and not part.last):
+        if not (work.settings and (micro := work.settings[0].micro_batch) and not micro.last):
             for state in work.states:
                 state["step"] += 1
         return reports
@@ -186,14 +176,14 @@ class Planner:
             kind = Kind(settings.algorithm, tensors[0].device, weight.dtype, slots)
             kind = kind if layout.is_flat(tensors, kind.tensors) else kind._replace(flat=False)
             members.setdefault((kind, settings.backend), []).append(at)
-        parts = []
+        batches = []
         for (kind, requested), positions in members.items():
             tensors = _tensors(work.at(positions), kind, sharded)
             lengths = [weight.numel() for weight in tensors[: len(positions)]]
             backend = selection.choose(requested, kind, max(lengths))
             subset = positions if len(members) > 1 else None
-            parts.append(_Part(subset, kind, backend, kind.rounds, guard_for(tensors), lengths, []))
-        return _Plan(list(map(_outline, work.settings)), sharded, parts), fresh
+            batches.append(_PlannedBatch(subset, kind, backend, kind.rounds, guard_for(tensors), lengths, []))
+        return _Plan(list(map(_signature, work.settings)), sharded, batches), fresh
 
 
 def _tensors(work: Work, kind: Kind, sharded: bool) -> list[Tensor]:
@@ -215,58 +205,58 @@ def _fill(
     trusted: bool = False,
 ) -> list[_Job]:
     """This step's batches, or none if the plan no longer holds."""
-    if list(map(_outline, whole.settings)) != plan.outlines:
+    if list(map(_signature, whole.settings)) != plan.signatures:
         return []
     jobs = []
-    for part in plan.parts:
-        work = whole if part.positions is None else whole.at(part.positions)
-        tensors = _tensors(work, part.kind, plan.sharded)
+    for planned in plan.batches:
+        work = whole if planned.positions is None else whole.at(planned.positions)
+        tensors = _tensors(work, planned.kind, plan.sharded)
         counts: list = list(map(dict.get, work.states, repeat("step")))
-        if not trusted and (None in counts or not part.unchanged(*tensors)):
+        if not trusted and (None in counts or not planned.unchanged(*tensors)):
             return []
-        addresses = list(map(Tensor.data_ptr, tensors)) if part.kind.flat else []
-        if addresses != part.addresses or not addresses:
-            _check_memory(part, tensors, addresses, work.params, names)
+        addresses = list(map(Tensor.data_ptr, tensors)) if planned.kind.flat else []
+        if addresses != planned.addresses or not addresses:
+            _check_memory(planned, tensors, addresses, work.params, names)
         scalars = list(map(getitem, work.settings, counts))
         for at, state in enumerate(work.states) if fresh else ():
             if id(state) in fresh:
                 scalars[at] = work.settings[at].for_step(counts[at], fresh=True)
-        totals = [weight.numel() for weight in work.weights] if plan.sharded else part.lengths
-        seeds = list(map(_seed, counts, work.numbers)) if part.rounds else [0] * len(counts)
-        batch = Batch(part.kind, tensors, addresses, part.lengths, totals, seeds, scalars, clipping)
-        jobs.append((work.params, part.backend, batch))
+        totals = [weight.numel() for weight in work.weights] if plan.sharded else planned.lengths
+        seeds = list(map(_seed, counts, work.numbers)) if planned.rounds else [0] * len(counts)
+        batch = Batch(planned.kind, tensors, addresses, planned.lengths, totals, seeds, scalars, clipping)
+        jobs.append((work.params, planned.backend, batch))
     return jobs
 
 
 def _with_factors(jobs: list[_Job], params: list[Tensor], factors: Tensor) -> list[_Job]:
-    parts = [factors]
+    vectors = [factors]
     if len(jobs) > 1:
         each = dict(zip(map(id, params), factors.unbind(), strict=True))
-        parts = [torch.stack([each[id(param)] for param in members]) for members, _, _ in jobs]
+        vectors = [torch.stack([each[id(param)] for param in members]) for members, _, _ in jobs]
     return [
-        (members, backend, batch._replace(factors=part.to(batch.kind.device)))
-        for (members, backend, batch), part in zip(jobs, parts, strict=True)
+        (members, backend, batch._replace(factors=vector.to(batch.kind.device)))
+        for (members, backend, batch), vector in zip(jobs, vectors, strict=True)
     ]
 
 
 def _seed(taken: int, number: int) -> int:
-    return noise_seed(int(taken) + 1, number)
+    return spec.noise_seed(int(taken) + 1, number)
 
 
 def _check_memory(
-    part: _Part, tensors: list[Tensor], addresses: list[int], params: list[Tensor], names: Names
+    planned: _PlannedBatch, tensors: list[Tensor], addresses: list[int], params: list[Tensor], names: Names
 ) -> None:
     """Resizing a storage moves it, so a tensor that is where it was need not be looked at."""
-    known = part.addresses
+    known = planned.addresses
     for at, tensor in enumerate(tensors):
         suspect = not known or addresses[at] != known[at] if addresses else has_own_memory(tensor)
         if suspect and not layout.fits_its_storage(tensor):
             column, place = divmod(at, len(params))
             raise ValueError(
-                f"The {part.kind.tensors[column].key!r} of {names.describe(params[place])} has no memory "
+                f"The {planned.kind.tensors[column].key!r} of {names.describe(params[place])} has no memory "
                 "for its elements: its storage was freed or shrunk. If it is offloaded, bring it back first."
             )
-    part.addresses = addresses
+    planned.addresses = addresses
 
 
 def _measure(work: Work, jobs: list[_Job]) -> list[Report]:

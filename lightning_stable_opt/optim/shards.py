@@ -31,9 +31,8 @@ def placed_alike(one: Tensor, other: Tensor) -> bool:
 
 
 def local_if_alike(tensor: Tensor, param: Tensor) -> Tensor | None:
-    """This rank's shard of a tensor that is spread as `param` is, or that is one number for all of it."""
-    is_one_number = type(tensor) is Tensor and tensor.ndim == 0
-    return local_shard(tensor) if is_one_number or placed_alike(tensor, param) else None
+    """This rank's shard of a tensor, if that is spread as `param` is."""
+    return local_shard(tensor) if placed_alike(tensor, param) else None
 
 
 def whole(tensor: Tensor) -> Tensor:
@@ -73,12 +72,12 @@ def add_up(params: Sequence[Tensor], rows: Tensor | Sequence[Tensor]) -> None:
     """
     for (group, device), places in _members(params).items():
         is_all = isinstance(rows, Tensor) and len(places) == len(rows)
-        parts = [rows[:, :SUMS]] if is_all else [rows[place][None, :SUMS] for place in places]  # type: ignore[call-overload]
-        local = torch.cat(parts)
+        views = [rows[:, :SUMS]] if is_all else [rows[place][None, :SUMS] for place in places]  # type: ignore[call-overload]
+        local = torch.cat(views)
         total = local if local.device.type == device else local.to(device)  # NCCL takes no offloaded sums
         dist.all_reduce(total, group=group)
         total = total.to(local.device)
-        copy_each(parts, [total] if is_all else total.split(1))
+        copy_each(views, [total] if is_all else total.split(1))
 
 
 def _members(params: Sequence[Tensor]) -> "dict[tuple[dist.ProcessGroup, str], list[int]]":

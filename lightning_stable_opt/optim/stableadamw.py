@@ -3,12 +3,12 @@
 import torch
 from torch.optim.optimizer import ParamsT
 
-from lightning_stable_opt.kernels.algorithms.stableadamw import STABLEADAMW, decay_of
+from lightning_stable_opt.kernels.algorithms import STABLEADAMW, decay_of
 from lightning_stable_opt.kernels.spec import COMPENSATION
 from lightning_stable_opt.optim import checks
 from lightning_stable_opt.optim.base import FusedOptimizer
+from lightning_stable_opt.optim.checkpoint import Peer, Refusal
 from lightning_stable_opt.optim.checks import Group
-from lightning_stable_opt.optim.peers import Peer, Refusal
 from lightning_stable_opt.optim.state import State
 
 SPIKE_RMS = 2.3  # by default, an update RMS above this counts as a spike

@@ -2,8 +2,8 @@
 
 import torch
 
-from lightning_stable_opt.kernels.algorithms.lars import LARS as LARS_ALGORITHM
-from lightning_stable_opt.kernels.algorithms.stableadamw import STABLEADAMW, AdamScalars
+from lightning_stable_opt.kernels.algorithms import LARS as LARS_ALGORITHM
+from lightning_stable_opt.kernels.algorithms import STABLEADAMW, AdamScalars
 from lightning_stable_opt.kernels.spec import COMPENSATION, Floats, Int8, Kind
 
 CPU = torch.device("cpu")

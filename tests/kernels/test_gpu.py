@@ -14,8 +14,9 @@ from torch import nn
 
 import lightning_stable_opt
 from lightning_stable_opt import LARS, StableAdamW
-from lightning_stable_opt.kernels import rounding
+from lightning_stable_opt.kernels import spec
 from lightning_stable_opt.kernels.spec import ABS, SQUARES, Batch, Item
+from lightning_stable_opt.kernels.torch_backend import floats
 from tests.kernels import kinds
 from tests.kernels.kinds import DEVICE
 from tests.support import peek
@@ -157,11 +158,9 @@ def test_more_elements_than_an_int32_counts():
 
     assert stats[0, [ABS, SQUARES]].tolist() == [2 * tail, 4 * tail]
     assert [extreme.item() for extreme in weight[:start].aminmax()] == [1, 1]
-    seed = (5 + start * rounding.STRIDE) % 2**32
+    seed = (5 + start * spec.STRIDE) % 2**32
     exact = 1 - 0.1 * torch.full((tail,), 2.0)
-    assert_equal(
-        weight[start:], rounding.round_stochastically(exact, weight.dtype, seed, rounding.WEIGHT_SHIFT)
-    )
+    assert_equal(weight[start:], floats.round_stochastically(exact, weight.dtype, seed, floats.WEIGHT_SHIFT))
 
 
 class Regression(L.LightningModule):

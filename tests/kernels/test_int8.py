@@ -5,10 +5,9 @@ import torch
 
 from lightning_stable_opt.kernels import probe
 from lightning_stable_opt.kernels.numba_backend import NumbaBackend
-from lightning_stable_opt.kernels.rounding import noise_seed
-from lightning_stable_opt.kernels.spec import Batch
+from lightning_stable_opt.kernels.spec import Batch, noise_seed
 from lightning_stable_opt.kernels.torch_backend import TorchBackend
-from lightning_stable_opt.kernels.torch_backend.values import Values
+from lightning_stable_opt.kernels.torch_backend.pieces import Values
 from tests.kernels.kinds import ADAM, BF16, CPU, F32, I8, LARS, kind_of
 
 NEVER = torch.tensor(False)

@@ -5,7 +5,7 @@ import torch
 
 from lightning_stable_opt import torch_private
 from lightning_stable_opt.kernels import layout
-from lightning_stable_opt.kernels.algorithms.stableadamw import STABLEADAMW
+from lightning_stable_opt.kernels.algorithms import STABLEADAMW
 from lightning_stable_opt.kernels.spec import Floats, Kind
 
 KIND = Kind(STABLEADAMW, torch.device("cpu"), torch.float32, STABLEADAMW.slots({}, Floats(torch.float32)))

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from lightning_stable_opt.kernels import probe
-from lightning_stable_opt.kernels.algorithms.norms import NORMS
+from lightning_stable_opt.kernels.algorithms import NORMS
 from lightning_stable_opt.kernels.spec import ABS, UPDATE_SQUARES, Batch, Kind
 from lightning_stable_opt.kernels.torch_backend import TorchBackend
 from tests.kernels.kinds import ADAM, BF16, DEVICE, F16, F32, I8, LARS, kind_of

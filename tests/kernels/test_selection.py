@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from lightning_stable_opt.kernels import agreement, selection
+from lightning_stable_opt.kernels import selection
 from lightning_stable_opt.optim.update import stepper_of
 from tests.support import OPTIMIZERS, assert_same, parameters, train
 
@@ -105,21 +105,21 @@ def test_a_numba_that_is_switched_off_is_named(monkeypatch):
 def store(monkeypatch):
     """This process is rank 1 of two, and the other never comes unless the test writes for it."""
     world, store = mock.Mock(**{"size.return_value": 2, "rank.return_value": 1}), dist.HashStore()
-    monkeypatch.setattr(agreement, "dist", mock.Mock(**{"group.WORLD": world}))
-    monkeypatch.setattr(agreement, "default_store", lambda: store)
-    monkeypatch.setattr(agreement, "PATIENCE", 0.05)
+    monkeypatch.setattr(selection, "dist", mock.Mock(**{"group.WORLD": world}))
+    monkeypatch.setattr(selection, "default_store", lambda: store)
+    monkeypatch.setattr(selection, "PATIENCE", 0.05)
     return store
 
 
 def test_an_optimizer_on_one_rank_alone_waits_once_and_keeps_its_back_end(store, monkeypatch):
     assert stepper_of(build(parameters())).backend_name() == "numba"
-    monkeypatch.setattr(agreement, "PATIENCE", 1e9)
+    monkeypatch.setattr(selection, "PATIENCE", 1e9)
     assert stepper_of(OPTIMIZERS["lars"](parameters())).backend_name() == "numba"
 
 
 def test_a_rank_that_fails_after_the_others_have_gone_ahead_raises(store, monkeypatch):
     train(build(parameters()), [0])
-    agreement._meetings.clear()
+    selection._verdicts.clear()
     selection._tried.cache_clear()
     monkeypatch.setattr(selection, "_load", mock.Mock(side_effect=ImportError("no numba")))
     with pytest.raises(RuntimeError, match=r"no numba.*drift"):

@@ -24,7 +24,7 @@ from tests.kernels.kinds import ADAM, BF16, CPU, DEVICE, F16, F32, I8, LARS, kin
 
 pytest.importorskip("triton")
 
-from lightning_stable_opt.kernels.triton_backend import TritonBackend, Variant, sums, table
+from lightning_stable_opt.kernels.triton_backend import TritonBackend, Variant, block, table
 
 BLOCK = table.BLOCK.value
 TRITON, TORCH = TritonBackend, TorchBackend
@@ -228,6 +228,6 @@ def test_block_sums_of_a_huge_tensor_are_added_in_float64():
     words = table.upload(Batch.of(kind, [small, huge, small], None)).words
     partials = torch.rand(blocks + 2, SUMS, generator=torch.Generator().manual_seed(0)).to(DEVICE)
     stats = torch.full((3, COLUMNS), math.nan, dtype=torch.float64, device=DEVICE)
-    Variant(sums.reduce, (), 4).launch(3, words, partials, stats)
+    Variant(block.reduce, (), 4).launch(3, words, partials, stats)
     expected = torch.stack([part.double().sum(0) for part in partials.split([1, blocks, 1])])
     torch.testing.assert_close(stats[:, : OWN_SUM + 1], expected, rtol=1e-12, atol=0)

@@ -18,8 +18,7 @@ import pytest
 import torch
 
 from lightning_stable_opt.kernels import probe
-from lightning_stable_opt.kernels.algorithms.norms import NORMS
-from lightning_stable_opt.kernels.algorithms.stableadamw import CLOSING
+from lightning_stable_opt.kernels.algorithms import CLOSING, NORMS
 from lightning_stable_opt.kernels.spec import COLUMNS, Batch, Kind
 from tests.kernels.kinds import ADAM, BF16, CPU, F16, F32, I8, LARS, kind_of
 
@@ -68,8 +67,8 @@ def check_facts(facts):
         "stableadamw_apply": 15,
         "lars_measure": 5,
         "lars_apply": 17,
-        "norms_measure": 3,
-        "sums_reduce": 1,
+        "block_measure": 3,
+        "block_reduce": 1,
     }
     for name, variant in facts.items():
         # Later launches go straight to the first one's machine code.
@@ -79,7 +78,7 @@ def check_facts(facts):
         if variant["has_blocks"]:
             # A thread's eight codes are half a wide access, so only weights and gradients count here.
             assert variant["wide_loads"] >= 1, name
-        elif variant["kernel"] != "sums_reduce":
+        elif variant["kernel"] != "block_reduce":
             loads, stores = variant["wide_needed"]
             assert variant["wide_loads"] >= loads and variant["wide_stores"] >= stores, name
             assert variant["wide_for_tensors"] == [loads, stores], name
@@ -118,7 +117,7 @@ def bytes_moved(kernel, kind):
 def exercise(backend, kind):
     """Make the calls that Triton would specialise if it could: counts of 1 and 16, and odd addresses."""
     for count, size, clipping in [(1, 1, None), (16, 4096, probe.CLIPPING), (3, 7, None)]:
-        scalars = (count, *kind.algorithm.examples[0][1:])
+        scalars = (count, *kind.algorithm.examples[0][1:])[: len(kind.algorithm.examples[0])]
         batch = Batch.of(kind, [probe.sample(kind, scalars, size)] * count, clipping)
         backend.measure(batch)
         if kind.algorithm.updates:

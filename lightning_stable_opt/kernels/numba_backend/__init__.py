@@ -1,28 +1,33 @@
 """The fused CPU back end. `schedule` orders the work, and `block` makes the code for each kind."""
 
+import contextlib
+import hashlib
 import threading
 import weakref
 from array import array
 from collections.abc import Callable, Sequence
 from functools import cache
+from pathlib import Path
 
 import numba
 import numpy as np
 import torch
 from llvmlite import ir
 from numba import types
+from numba.core.ccallback import CFunc
 from numba.extending import intrinsic
 from torch import Tensor
 
-from lightning_stable_opt.kernels import forking
+from lightning_stable_opt._messages import warn
 from lightning_stable_opt.kernels.numba_backend import block, floats, schedule
-from lightning_stable_opt.kernels.numba_backend.compiling import compiled
+from lightning_stable_opt.kernels.selection import usable_threads
 from lightning_stable_opt.kernels.spec import COLUMNS, Backend, Batch, Clipping, Kind, cache_name
 
 # Numba's fallback thread pool aborts the process if two threads enter it.
 _pool_lock = threading.Lock()
 _kinds: dict[str, Kind] = {}
 _FEW_ROWS, _SUPPLY = 8, 32
+_EIGHT_INTEGERS = types.void(*[types.int64] * 8)
 
 
 class _Supply(list[Tensor]):
@@ -43,7 +48,7 @@ class NumbaBackend(Backend):
     @classmethod
     def takes(cls, kind: Kind) -> bool:
         known = all(slot.encoding.dtype in floats.ELEMENTS for slot in kind.tensors)
-        return kind.flat and kind.device.type == "cpu" and known and super().takes(kind)
+        return kind.flat and kind.device.type == "cpu" and known
 
     def measure(self, batch: Batch) -> Tensor:
         return self._run(schedule.MEASURE, batch, self._blank(len(batch.lengths)))
@@ -78,7 +83,7 @@ class NumbaBackend(Backend):
             table.fromlist(widths + columns)
         clipping = array("d", _clipping_of_each(batch))  # an empty array's address is 0
         addresses = table.buffer_info()[0], numbers.buffer_info()[0], clipping.buffer_info()[0]
-        threads = 1 if sum(batch.lengths) < schedule.PARALLEL_FROM else forking.usable_threads()
+        threads = 1 if sum(batch.lengths) < schedule.PARALLEL_FROM else usable_threads()
         arguments = self._address, passes, threads, len(starts), *addresses, stats.data_ptr()
         if threads == 1:
             self._schedule(*arguments)
@@ -116,11 +121,11 @@ def _compiled_schedule() -> Callable[..., None]:
     numba.get_num_threads()
     if torch.get_num_threads() != threads:
         torch.set_num_threads(threads)
-    return compiled(schedule.run, f"schedule_{cache_name()}", numba.njit)
+    return _compiled(schedule.run, f"schedule_{cache_name()}", numba.njit)
 
 
 @cache
-def _compiled_block(kind: Kind) -> "numba.core.ccallback.CFunc":
+def _compiled_block(kind: Kind) -> CFunc:
     # The function holds a name in place of the kind, since Numba's cache takes a closure's values as its key.
     name = f"{kind.algorithm.name}_{cache_name(kind.tensors, kind.algorithm.fields)}"
     _kinds[name] = kind
@@ -130,7 +135,7 @@ def _compiled_block(kind: Kind) -> "numba.core.ccallback.CFunc":
     ) -> None:
         _emit(name, (phase, cell, items, scalars, clipping, out, factors, start))
 
-    return compiled(function, name, numba.cfunc)
+    return _compiled(function, name, numba.cfunc)
 
 
 @intrinsic(prefer_literal=True)
@@ -140,3 +145,44 @@ def _emit(_: object, name: types.StringLiteral, arguments: types.BaseTuple) -> t
         block.Emitter(_kinds[name.literal_value], NumbaBackend.file_for, builder, values).emit()
 
     return types.void(name, arguments), build
+
+
+def _compiled(
+    function: Callable[..., None], name: str, compiler: Callable[..., Callable]
+) -> Callable | CFunc:
+    """Compile with `numba.njit` or `numba.cfunc`, through Numba's cache on disk, where `name` is the key."""
+    function.__qualname__ = name
+    try:
+        folder = Path(numba.njit(cache=True)(function).stats.cache_path)
+        # A full disk or a crash can leave any of the files damaged, and Numba would run what it finds.
+        if not _seal(folder, name).exists():
+            for path in _files(folder, name):
+                path.unlink(missing_ok=True)
+        result = compiler(_EIGHT_INTEGERS, cache=True)(function)
+        if not (seal := _seal(folder, name)).exists():
+            seal.touch()
+    except (RuntimeError, OSError):
+        _warn_of_no_cache()
+        return compiler(_EIGHT_INTEGERS)(function)
+    return result
+
+
+def _files(folder: Path, name: str) -> list[Path]:
+    return sorted(folder.glob(f"*.{name}-*.nb[ic]"))
+
+
+def _seal(folder: Path, name: str) -> Path:
+    """An empty file, named after the contents of the cached ones, whose presence says that they are whole."""
+    checksum = hashlib.sha256()
+    for path in _files(folder, name):
+        with contextlib.suppress(FileNotFoundError):  # another rank is clearing the same cache
+            checksum.update(path.read_bytes())
+    return folder / f"{name}.{checksum.hexdigest()[:16]}.whole"
+
+
+@cache
+def _warn_of_no_cache() -> None:
+    warn(
+        "Numba's cache cannot be written, so every process spends some seconds compiling the optimizer's "
+        "kernels. Set NUMBA_CACHE_DIR to a writable folder with free space."
+    )

@@ -1,45 +1,31 @@
 """The machine code for one kind: a function that measures a block, decides for a tensor, or updates a block.
 
-It is put together from the three formulas in the algorithm's file, which get what their arguments name:
+It is put together from the three formulas in the update rule's file:
 
-    own_sum  an element's term       `g`, the clipped gradient; scalars; any of `Kind.tensors`
-    decide   a tensor's `Decision`   `used_squares`, `own_sum`, `total`; scalars; slots kept per tensor
-    update   the change of a weight  `g`, `w`; scalars; slots kept per element; the decision's factors
+    own_sum(s, spans, g)    an element's term. `g` is the clipped gradient, and `spans` are the tensors by key
+    decide(s)               a tensor's `Decision`. Here `s` also has `used_squares`, `own_sum` and `total`
+    update(s, spans, g, w)  the change of a weight. Here `s` also has the decision's factors
 
-A slot that the kind lacks is None. `decide` works in float64, and the others in the weights' precision.
+`s` holds the scalars. `decide` works in float64, and the others in the weights' precision.
 """
 
-import inspect
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from types import ModuleType
-from typing import TypeVar
 
 import torch
 from llvmlite import ir
 from numba.core import cgutils
 
 from lightning_stable_opt.kernels import spec
-from lightning_stable_opt.kernels.numba_backend import rows, schedule
+from lightning_stable_opt.kernels.numba_backend import lanes, schedule
 from lightning_stable_opt.kernels.numba_backend.floats import ELEMENTS, Span, Turn
-from lightning_stable_opt.kernels.numba_backend.lanes import (
-    F32,
-    F64,
-    I32,
-    I64,
-    Decision,
-    Lanes,
-    convert,
-    filled,
-    halves,
-    splat,
-)
-from lightning_stable_opt.kernels.rounding import STRIDE
-from lightning_stable_opt.kernels.spec import COMPENSATION, SCALED, Algorithm, Clipping, Encoding, Kind, Slot
+from lightning_stable_opt.kernels.numba_backend.lanes import F32, F64, I8, I32, I64, Lanes, Numbers, splat
+from lightning_stable_opt.kernels.spec import COMPENSATION, SCALED, STRIDE, Algorithm, Encoding, Kind
 
 _WIDTH = 16  # a cache line of float32; LLVM splits it to suit the processor
-_T = TypeVar("_T")
-_Body = Callable[[dict[str, Span], dict[str, Lanes]], tuple[Lanes, ...]]
+_Body = Callable[[Numbers, dict[str, Span]], tuple[Lanes, ...]]
 
 
 class Emitter:
@@ -53,10 +39,10 @@ class Emitter:
         arguments: list[ir.Value],
     ) -> None:
         self._kind, self._file_for, self._builder = kind, file_for, builder
-        self._formulas = file_for(kind.algorithm)
         self._phase, cell, items, numbers, self._clipping, self._out, self._factors, self._start = arguments
         self._slots = {slot.key: slot for slot in kind.tensors}
-        names = *schedule.HEADER, *self._slots, *(rows.HEADER if kind.has_blocks else ())
+        # With scales, the table ends with the elements and the scaled blocks in one row of the tensor.
+        names = *schedule.HEADER, *self._slots, *(("width", "columns") if kind.has_blocks else ())
         self._row = {
             name: builder.load(builder.gep(self._pointer(cell, I64), [builder.mul(items, I64(column))]))
             for column, name in enumerate(names)
@@ -92,68 +78,58 @@ class Emitter:
         """
         builder, grad = self._builder, self._slots["grad"]
         room = cgutils.alloca_once(builder, ELEMENTS[grad.encoding.dtype], size=schedule.BLOCK)
-        first = rows.first_element(builder, self._row, self._start) if self._kind.has_blocks else self._start
+        first = self._first_element() if self._kind.has_blocks else self._start
         before = builder.mul(first, I64(grad.encoding.dtype.itemsize))  # loops count from the tensor's start
         self._slots["used"], self._row["used"] = grad, builder.sub(builder.ptrtoint(room, I64), before)
 
-        def body(spans: dict[str, Span], numbers: dict[str, Lanes]) -> tuple[Lanes, ...]:
-            g, limit = spans["grad"].load() * numbers["unscale"], numbers["limit"]
-            used = (g * numbers["factor"]).at_least(-limit).at_most(limit)
-            spans["used"].store_nearest(used.like(0).where(numbers["factor"] < 0, used))
+        def body(s: Numbers, spans: dict[str, Span]) -> tuple[Lanes, ...]:
+            g = spans["grad"].load() * s.unscale
+            used = (g * s.factor).at_least(-s.limit).at_most(s.limit)
+            spans["used"].store_nearest(used.like(0).where(s.factor < 0, used))
             return abs(g), g * g
 
         self._clips = builder.icmp_signed("!=", self._clipping, I64(0))
         with builder.if_then(self._clips):
-            sums = self._over_block(body, ("grad", "used"), self._read(self._clipping, Clipping._fields))
+            sums = self._over_block(body, ("grad", "used"), self._read(self._clipping, spec.Clipping._fields))
             self._write(self._out, dict(zip((spec.ABS, spec.SQUARES), sums, strict=True)))
         self._row["grad"] = builder.select(self._clips, self._row["used"], self._row["grad"])
 
     def _measure(self) -> None:
-        def body(spans: dict[str, Span], numbers: dict[str, Lanes]) -> tuple[Lanes, ...]:
-            g = spans["grad"].load()
-            return abs(g), g * g, _call(self._formulas.own_sum, {"g": g, **spans, **numbers})
+        algorithm = self._kind.algorithm
 
-        keys = {"grad", *inspect.signature(self._formulas.own_sum).parameters} & self._slots.keys()
-        keys |= {self._slots[key].bound for key in keys if self._kind.has_blocks} - {""}
-        absolute, squares, own = self._over_block(body, keys, self._scalars)
+        def body(s: Numbers, spans: dict[str, Span]) -> tuple[Lanes, ...]:
+            g = spans["grad"].load()
+            if not algorithm.updates:
+                return abs(g), g * g, g.like(0)
+            return abs(g), g * g, self._file_for(algorithm).own_sum(s, spans, g)
+
+        absolute, squares, own = self._over_block(body, algorithm.measured, self._scalars)
         self._write(self._out, {spec.USED_SQUARES: squares, spec.OWN_SUM: own})
         with self._builder.if_then(self._builder.not_(self._clips)):
             self._write(self._out, {spec.ABS: absolute, spec.SQUARES: squares})
 
     def _decide(self) -> dict[str, Lanes]:
         builder = self._builder
-        turn = Turn(builder, I64(0), ir.VectorType(F64, 1))
-        spans = self._spans(
-            {slot.key: (self._row[slot.key], turn) for slot in self._kind.slots if slot.per == "tensor"}
-        )
         values = self._read(self._out, ("abs", "squares", "used_squares", "own_sum")) | self._scalars
         values["total"] = builder.sitofp(self._row["total"], F64)
-        known = {
-            name: Lanes(builder, splat(builder, value, 1), fuses=False) for name, value in values.items()
-        }
-        known |= {key: span.load() for key, span in spans.items()}
-        decision: Decision = _call(self._formulas.decide, known)
+        s = Numbers({name: Lanes(builder, splat(builder, x, 1), fuses=False) for name, x in values.items()})
+        decision: lanes.Decision = self._file_for(self._kind.algorithm).decide(s)
 
-        one = known["total"].like(1)
-        finite = abs(known["used_squares"] + known["own_sum"]) < math.inf
-        skipped = one.like(0).where(finite, known["skip_nonfinite"])
+        one = s.total.like(1)
+        skipped = one.like(0).where(abs(s.used_squares + s.own_sum) < math.inf, s.skip_nonfinite)
         clipped = (one - skipped).where(decision.clipped, 0)
         results = {spec.RATIO: decision.ratio, spec.CLIPPED: clipped, spec.SKIPPED: skipped}
         assert len(decision.factors) <= schedule.MOST_FACTORS
-        for address, numbers in (
-            (self._out, results),
-            (self._factors, dict(enumerate(decision.factors.values()))),
-        ):
+        factors = dict(enumerate(decision.factors.values()))
+        for address, numbers in (self._out, results), (self._factors, factors):
             self._write(address, {at: builder.extract_element(x.vector, I32(0)) for at, x in numbers.items()})
-        for key, value in decision.state.items():
-            spans[key].store_nearest(known[key].where(skipped > 0, value))
         return decision.factors
 
     def _update(self, factors: Collection[str], sizes: bool) -> None:
-        def body(spans: dict[str, Span], numbers: dict[str, Lanes]) -> tuple[Lanes, ...]:
+        def body(s: Numbers, spans: dict[str, Span]) -> tuple[Lanes, ...]:
             weight, compensation = spans["weight"], spans.get(COMPENSATION.key)
             g, w = spans["grad"].load(), weight.load()
-            change = _call(self._formulas.update, {"g": g, "w": w, **spans, **numbers})
+            change = self._file_for(self._kind.algorithm).update(s, spans, g, w)
             if compensation is None:
                 old, new = w, w + change
                 weight.store(new)
@@ -170,9 +146,8 @@ class Emitter:
 
     def _over_block(self, body: _Body, keys: Collection[str], numbers: dict[str, ir.Value]) -> list[ir.Value]:
         """Emit a vector loop and one for the elements left over. Returns the sums of what `body` returns."""
-        builder, start, length = self._builder, self._start, self._row["length"]
-        end = builder.add(start, I64(schedule.BLOCK))
-        end = builder.select(builder.icmp_signed("<", length, end), length, end)
+        builder, start = self._builder, self._start
+        end = _least(builder, self._row["length"], builder.add(start, I64(schedule.BLOCK)))
         if self._kind.has_blocks:
             return self._loop_over_rows(body, keys, numbers, end)
         whole = builder.and_(end, I64(-_WIDTH))
@@ -183,27 +158,19 @@ class Emitter:
     def _loop(
         self, body: _Body, keys: Collection[str], numbers: dict[str, ir.Value], width: int, *bounds: ir.Value
     ) -> list[ir.Value]:
-        builder = self._builder
-        real = self._real(width)
-        lanes = self._lanes(numbers, real)
-        totals = [cgutils.alloca_once_value(builder, real([0.0] * width)) for _ in range(3)]
+        builder, real = self._builder, self._real(width)
+        s, totals = self._numbers(numbers, real), self._totals(real)
         paired = width > 1 and all(self._slots[key].encoding.dtype is torch.bfloat16 for key in keys)
-        first_word = builder.trunc(builder.add(self._row["seed"], builder.mul(bounds[0], I64(STRIDE))), I32)
-        offsets = _word_offsets(width, paired)
-        next_words = cgutils.alloca_once_value(
-            builder, builder.add(splat(builder, first_word, width), offsets)
-        )
+        next_words = cgutils.alloca_once_value(builder, self._words(bounds[0], width, paired))
         with cgutils.for_range_slice(builder, *bounds, I64(width)) as (index, _):
             words = builder.load(next_words)
-            builder.store(builder.add(words, filled(words, width * STRIDE % 2**32)), next_words)
+            builder.store(builder.add(words, lanes.filled(words, width * STRIDE % 2**32)), next_words)
             turn = Turn(builder, index, real, words, paired)
             spans = self._spans({key: (self._row[key], turn) for key in sorted(keys)})
-            terms = body(spans, lanes)
+            used = self._add_terms(totals, body(s, spans))
             for span in spans.values():
                 span.flush()
-            for total, term in zip(totals, terms, strict=False):
-                builder.store(builder.fadd(builder.load(total), term.vector), total)
-        return [self._add_across(builder.load(total)) for total in totals[: len(terms)]]
+        return list(map(self._add_across, used))
 
     def _loop_over_rows(
         self, body: _Body, keys: Collection[str], numbers: dict[str, ir.Value], end: ir.Value
@@ -214,52 +181,117 @@ class Emitter:
         """
         builder, paired = self._builder, self._kind.weight_dtype is torch.bfloat16
         width = _WIDTH * (2 if paired else 1)
-        lanes = self._lanes(numbers, self._real(width))
-        totals = [cgutils.alloca_once_value(builder, self._real(width)([0.0] * width)) for _ in range(3)]
-        sizes = {key: self._slots[key].encoding.dtype.itemsize for key in sorted(keys)}
+        s, totals = self._numbers(numbers, self._real(width)), self._totals(self._real(width))
         scales = [slot.key for slot in self._kind.slots if slot.per == "block"]
+        written: set[str] = set()
 
-        def spans_of(block: rows.Block, offset: int, count: int) -> dict[str, Span]:
-            word = builder.trunc(builder.add(self._row["seed"], builder.mul(block.first, I64(STRIDE))), I32)
-            words = builder.add(splat(builder, word, count), _word_offsets(count, paired, offset))
-            turn = Turn(builder, I64(offset), self._real(count), words, paired)
-            single = Turn(builder, block.number, self._real(1))
-            places = {key: (address, turn) for key, address in block.addresses.items()}
-            return self._spans(places | {key: (self._row[key], single) for key in scales})
+        with self._each_scaled_block(keys, written, end) as (number, first, addresses):
 
-        with rows.each_block(builder, self._row, sizes, self._start, end) as block:
-            parts = [spans_of(block, offset, width) for offset in range(0, SCALED, width)]
-            for spans in parts:
-                terms = body(spans, lanes)
-                for total, term in zip(totals, terms, strict=False):
-                    builder.store(builder.fadd(builder.load(total), term.vector), total)
-            whole = spans_of(block, 0, SCALED)
-            for key in sizes:
-                whole[key].take_over([spans[key] for spans in parts])
+            def spans_at(offset: int, count: int) -> dict[str, Span]:
+                words = self._words(first, count, paired, offset)
+                turn = Turn(builder, I64(offset), self._real(count), words, paired)
+                single = Turn(builder, number, self._real(1))
+                places = {key: (address, turn) for key, address in addresses.items()}
+                return self._spans(places | {key: (self._row[key], single) for key in scales})
+
+            turns = [spans_at(offset, width) for offset in range(0, SCALED, width)]
+            for spans in turns:
+                used = self._add_terms(totals, body(s, spans))
+            whole = spans_at(0, SCALED)
+            for key in addresses:
+                whole[key].take_over([spans[key] for spans in turns])
             for span in whole.values():
                 span.flush()
-            block.written.update(key for key in sizes if whole[key].written)
-        return [self._add_across(builder.load(total)) for total in totals[: len(terms)]]
+            written.update(key for key in addresses if whole[key].written)
+        return list(map(self._add_across, used))
+
+    @contextmanager
+    def _each_scaled_block(
+        self, keys: Collection[str], written: set[str], end: ir.Value
+    ) -> Iterator[tuple[ir.Value, ir.Value, dict[str, ir.Value]]]:
+        """Loop over blocks of `SCALED`. Gives a block's number, its first element, and that one's addresses.
+
+        The item's length counts every block as full, so that the schedule cuts it between blocks. A block
+        that ends a row early is copied to the stack, padded with zeros, and copied back if it is `written`.
+        """
+        builder, row, start = self._builder, self._row, self._start
+        sizes = {key: self._slots[key].encoding.dtype.itemsize for key in sorted(keys)}
+        padded = builder.mul(row["columns"], I64(SCALED))
+        next_first = cgutils.alloca_once_value(builder, self._first_element())
+        next_place = cgutils.alloca_once_value(builder, builder.urem(start, padded))
+        copies = {key: cgutils.alloca_once(builder, I8, size=SCALED * size) for key, size in sizes.items()}
+        with cgutils.for_range_slice(builder, start, end, I64(SCALED)) as (position, _):
+            first, place = builder.load(next_first), builder.load(next_place)
+            count = _least(
+                builder, builder.sub(row["width"], _least(builder, place, row["width"])), I64(SCALED)
+            )
+            builder.store(builder.add(first, count), next_first)
+            place = builder.add(place, I64(SCALED))
+            builder.store(builder.select(builder.icmp_signed("==", place, padded), I64(0), place), next_place)
+
+            short = builder.icmp_signed("<", count, I64(SCALED))
+            homes = {
+                key: builder.inttoptr(builder.add(row[key], builder.mul(first, I64(size))), I8.as_pointer())
+                for key, size in sizes.items()
+            }
+            with builder.if_then(short, likely=False):
+                for key, size in sizes.items():
+                    cgutils.memset(builder, copies[key], I64(SCALED * size), 0)
+                    cgutils.raw_memcpy(builder, copies[key], homes[key], count, size)
+            addresses = {
+                key: builder.ptrtoint(builder.select(short, copies[key], homes[key]), I64) for key in sizes
+            }
+            yield builder.udiv(position, I64(SCALED)), first, addresses
+            with builder.if_then(short, likely=False):
+                for key in sorted(written):
+                    cgutils.raw_memcpy(builder, homes[key], copies[key], count, sizes[key])
+
+    def _first_element(self) -> ir.Value:
+        """The element that the start stands for, where rows are padded to whole blocks."""
+        builder, width = self._builder, self._row["width"]
+        padded = builder.mul(self._row["columns"], I64(SCALED))
+        within = _least(builder, builder.urem(self._start, padded), width)
+        return builder.add(builder.mul(builder.udiv(self._start, padded), width), within)
+
+    def _words(self, first: ir.Value, width: int, paired: bool, offset: int = 0) -> ir.Value:
+        """The random words of `width` elements, which begin `offset` after element `first`."""
+        builder, elements = (
+            self._builder,
+            [*range(0, width, 2), *range(1, width, 2)] if paired else range(width),
+        )
+        word = builder.trunc(builder.add(self._row["seed"], builder.mul(first, I64(STRIDE))), I32)
+        steps = ir.VectorType(I32, width)([(offset + element) * STRIDE % 2**32 for element in elements])
+        return builder.add(splat(builder, word, width), steps)
 
     def _real(self, width: int) -> ir.VectorType:
         return ir.VectorType(F64 if self._kind.weight_dtype is torch.float64 else F32, width)
 
-    def _lanes(self, numbers: dict[str, ir.Value], real: ir.VectorType) -> dict[str, Lanes]:
+    def _numbers(self, numbers: dict[str, ir.Value], real: ir.VectorType) -> Numbers:
         builder = self._builder
-        return {
-            name: Lanes(builder, convert(builder, splat(builder, number, real.count), real.element))
-            for name, number in numbers.items()
-        }
+        vectors = {name: splat(builder, number, real.count) for name, number in numbers.items()}
+        return Numbers(
+            {n: Lanes(builder, lanes.convert(builder, v, real.element)) for n, v in vectors.items()}
+        )
 
-    def _add_across(self, vector: ir.Value) -> ir.Value:
+    def _totals(self, real: ir.VectorType) -> list[ir.Value]:
+        return [cgutils.alloca_once_value(self._builder, real([0.0] * real.count)) for _ in range(3)]
+
+    def _add_terms(self, totals: list[ir.Value], terms: tuple[Lanes, ...]) -> list[ir.Value]:
+        """Returns the totals that have got a term."""
+        for total, term in zip(totals, terms, strict=False):
+            self._builder.store(self._builder.fadd(self._builder.load(total), term.vector), total)
+        return totals[: len(terms)]
+
+    def _add_across(self, total: ir.Value) -> ir.Value:
+        builder, vector = self._builder, self._builder.load(total)
         while vector.type.count > 1:
-            vector = self._builder.fadd(*halves(self._builder, vector))
-        return self._builder.extract_element(convert(self._builder, vector, F64), I32(0))
+            vector = builder.fadd(*lanes.halves(builder, vector))
+        return builder.extract_element(lanes.convert(builder, vector, F64), I32(0))
 
     def _spans(self, places: dict[str, tuple[ir.Value, Turn]]) -> dict[str, Span]:
         spans: dict[str, Span] = {}
         for key, (address, turn) in places.items():
-            slot: Slot = self._slots[key]
+            slot = self._slots[key]
             spans[key] = self._file_for(slot.encoding).Span(slot, address, turn, spans)
         return spans
 
@@ -274,11 +306,5 @@ class Emitter:
             self._builder.store(value, self._pointer(address, index=at))
 
 
-def _word_offsets(width: int, paired: bool, first: int = 0) -> ir.Value:
-    """What each lane adds to the random word of a turn's first element."""
-    elements = [*range(0, width, 2), *range(1, width, 2)] if paired else range(width)
-    return ir.VectorType(I32, width)([(first + element) * STRIDE % 2**32 for element in elements])
-
-
-def _call(formula: Callable[..., _T], known: Mapping[str, Lanes | Span]) -> _T:
-    return formula(**{name: known.get(name) for name in inspect.signature(formula).parameters})
+def _least(builder: ir.IRBuilder, one: ir.Value, other: ir.Value) -> ir.Value:
+    return builder.select(builder.icmp_signed("<", one, other), one, other)

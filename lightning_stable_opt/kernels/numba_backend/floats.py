@@ -7,23 +7,11 @@ import torch
 from llvmlite import ir
 from numba.core import cgutils
 
-from lightning_stable_opt.kernels.numba_backend.lanes import (
-    F32,
-    F64,
-    I8,
-    I16,
-    I32,
-    I64,
-    Lanes,
-    Mask,
-    convert,
-    filled,
-    halves,
-    pick,
-)
+from lightning_stable_opt.kernels.numba_backend import lanes
+from lightning_stable_opt.kernels.numba_backend.lanes import F32, I32, Lanes, convert, filled, halves, pick
 from lightning_stable_opt.kernels.spec import Slot
 
-ELEMENTS = {torch.float32: F32, torch.float64: F64, torch.bfloat16: I16, torch.int8: I8}
+ELEMENTS = {torch.float32: F32, torch.float64: lanes.F64, torch.bfloat16: lanes.I16, torch.int8: lanes.I8}
 _PREFETCH_BYTES = 2048  # the processor's own prefetcher stops at the end of each page
 _HIGH_HALF = -0x10000
 
@@ -51,7 +39,7 @@ class Span:
         self.latest: Lanes | None = None  # what has been stored
         self.pending: Lanes | None = None  # what waits for `flush`
         element = ELEMENTS[slot.encoding.dtype]
-        self._bfloat16 = element == I16
+        self._bfloat16 = element == lanes.I16
         pairs = ir.VectorType(ir.IntType(16 * slot.encoding.dtype.itemsize), turn.real.count // 2)
         self._stored = pairs if turn.paired else self._of(element)
         first = turn.builder.gep(turn.builder.inttoptr(address, element.as_pointer()), [turn.index])
@@ -63,7 +51,7 @@ class Span:
     def load(self) -> Lanes:
         return self._load(self._address)
 
-    def load_if(self, wanted: Mask, cached: "Span") -> Lanes:
+    def load_if(self, wanted: lanes.Mask, cached: "Span") -> Lanes:
         """Zeros unless `wanted`. Then `cached`, of the same dtype, is read instead, at no memory traffic."""
         flag = self._builder.extract_element(wanted.vector, I32(0))
         return self._load(self._builder.select(flag, self._address, cached._address)).where(wanted, 0)
@@ -71,14 +59,14 @@ class Span:
     def flush(self) -> None:
         """Called after the formula, for encodings that cannot write one slot until they know another."""
 
-    def take_over(self, parts: "list[Span]") -> None:
-        """Stand for the spans that make up this one, after the formula has run on each."""
-        self.written = parts[0].written
-        self.latest = self._joined([part.latest for part in parts if part.latest])
-        self.pending = self._joined([part.pending for part in parts if part.pending])
+    def take_over(self, turns: "list[Span]") -> None:
+        """Join what the formula has stored in the shorter spans that make up this one."""
+        self.written = turns[0].written
+        self.latest = self._joined([span.latest for span in turns if span.latest])
+        self.pending = self._joined([span.pending for span in turns if span.pending])
 
-    def _joined(self, parts: list[Lanes]) -> Lanes | None:
-        builder, vectors = self._builder, [part.vector for part in parts]
+    def _joined(self, values: list[Lanes]) -> Lanes | None:
+        builder, vectors = self._builder, [value.vector for value in values]
         if self._turn.paired:
             vectors = [
                 half for side in zip(*(halves(builder, v) for v in vectors), strict=True) for half in side
@@ -120,7 +108,7 @@ class Span:
         return self._store(value, increment)
 
     def store(self, value: Lanes) -> None:
-        """As `rounding.round_stochastically`."""
+        """As the torch back end's `round_stochastically`."""
         self._store(value, lambda _: self._noise())
 
     def _store(self, value: Lanes, increment: Callable[[ir.Value], ir.Value]) -> Lanes:
@@ -150,7 +138,7 @@ class Span:
 
 def _prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
     """This never faults, so it may reach past a tensor's end."""
-    ahead = builder.gep(builder.bitcast(address, cgutils.voidptr_t), [I64(_PREFETCH_BYTES)])
+    ahead = builder.gep(builder.bitcast(address, cgutils.voidptr_t), [lanes.I64(_PREFETCH_BYTES)])
     kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, I32, I32, I32])
     function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
     # For reading, into the second-level cache, as data. Into the first can be slower than no prefetch.

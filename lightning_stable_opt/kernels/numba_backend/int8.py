@@ -5,16 +5,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from lightning_stable_opt.kernels.numba_backend import floats
-from lightning_stable_opt.kernels.numba_backend.lanes import (
-    F32,
-    I16,
-    I32,
-    Lanes,
-    convert,
-    filled,
-    halves,
-    pick,
-)
+from lightning_stable_opt.kernels.numba_backend.lanes import F32, I32, Lanes, convert, filled, halves, pick
 from lightning_stable_opt.kernels.spec import COMPENSATION, Int8
 
 _FEW = 16
@@ -103,7 +94,7 @@ class Span(floats.Span):
         builder.store(builder.trunc(codes, self._stored), self._address, align=1)
         if scale is not None:
             scale = pick(builder, scale, scale, [0])
-            half = builder.trunc(builder.lshr(scale, filled(scale, 16)), ir.VectorType(I16, 1))
+            half = builder.trunc(builder.lshr(scale, filled(scale, 16)), ir.VectorType(ir.IntType(16), 1))
             builder.store(half, self._peers[self.slot.key + Int8.SUFFIX]._address, align=1)
 
     def _roots(self) -> Lanes:

@@ -26,7 +26,7 @@ class Mask(NamedTuple):
 
 
 class Lanes:
-    """A vector of floats. If it `fuses`, products and sums may, but no reordering undoes Kahan's sum."""
+    """A vector of floats. `fuses` allows fused multiply-adds, but no reordering undoes Kahan's sum."""
 
     def __init__(self, builder: ir.IRBuilder, vector: ir.Value, fuses: bool = True) -> None:
         self.builder, self.vector, self.fuses = builder, vector, fuses
@@ -91,13 +91,19 @@ class Lanes:
         return self.like(ceiling).where(self > ceiling, self)
 
 
+class Numbers(dict[str, Lanes]):
+    """A tensor's scalars, each in every lane, as attributes."""
+
+    def __getattr__(self, name: str) -> Lanes:
+        return self[name]
+
+
 class Decision(NamedTuple):
     """What an algorithm makes of one tensor's sums."""
 
-    factors: dict[str, Lanes]  # for its `update`, by the names of that function's arguments
+    factors: dict[str, Lanes]  # which its `update` gets beside the scalars
     ratio: Lanes
     clipped: Mask
-    state: dict[str, Lanes] = {}  # noqa: RUF012  (new values of the slots that are kept per tensor)
 
 
 def filled(like: ir.Value, value: float) -> ir.Value:

@@ -3,52 +3,29 @@
 import math
 
 from lightning_stable_opt.kernels.numba_backend.floats import Span
-from lightning_stable_opt.kernels.numba_backend.lanes import Decision, Lanes
+from lightning_stable_opt.kernels.numba_backend.lanes import Decision, Lanes, Numbers
 
 
-def own_sum(weight: Span, grad: Span, adapt: Lanes) -> Lanes:
-    w = weight.load_if(adapt > 0, cached=grad)
+def own_sum(s: Numbers, spans: dict[str, Span], g: Lanes) -> Lanes:
+    w = spans["weight"].load_if(s.adapt > 0, cached=spans["grad"])
     return w * w
 
 
-def decide(
-    own_sum: Lanes,
-    used_squares: Lanes,
-    lr: Lanes,
-    weight_decay: Lanes,
-    momentum: Lanes,
-    trust_coeff: Lanes,
-    eps: Lanes,
-    nesterov: Lanes,
-    adapt: Lanes,
-    trust_clip: Lanes,
-    cap: Lanes,
-) -> Decision:
-    weight_norm, grad_norm = own_sum.sqrt(), used_squares.sqrt()
-    trust = trust_coeff * weight_norm / (grad_norm + weight_decay * weight_norm + eps)
+def decide(s: Numbers) -> Decision:
+    weight_norm, grad_norm = s.own_sum.sqrt(), s.used_squares.sqrt()
+    trust = s.trust_coeff * weight_norm / (grad_norm + s.weight_decay * weight_norm + s.eps)
     trust = trust.where((weight_norm > 0) & (grad_norm > 0), 1)
-    clips = (adapt > 0) & (trust_clip > 0)
-    capped = clips & (trust >= cap)
-    trust = trust.like(1).where(capped, (trust / cap).where(clips, trust))
-    factors = {"trust": trust, "of_buffer": momentum.where(nesterov > 0, 1), "minus_lr": -lr}
-    return Decision(factors, trust.where(adapt > 0, math.nan), capped)
+    clips = (s.adapt > 0) & (s.trust_clip > 0)
+    capped = clips & (trust >= s.cap)
+    trust = trust.like(1).where(capped, (trust / s.cap).where(clips, trust))
+    factors = {"trust": trust, "of_buffer": s.momentum.where(s.nesterov > 0, 1), "minus_lr": -s.lr}
+    return Decision(factors, trust.where(s.adapt > 0, math.nan), capped)
 
 
-def update(
-    g: Lanes,
-    w: Lanes,
-    momentum_buffer: Span | None,
-    weight_decay: Lanes,
-    keep: Lanes,
-    take: Lanes,
-    nesterov: Lanes,
-    trust: Lanes,
-    of_buffer: Lanes,
-    minus_lr: Lanes,
-) -> Lanes:
-    direction = trust * (g + weight_decay * w)
-    if momentum_buffer is not None:
-        buffer = take * direction + keep * momentum_buffer.load()
-        momentum_buffer.store(buffer)
-        direction = nesterov * direction + of_buffer * buffer
-    return minus_lr * direction
+def update(s: Numbers, spans: dict[str, Span], g: Lanes, w: Lanes) -> Lanes:
+    direction = s.trust * (g + s.weight_decay * w)
+    if "momentum_buffer" in spans:
+        buffer = s.take * direction + s.keep * spans["momentum_buffer"].load()
+        spans["momentum_buffer"].store(buffer)
+        direction = s.nesterov * direction + s.of_buffer * buffer
+    return s.minus_lr * direction

@@ -1,25 +1,14 @@
 """The plain torch back end: it takes any tensor on any device, and is the statement of the mathematics.
 
-An algorithm's file holds `own_sum(scalars, values)` and `update(scalars, values, sums)`.
+An update rule's file holds `own_sum(scalars, values)` and `update(scalars, values, sums)`.
 """
 
 import torch
 from torch import Tensor
 
-from lightning_stable_opt.kernels.spec import (
-    COLUMNS,
-    COMPENSATION,
-    OWN_SUM,
-    SUMS,
-    USED_SQUARES,
-    WEIGHT_SQUARES,
-    Backend,
-    Batch,
-    Clipping,
-    stats_dtype,
-)
-from lightning_stable_opt.kernels.torch_backend.pieces import pieces
-from lightning_stable_opt.kernels.torch_backend.values import Result, Values
+from lightning_stable_opt.kernels import spec
+from lightning_stable_opt.kernels.spec import COMPENSATION, OWN_SUM, WEIGHT_SQUARES, Backend, Batch, Clipping
+from lightning_stable_opt.kernels.torch_backend.pieces import Result, Values, pieces
 
 
 class TorchBackend(Backend):
@@ -27,17 +16,17 @@ class TorchBackend(Backend):
 
     @torch.no_grad()
     def measure(self, batch: Batch) -> Tensor:
-        device, formulas = self.kind.device, self.file_for(self.kind.algorithm)
-        stats = torch.zeros(len(batch.lengths), COLUMNS, dtype=stats_dtype(device), device=device)
+        device, algorithm = self.kind.device, self.kind.algorithm
+        stats = torch.zeros(len(batch.lengths), spec.COLUMNS, dtype=spec.stats_dtype(device), device=device)
         for item, clipping, row in zip(batch.items, _clippings(batch), stats, strict=True):
             for piece in pieces(item, self.kind.slots, writes=False):
                 values = Values(self, piece, clipping)
                 grad, used = values.unclipped, values.grad
                 squares = grad.square().sum()
                 used_squares = squares if used is grad else used.square().sum()
-                row[:SUMS] += torch.stack(
-                    [grad.abs().sum(), squares, used_squares, formulas.own_sum(item.scalars, values)]
-                )
+                row[:OWN_SUM] += torch.stack([grad.abs().sum(), squares, used_squares])
+                if algorithm.updates:
+                    row[OWN_SUM] += self.file_for(algorithm).own_sum(item.scalars, values)
         return stats
 
     @torch.no_grad()
@@ -45,7 +34,7 @@ class TorchBackend(Backend):
         algorithm = self.kind.algorithm
         for item, clipping, row in zip(batch.items, _clippings(batch), stats, strict=True):
             skips = bool(item.scalars[algorithm.fields.index("skip_nonfinite")])
-            skip = ~(row[USED_SQUARES] + row[OWN_SUM]).isfinite() & skips
+            skip = ~(row[spec.USED_SQUARES] + row[OWN_SUM]).isfinite() & skips
             for piece in pieces(item, self.kind.slots, writes=True):
                 values = Values(self, piece, clipping)
                 result: Result = self.file_for(algorithm).update(item.scalars, values, row)
@@ -53,7 +42,7 @@ class TorchBackend(Backend):
                 if batch.sizes:
                     row[WEIGHT_SQUARES:] += torch.where(skip, 0, _sizes(values, result.change))
                 _move_weight(values, result.change, skip)
-            row[SUMS:WEIGHT_SQUARES] = torch.stack([result.ratio, result.clipped & ~skip, skip])
+            row[spec.SUMS : WEIGHT_SQUARES] = torch.stack([result.ratio, result.clipped & ~skip, skip])
 
 
 def _clippings(batch: Batch) -> list[Clipping | None]:

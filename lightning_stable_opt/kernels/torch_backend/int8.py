@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lightning_stable_opt.kernels.rounding import random_bits
 from lightning_stable_opt.kernels.spec import COMPENSATION, SCALED, Int8, Item, Slot
+from lightning_stable_opt.kernels.torch_backend.floats import random_bits
 
 
 def load(item: Item, slot: Slot, dtype: torch.dtype) -> Tensor:

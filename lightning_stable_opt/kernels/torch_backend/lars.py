@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from lightning_stable_opt.kernels.algorithms.lars import LarsScalars
+from lightning_stable_opt.kernels.algorithms import LarsScalars
 from lightning_stable_opt.kernels.spec import OWN_SUM, USED_SQUARES
-from lightning_stable_opt.kernels.torch_backend.values import Result, Values
+from lightning_stable_opt.kernels.torch_backend.pieces import Result, Values
 
 
 def own_sum(s: LarsScalars, values: Values) -> Tensor:

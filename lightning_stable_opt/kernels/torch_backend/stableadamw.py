@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from lightning_stable_opt.kernels.algorithms.stableadamw import AdamScalars, smallest_root
+from lightning_stable_opt.kernels.algorithms import AdamScalars, smallest_root
 from lightning_stable_opt.kernels.spec import OWN_SUM
-from lightning_stable_opt.kernels.torch_backend.values import Result, Values
+from lightning_stable_opt.kernels.torch_backend.pieces import Result, Values
 
 
 def own_sum(s: AdamScalars, values: Values) -> Tensor:

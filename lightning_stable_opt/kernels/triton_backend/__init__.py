@@ -1,7 +1,7 @@
 """The Triton back end, for CUDA and ROCm: three launches for a batch, however many tensors it has.
 
-`table` describes the batch to the kernels. An algorithm's file holds its `measure` and `apply`, built from
-`block`, and `sums` holds the launch between them. This file chooses kernels and launches them.
+`table` describes the batch to the kernels. An update rule's file holds its `measure` and `apply`, built from
+`block`, whose `reduce` is launched between them. This file chooses kernels and launches them.
 """
 
 from collections.abc import Container
@@ -13,21 +13,14 @@ import triton
 from torch import Tensor
 from triton.compiler import CompiledKernel
 
-from lightning_stable_opt.kernels.spec import (
-    COLUMNS,
-    COMPENSATION,
-    SUMS,
-    WEIGHT_SQUARES,
-    Backend,
-    Batch,
-    Kind,
-)
-from lightning_stable_opt.kernels.triton_backend import floats, sums, table
+from lightning_stable_opt.kernels import spec
+from lightning_stable_opt.kernels.spec import COLUMNS, SUMS, WEIGHT_SQUARES, Backend, Batch, Kind
+from lightning_stable_opt.kernels.triton_backend import block, floats, table
 from lightning_stable_opt.kernels.triton_backend.table import Constants, Table, upload
 
 # TRITON_INTERPRET=1 was set when the kernels were defined. They then run on the host, which cannot follow
 # a GPU's addresses.
-_INTERPRETED = not isinstance(sums.reduce, triton.JITFunction)
+_INTERPRETED = not isinstance(block.reduce, triton.JITFunction)
 # Eight elements a thread are the fewest that fill 16 bytes. AMD's warps have 64 threads, not 32.
 _WARPS = 8 if torch.version.hip is None else 4
 
@@ -60,9 +53,9 @@ class TritonBackend(Backend):
 
     def __init__(self, kind: Kind) -> None:
         super().__init__(kind)
-        kernels = self.file_for(kind.algorithm)
-        self._measure = Variant(kernels.measure, (self._constants(kernels.MEASURED),), 4)
-        self._reduce = Variant(sums.reduce, (), _WARPS)
+        kernels = self.file_for(kind.algorithm) if kind.algorithm.updates else block
+        self._measure = Variant(kernels.measure, (self._constants(kind.algorithm.measured),), 4)
+        self._reduce = Variant(block.reduce, (), _WARPS)
         if kind.algorithm.updates:
             self._apply = Variant(
                 kernels.apply, (self._constants([slot.key for slot in kind.tensors]),), _WARPS
@@ -86,7 +79,7 @@ class TritonBackend(Backend):
         """`beside` is the slot that this one may be encoded relative to."""
         slots = {slot.key: slot for slot in self.kind.tensors}
         slot, file = slots[key], self.file_for(slots[key].encoding)
-        beside = "weight" if key == COMPENSATION.key else slot.bound
+        beside = "weight" if key == spec.COMPENSATION.key else slot.bound
         values = {
             "column": columns[key],
             "noise_shift": slot.noise_shift,
@@ -105,7 +98,6 @@ class TritonBackend(Backend):
             and kind.weight_dtype in floats.DTYPES
             and all(slot.encoding.dtype in (torch.float32, torch.bfloat16, torch.int8) for slot in kind.slots)
             and len(kind.tensors) <= table.END_OF_ADDRESSES - table.FIRST_ADDRESS
-            and super().takes(kind)
         )
 
     def measure(self, batch: Batch) -> Tensor:

@@ -1,4 +1,4 @@
-"""The `Floats` encoding. Values are float32 in a kernel, and are rounded with the bits of `kernels.rounding`.
+"""The `Floats` encoding. Values are float32 in a kernel, and are rounded with the torch back end's bits.
 
 bfloat16 is handled with integer operations, because the interpreter's own cast is not torch's.
 """

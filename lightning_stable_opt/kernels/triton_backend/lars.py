@@ -3,10 +3,8 @@
 import triton
 import triton.language as tl
 
-from lightning_stable_opt.kernels.triton_backend import block, floats, sums
+from lightning_stable_opt.kernels.triton_backend import block, floats
 from lightning_stable_opt.kernels.triton_backend.table import BLOCK, address_of, locate, scalar
-
-MEASURED = ("weight", "grad")
 
 
 @triton.jit(do_not_specialize=["items"])
@@ -23,14 +21,14 @@ def measure(table: tl.tensor, items: tl.tensor, partials: tl.tensor, KIND: tl.co
         g = block.load(row, KIND, "grad", index, inside)
         w = floats.decode(weight, index, inside, getattr(KIND, "dtype"))
     g, u = block.clip(g, record, KIND)
-    sums.write_block_sums(partials, g, u, tl.where(adapt, w * w, 0.0), inside)
+    block.write_block_sums(partials, g, u, tl.where(adapt, w * w, 0.0), inside)
 
 
 @triton.jit(do_not_specialize=["items", "stats"])
 def apply(table: tl.tensor, items: tl.tensor, stats: tl.tensor, KIND: tl.constexpr) -> None:
     item, row, record, start, count = locate(table, items)
     cap, adapt = scalar(record, KIND, "cap"), scalar(record, KIND, "adapt") != 0
-    used_squares, weight_squares, finite = sums.read_sums(stats, item)
+    used_squares, weight_squares, finite = block.read_sums(stats, item)
     weight_norm, grad_norm = tl.sqrt_rn(weight_squares), tl.sqrt_rn(used_squares)
     denominator = grad_norm + scalar(record, KIND, "weight_decay") * weight_norm + scalar(record, KIND, "eps")
     trust = tl.div_rn(scalar(record, KIND, "trust_coeff") * weight_norm, denominator)
@@ -40,7 +38,7 @@ def apply(table: tl.tensor, items: tl.tensor, stats: tl.tensor, KIND: tl.constex
     trust = tl.where(capped, 1.0, tl.where(clips, tl.div_rn(trust, cap), trust))
     go = finite | (scalar(record, KIND, "skip_nonfinite") == 0)
     if start == 0:
-        sums.report(stats, item, tl.where(adapt, trust, float("nan")), capped, go)
+        block.report(stats, item, tl.where(adapt, trust, float("nan")), capped, go)
     if go:
         block.update_block(_update, row, record, start, count, trust, KIND)
 

@@ -3,10 +3,8 @@
 import triton
 import triton.language as tl
 
-from lightning_stable_opt.kernels.triton_backend import block, sums
-from lightning_stable_opt.kernels.triton_backend.table import BLOCK, address_of, locate, scalar, total_of
-
-MEASURED = ("grad", "exp_avg", "exp_avg_sq")
+from lightning_stable_opt.kernels.triton_backend import block
+from lightning_stable_opt.kernels.triton_backend.table import BLOCK, address_of, locate, scalar
 
 
 @triton.jit(do_not_specialize=["items"])
@@ -33,18 +31,19 @@ def measure(table: tl.tensor, items: tl.tensor, partials: tl.tensor, KIND: tl.co
         square += scalar(record, KIND, "cross") * (m * m)
     v = scalar(record, KIND, "beta2") * v + scalar(record, KIND, "one_minus_beta2") * square
     # `/` is approximate on CUDA. The first step's terms must be exactly 1, or it would count as clipped.
-    sums.write_block_sums(partials, g, u, tl.div_rn(square, tl.where(v < eps_sq, eps_sq, v)), inside)
+    block.write_block_sums(partials, g, u, tl.div_rn(square, tl.where(v < eps_sq, eps_sq, v)), inside)
 
 
 @triton.jit(do_not_specialize=["items", "stats"])
 def apply(table: tl.tensor, items: tl.tensor, stats: tl.tensor, KIND: tl.constexpr) -> None:
     item, row, record, start, count = locate(table, items)
-    _, own_sum, finite = sums.read_sums(stats, item)
-    rms = tl.sqrt_rn(tl.div_rn(own_sum, tl.maximum(total_of(row), 1).to(tl.float32)))
+    _, own_sum, finite = block.read_sums(stats, item)
+    total = tl.load(row + 2)
+    rms = tl.sqrt_rn(tl.div_rn(own_sum, tl.maximum(total, 1).to(tl.float32)))
     clipped = (rms > 1) & (scalar(record, KIND, "update_clipping") != 0)
     go = finite | (scalar(record, KIND, "skip_nonfinite") == 0)
     if start == 0:
-        sums.report(stats, item, rms, clipped, go)
+        block.report(stats, item, rms, clipped, go)
     if go:
         block.update_block(
             _update, row, record, start, count, tl.where(clipped, tl.div_rn(1.0, rms), 1.0), KIND

@@ -25,11 +25,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lightning_stable_opt.kernels import rounding, spec
+from lightning_stable_opt.kernels import spec
 from lightning_stable_opt.kernels.spec import Batch, Clipping, cache_name
 
 BLOCK = tl.constexpr(2048)
-SCALED, STRIDE = tl.constexpr(spec.SCALED), tl.constexpr(rounding.STRIDE)
+SCALED, STRIDE = tl.constexpr(spec.SCALED), tl.constexpr(spec.STRIDE)
 ROW, FIRST_ADDRESS, END_OF_ADDRESSES, FIRST_SCALAR = 16, 5, 13, 4
 _pack_row = struct.Struct(f"{ROW}q").pack
 _HOST, _NO_CLIPPING = torch.device("cpu"), Clipping()
@@ -90,13 +90,6 @@ def upload(batch: Batch) -> Table:
 
 
 @triton.jit
-def blocks_of(table: tl.tensor, item: tl.tensor) -> tuple:
-    """Return the number of an item's first block, and how many of its blocks have elements."""
-    row = table + item * 16
-    return tl.load(row), (tl.load(row + 1) + (BLOCK - 1)) // BLOCK
-
-
-@triton.jit
 def locate(table: tl.tensor, items: tl.tensor) -> tuple:
     """Return this program's item, the item's row and record, and the block's first element and length.
 
@@ -118,16 +111,6 @@ def locate(table: tl.tensor, items: tl.tensor) -> tuple:
 
 
 @triton.jit
-def total_of(row: tl.tensor) -> tl.tensor:
-    return tl.load(row + 2)
-
-
-@triton.jit
-def sizes_address(row: tl.tensor) -> tl.tensor:
-    return tl.load(row + 13)
-
-
-@triton.jit
 def noise_of(row: tl.tensor, SLOT: tl.constexpr, index: tl.tensor) -> tl.tensor:
     """16 random bits for each element. The compiler narrows the arithmetic to the bits that are kept."""
     return ((tl.load(row + 3) + index * STRIDE).to(tl.int32) >> getattr(SLOT, "noise_shift")) & 0xFFFF
@@ -141,20 +124,8 @@ def scaled_blocks(row: tl.tensor) -> tuple:
 
 
 @triton.jit
-def row_shape(row: tl.tensor) -> tuple:
-    """Return how many elements and scaled blocks one row of the item's tensors has."""
-    return tl.load(row + 14), tl.load(row + 15)
-
-
-@triton.jit
 def address_of(row: tl.tensor, KIND: tl.constexpr, key: tl.constexpr) -> tl.tensor:
     return tl.load(row + getattr(getattr(KIND, key), "column"))
-
-
-@triton.jit
-def read_clipping(record: tl.tensor) -> tuple:
-    """Return whether there is clipping, and the fields of `Clipping`."""
-    return tl.load(record) != 0, tl.load(record + 1), tl.load(record + 2), tl.load(record + 3)
 
 
 @triton.jit

@@ -1,0 +1,230 @@
+"""The declaration of each update rule. Its formulas are in the file of its `name` in each back end."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_stable_opt.kernels.spec import (
+    OWN_SUM,
+    USED_SQUARES,
+    Algorithm,
+    Encoding,
+    MicroBatch,
+    Options,
+    Scalars,
+    Slot,
+)
+
+_TINY = torch.finfo(torch.float32).tiny
+
+
+class AdamScalars(NamedTuple):
+    lr: float
+    decay: float  # the share of w that a step removes, before update clipping
+    beta1: float  # both betas have the bias correction folded in
+    beta2: float
+    one_minus_beta1: float  # subtracted in float64: float32 would lose most digits
+    one_minus_beta2: float
+    eps: float
+    eps_sq: float
+    update_clipping: bool
+    skip_nonfinite: bool
+    # Only a step's last micro-batch has this: see `micro_batch_scalars`.
+    cross: float = 0.0
+
+
+_ADAM = AdamScalars(0.25, 0.125, 0.8, 0.9, 0.2, 0.1, 0.01, 1e-4, update_clipping=True, skip_nonfinite=True)
+
+
+class _StableAdamW(Algorithm):
+    """Its own sum is Σu²/max(v, eps²), and its ratio is the RMS that follows from that."""
+
+    name = "stableadamw"
+    measured = "grad", "exp_avg", "exp_avg_sq"
+    fields: tuple[str, ...] = AdamScalars._fields[:-1]
+    examples = _ADAM, _ADAM._replace(update_clipping=False, lr=0.1)
+    can_step_moments_only = True
+
+    def slots(self, options: Options, encoding: Encoding) -> tuple[Slot, ...]:
+        return (
+            Slot("exp_avg", encoding, bound="exp_avg_sq"),
+            Slot("exp_avg_sq", encoding, noise_shift=16, signed=False),
+        )
+
+    def scalars(self, options: Options, step: int, fresh: bool) -> AdamScalars:
+        beta1, beta2 = options["betas"]
+        rest1, rest2 = (1 - beta1) / (1 - beta1**step), (1 - beta2) / (1 - beta2**step)
+        # The floor keeps a zero gradient from becoming 0/0 when eps is zero or its square underflows.
+        eps = max(options["eps"], _TINY)
+        return AdamScalars(
+            lr=options["lr"],
+            decay=decay_of(options),
+            beta1=1 - rest1,
+            beta2=1 - rest2,
+            one_minus_beta1=rest1,
+            one_minus_beta2=rest2,
+            eps=eps,
+            eps_sq=max(eps * eps, _TINY),
+            update_clipping=options["update_clipping"],
+            skip_nonfinite=options["skip_nonfinite"],
+        )
+
+    def ratio_name(self, options: Options) -> str:
+        return "rms"
+
+    def obstacle_to_accumulating(self, options: Options) -> None:
+        return None
+
+    def for_micro_batch(self, micro: MicroBatch) -> Algorithm:
+        return CLOSING if micro.last else self
+
+    def micro_batch_scalars(self, options: Options, step: int, fresh: bool, micro: MicroBatch) -> Scalars:
+        """Both moments decay once in a step, and take in each of its k gradients. That is exact for m.
+
+        The square of their sum also has cross terms, for which v takes in (1 − 1/k)·m² at the end.
+        The RMS adds up the same terms, each divided by the v of its moment.
+        """
+        scalars = self.scalars(options, step, fresh)
+        if micro.earlier:
+            scalars = scalars._replace(beta1=1.0, beta2=1.0)
+        if micro.last:
+            return scalars._replace(cross=1 - 1 / (micro.earlier + micro.has_gradient))
+        return scalars._replace(lr=0.0, decay=0.0)
+
+    def adjust_sums(self, stats: Tensor, earlier: Tensor, coherence: Tensor) -> None:
+        stats[:, OWN_SUM] += earlier
+
+
+class _Closing(_StableAdamW):
+    """The same formulas, compiled with the cross terms. Its measure pass reads m as well."""
+
+    fields = AdamScalars._fields
+    examples = _ADAM._replace(cross=0.75), _ADAM._replace(beta1=1.0, beta2=1.0, cross=0.5)
+
+
+STABLEADAMW, CLOSING = _StableAdamW(), _Closing()
+
+
+def decay_of(options: Options) -> float:
+    decay = options["lr"] * options["weight_decay"]
+    if decay == 0 or not options["decouple_lr"]:
+        return decay
+    if not options["max_lr"]:
+        raise ValueError(f"decouple_lr needs max_lr above 0, got {options['max_lr']}. Pass the peak rate.")
+    return decay / options["max_lr"]
+
+
+def smallest_root(encoding: Encoding) -> float:
+    """A gradient below this has a square that underflows in the second moment.
+
+    There sqrt(v) may be 0 while m is not, and with a tiny eps the step would be huge. So the kernels divide
+    by max(sqrt(v), min(|m|, this)), which is sqrt(v) wherever v has not underflowed.
+    """
+    stored, arithmetic = (
+        torch.finfo(encoding.dtype if encoding.dtype.is_floating_point else torch.float32),
+        torch.finfo(torch.promote_types(encoding.dtype, torch.float32)),
+    )
+    return max(stored.tiny * stored.eps, arithmetic.tiny) ** 0.5
+
+
+class LarsScalars(NamedTuple):
+    lr: float
+    weight_decay: float
+    momentum: float
+    keep: float  # the new buffer is keep·buffer + take·direction
+    take: float
+    trust_coeff: float
+    eps: float
+    nesterov: bool
+    adapt: bool
+    trust_clip: bool
+    skip_nonfinite: bool
+    cap: float  # the rate that trust clipping compares with, which is `lr` except where no weight moves
+
+
+_LARS = LarsScalars(0.5, 0.1, 0.9, 0.9, 0.8, 0.4, 0.01, True, True, True, True, cap=0.5)
+
+
+class _Lars(Algorithm):
+    """Its own sum is Σw², and its ratio is the trust ratio. Where it does not adapt they are 0 and NaN."""
+
+    name = "lars"
+    measured = "weight", "grad"
+    fields = LarsScalars._fields
+    examples = _LARS, _LARS._replace(adapt=False, nesterov=False)
+
+    def slots(self, options: Options, encoding: Encoding) -> tuple[Slot, ...]:
+        # Not required, since it is created when momentum first needs it.
+        return (Slot("momentum_buffer", encoding, required=False),) if options["momentum"] != 0 else ()
+
+    def scalars(self, options: Options, step: int, fresh: bool) -> LarsScalars:
+        # As in torch's SGD, the first buffer is the direction itself, without dampening.
+        first = fresh or step == 1
+        return LarsScalars(
+            lr=options["lr"],
+            weight_decay=options["weight_decay"],
+            momentum=options["momentum"],
+            keep=0.0 if first else options["momentum"],
+            take=1.0 if first else 1 - options["dampening"],
+            trust_coeff=options["trust_coeff"],
+            eps=options["eps"],
+            nesterov=options["nesterov"],
+            adapt=_adapts(options),
+            trust_clip=options["trust_clip"],
+            skip_nonfinite=options["skip_nonfinite"],
+            cap=options["lr"],
+        )
+
+    def ratio_name(self, options: Options) -> str | None:
+        return "trust_ratio" if _adapts(options) else None
+
+    def obstacle_to_accumulating(self, options: Options) -> str | None:
+        return obstacle_for_momentum(options)
+
+    def micro_batch_scalars(self, options: Options, step: int, fresh: bool, micro: MicroBatch) -> Scalars:
+        """The buffer decays once in a step, and takes in each gradient's direction. For SGD that is exact.
+
+        LARS needs the norm of the whole gradient, and takes size·coherence·‖g‖ for it. So each micro-batch is
+        scaled by its own norm, and a bad one can move the weight by no more than 1/size of a step.
+        """
+        scalars = self.scalars(options, step, fresh)
+        scalars = scalars._replace(
+            keep=1.0 if micro.earlier else scalars.keep, lr=scalars.lr if micro.last else 0.0
+        )
+        if not scalars.adapt:
+            return scalars._replace(weight_decay=scalars.weight_decay * micro.last)
+        return scalars._replace(
+            take=scalars.take * micro.has_gradient,
+            weight_decay=scalars.weight_decay / micro.size,
+            trust_coeff=scalars.trust_coeff / micro.size,
+            eps=scalars.eps / micro.size,
+        )
+
+    def adjust_sums(self, stats: Tensor, earlier: Tensor, coherence: Tensor) -> None:
+        stats[:, USED_SQUARES] *= coherence.square()
+
+
+LARS = _Lars()
+
+
+def obstacle_for_momentum(options: Options) -> str | None:
+    if options["nesterov"]:
+        return "Nesterov's step needs the whole gradient beside the buffer: pass nesterov=False"
+    return (
+        None if options["momentum"] else "without momentum there is no buffer to accumulate in: pass momentum"
+    )
+
+
+def _adapts(options: Options) -> bool:
+    return options["adapt"] and (options["weight_decay"] != 0 or options["always_adapt"])
+
+
+class _Norms(Algorithm):
+    """No update at all: the measure pass over gradients that no step of ours will read."""
+
+    name = "norms"
+    updates = False
+
+
+NORMS = _Norms()
