@@ -11,6 +11,9 @@ from types import ModuleType
 _MOVED = {
     "config.durations.Duration": "config.schema.Duration",
     "config.load.load_config": "config.load_config",
+    "config.schedulers.JointScheduler": "config.scheduler_classes.JointScheduler",
+    "config.schedules.Curve": "config.curves.Curve",
+    "config.schedules.CurveScheduler": "config.curves.CurveScheduler",
     "config.schema.GroupRule": "config.schema.GroupConfig",
     "plugin.configured.fit.ConfiguredFit": "plugin.mixin.fit.ConfiguredFit",
     "plugin.configured.resume.Built": "plugin.mixin.built.Built",

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
 
-from lightning_stable_opt.config import ConfigError, load_config, memory
-from lightning_stable_opt.config.check import summarise
+from lightning_stable_opt.config import ConfigError, load_config
+from lightning_stable_opt.config.check import PRECISIONS, STRATEGIES, MemorySetup, describe_memory, summarise
 from lightning_stable_opt.optim.stableadamw import SPIKE_RMS
 from lightning_stable_opt.plot import PlotError, plot
 
@@ -48,11 +48,9 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument(
         "--parameters", type=_count, metavar="N", help="also print the memory; as in 124M or 7B"
     )
-    check.add_argument(
-        "--precision", choices=memory.PRECISIONS, metavar="NAME", help="the Trainer's: %(choices)s"
-    )
+    check.add_argument("--precision", choices=PRECISIONS, metavar="NAME", help="the Trainer's: %(choices)s")
     check.add_argument("--devices", type=_positive, metavar="N", help="in all; default: 1")
-    check.add_argument("--strategy", choices=memory.STRATEGIES, help="for several devices; default: ddp")
+    check.add_argument("--strategy", choices=STRATEGIES, help="for several devices; default: ddp")
     check.add_argument(
         "--largest", type=_count, metavar="N", help="elements of the largest tensor, or FSDP2 unit"
     )
@@ -87,13 +85,13 @@ def _count(text: str) -> int:
     return round(count)
 
 
-def _setup(arguments: argparse.Namespace) -> memory.Setup | None:
-    given = {each.name: value for each in fields(memory.Setup) if (value := getattr(arguments, each.name))}
+def _setup(arguments: argparse.Namespace) -> MemorySetup | None:
+    given = {each.name: value for each in fields(MemorySetup) if (value := getattr(arguments, each.name))}
     if given and not arguments.parameters:
         arguments.refuse(f"--{next(iter(given))} needs --parameters")
     if arguments.largest and arguments.largest > arguments.parameters:
         arguments.refuse("--largest cannot be more than --parameters")
-    return memory.Setup(**given) if given else None
+    return MemorySetup(**given) if given else None
 
 
 def _check(arguments: argparse.Namespace) -> int:
@@ -108,7 +106,7 @@ def _check(arguments: argparse.Namespace) -> int:
             callbacks.wanted(config, None, [])
         print(summarise(config, arguments.steps, arguments.steps_per_epoch))
         if setup:
-            print(f"\n{memory.describe(config, setup)}")
+            print(f"\n{describe_memory(config, setup)}")
     for message in dict.fromkeys(str(warning.message) for warning in caught):
         print(f"warning: {message}", file=sys.stderr)
     return 0

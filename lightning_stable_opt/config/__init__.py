@@ -1,13 +1,12 @@
 """From the YAML that users write to an optimizer and a schedule.
 
-| Step        | What it does                                                            |
-|-------------|-------------------------------------------------------------------------|
-| `source/`   | A file, mapping or DictConfig to a tree; overrides and interpolation    |
-| `dialects/` | Other projects' spellings to ours                                       |
-| `sections/` | Checks each section, and gives the dataclasses of `schema`              |
-| `unread`    | Finds the training settings that the file has elsewhere                 |
-| `build`     | Those dataclasses to torch objects, with `groups`, `layers`, `schedules` |
-| `check`     | Those dataclasses in words, for the command line                        |
+| Step        | What it does                                                                        |
+|-------------|-------------------------------------------------------------------------------------|
+| `source/`   | A file, mapping or DictConfig to a tree; overrides and interpolation                |
+| `sections/` | Checks each section, in our form or one of `dialects`, and gives `schema`'s classes |
+| `unread`    | Finds the training settings that the file has elsewhere                             |
+| `build`     | `schema`'s classes to torch objects, with `groups`, `curves`, `scheduler_classes`   |
+| `check`     | `schema`'s classes in words, for the command line                                   |
 """
 
 import os
@@ -18,7 +17,7 @@ from typing import Any
 from lightning_stable_opt._messages import inform
 from lightning_stable_opt.config.errors import ConfigError
 from lightning_stable_opt.config.schema import Config
-from lightning_stable_opt.config.sections import finding, read_document
+from lightning_stable_opt.config.sections import locate, read_document
 from lightning_stable_opt.config.source import Document
 
 __all__ = ["ConfigError", "load_config"]
@@ -45,7 +44,7 @@ def load_config(
     if earlier is not None and not overrides:
         return earlier
     document = Document.open(source if earlier is None else earlier.resolved)
-    finding.settle(document)
+    locate.find_home(document)
     for override in overrides:
         document.override(override)
     config = read_document(document)

@@ -2,19 +2,25 @@
 
 from dataclasses import replace
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.optimizer import StateDict
 
 from lightning_stable_opt._messages import inform, warn
 from lightning_stable_opt.backward.collectors import sparse_embedding
-from lightning_stable_opt.config import proportions
 from lightning_stable_opt.config.classes import default_of
-from lightning_stable_opt.config.dialects import modernbert
+from lightning_stable_opt.config.curves import Curve, CurveScheduler
 from lightning_stable_opt.config.errors import ConfigError, first_few, first_line
 from lightning_stable_opt.config.groups import assign_entries, build_groups, names_by_parameter
-from lightning_stable_opt.config.schedulers import counted_in_steps, instantiate
-from lightning_stable_opt.config.schedules import Curve, CurveScheduler
+from lightning_stable_opt.config.scheduler_classes import (
+    announce,
+    counted_in_steps,
+    in_proportion,
+    instantiate,
+    rates_of,
+)
 from lightning_stable_opt.config.schema import Config, NamedSchedule, OptimizerConfig, RunLength, Schedule
 from lightning_stable_opt.optim.base import FusedOptimizer
 from lightning_stable_opt.optim.checks import Group
@@ -24,11 +30,11 @@ _SOLO_LEARN_BATCH = 256
 
 
 def build_optimizers(config: Config, module: nn.Module, run: RunLength, as_one: bool) -> list[Optimizer]:
-    """An optimizer for each entry. With `as_one`, several become the parts of a single one."""
+    """An optimizer for each entry. With `as_one`, several are joined in a `Combined`."""
     if not config.optimizers:
         optimizer = _build_for(module, config.optimizer, build_groups(config.optimizer, module), run)
         if config.optimizer.filter_bias_norm_wd and isinstance(optimizer, Optimizer):
-            optimizer.register_load_state_dict_pre_hook(modernbert.reorder_groups)
+            optimizer.register_load_state_dict_pre_hook(_reorder_modernbert_groups)
         return [optimizer]
 
     owners = assign_entries(config.optimizers, module)
@@ -58,18 +64,14 @@ def build_optimizers(config: Config, module: nn.Module, run: RunLength, as_one: 
 
 def _build_for(module: nn.Module, config: OptimizerConfig, groups: list[Group], run: RunLength) -> Optimizer:
     """Muon's own refusal gives only the shape of a tensor."""
-    try:
-        return build_optimizer(config, groups, run)
-    except ConfigError as error:
-        if "2D" not in str(error.__cause__):
-            raise
+    others = [param for group in groups for param in group["params"] if param.ndim != 2]
+    if others and config.target is getattr(torch.optim, "Muon", None):
         names = names_by_parameter(module)
-        if not (others := [names[p][0] for group in groups for p in group["params"] if p.ndim != 2]):
-            raise
         raise ConfigError(
-            f"{config.where}: {config.target.__name__} takes only matrices, not {first_few(others, 3)}. Make "
-            "it an entry of 'optimizers' with 'ndim: 2', and let a later entry take the rest."
-        ) from error
+            f"{config.where}: Muon takes only matrices, not {first_few((names[p][0] for p in others), 3)}. "
+            "Make it an entry of 'optimizers' with 'ndim: 2', and let a later entry take the rest."
+        )
+    return build_optimizer(config, groups, run)
 
 
 def with_rate(config: OptimizerConfig, rate: float) -> OptimizerConfig:
@@ -107,15 +109,15 @@ def build_optimizer(config: OptimizerConfig, groups: list[Group], run: RunLength
 def build_scheduler(schedule: Schedule, optimizer: Optimizer, run: RunLength) -> LRScheduler:
     if isinstance(schedule, NamedSchedule):
         curve = Curve.fit(schedule, run)
-        _remark_on(curve, run)
+        _warn_of_odd_lengths(curve, run)
         return CurveScheduler(optimizer, curve)
     if schedule.interval == "epoch" and not schedule.interval_stated and (key := counted_in_steps(schedule)):
         warn(
             f"{schedule.where}: {key} looks like a count of steps, but {schedule.target.__name__} will "
             "advance once an epoch. Add 'interval: step', or 'interval: epoch' if that is what you mean."
         )
-    scaled = proportions.in_proportion(schedule, optimizer, proportions.rates_of(optimizer))
-    proportions.announce(schedule, scaled, optimizer)
+    scaled = in_proportion(schedule, optimizer, rates_of(optimizer))
+    announce(schedule, scaled, optimizer)
     try:
         return instantiate(scaled, optimizer, run)
     except ConfigError:
@@ -124,7 +126,7 @@ def build_scheduler(schedule: Schedule, optimizer: Optimizer, run: RunLength) ->
         raise ConfigError(f"{schedule.where}: {schedule.target.__name__}: {first_line(error)}.") from error
 
 
-def _remark_on(curve: Curve, run: RunLength) -> None:
+def _warn_of_odd_lengths(curve: Curve, run: RunLength) -> None:
     schedule, total = curve.schedule, curve.total
     if any(duration.from_tokens for duration in schedule.durations):
         inform(
@@ -153,3 +155,19 @@ def _remark_on(curve: Curve, run: RunLength) -> None:
         warn(
             f"{schedule.where}: the rate falls below alpha_f before the cooldown, which then raises it again."
         )
+
+
+def _reorder_modernbert_groups(optimizer: Optimizer, saved: StateDict) -> StateDict | None:
+    """A hook for `load_state_dict`, since ModernBERT saves the tensors without weight decay first."""
+    ours, theirs = optimizer.param_groups, saved.get("param_groups", [])
+    if [group.get("name") for group in ours] != ["default", "default_no_decay"] or len(theirs) != 2:
+        return None
+    first, second = theirs
+    if "name" in first or first.get("weight_decay") or len(first["params"]) != len(ours[1]["params"]):
+        return None
+    # With no decay in either group, only the shapes tell the order.
+    for key, param in zip(first["params"], ours[1]["params"], strict=True):
+        moments = (value for value in saved["state"].get(key, {}).values() if isinstance(value, Tensor))
+        if any(moment.ndim > param.ndim for moment in moments):
+            return None
+    return {**saved, "param_groups": [{**second, "name": "default"}, {**first, "name": "default_no_decay"}]}

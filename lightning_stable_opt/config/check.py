@@ -1,21 +1,24 @@
-"""What the `check` command prints: a configuration in words, and its learning rate at a few points."""
+"""What the `check` command prints: a configuration in words, its learning rates, and its memory."""
 
 import inspect
 import math
 import textwrap
 import warnings
 from collections.abc import Mapping
+from dataclasses import dataclass
 
+import torch
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from lightning_stable_opt.backward.ddp import BUCKET_BYTES
 from lightning_stable_opt.config import unread
 from lightning_stable_opt.config.build import build_optimizer, build_scheduler
-from lightning_stable_opt.config.classes import parameters_of, stand_in_parameter
-from lightning_stable_opt.config.errors import first_line
-from lightning_stable_opt.config.schedules import SHAPES, CurveScheduler
+from lightning_stable_opt.config.classes import error_of, keywords_of, stand_in_parameter
+from lightning_stable_opt.config.curves import SHAPES, CurveScheduler
+from lightning_stable_opt.config.errors import ConfigError
 from lightning_stable_opt.config.schema import (
-    CallbackConfig,
+    FLAGS,
     ClassSchedule,
     Config,
     Entry,
@@ -24,11 +27,24 @@ from lightning_stable_opt.config.schema import (
     RunLength,
     Schedule,
 )
+from lightning_stable_opt.optim.base import FusedOptimizer
 
 _ASSUMED_STEPS = 10_000
 _ASSUMED_EPOCH_STEPS = 100
 # A scheduler class can only be asked by stepping it.
 _MOST_REPLAYED = 100_000
+# By Lightning's names: the dtype of weights and gradients.
+PRECISIONS = {
+    "32-true": torch.float32,
+    "bf16-mixed": torch.float32,
+    "16-mixed": torch.float32,
+    "bf16-true": torch.bfloat16,
+    "16-true": torch.float16,
+    "64-true": torch.float64,
+}
+STRATEGIES = ("ddp", "fsdp2")
+_LARGEST_SHARE = 0.05
+_SAMPLE = 512, 512
 
 
 def summarise(config: Config, steps: int | None = None, epoch_steps: int | None = None) -> str:
@@ -37,13 +53,10 @@ def summarise(config: Config, steps: int | None = None, epoch_steps: int | None 
     for entry in config.entries:
         own = [*_optimizer_lines(entry.optimizer), f"scheduler: {_schedule_line(entry.scheduler)}"]
         lines += [_entry_line(entry), *(f"  {line}" for line in own)] if config.optimizers else own
-    lines += [
-        f"gradient_release: {_switch(config.gradient_release)}",
-        f"grad_norms: {_switch(config.grad_norms)}",
-        f"skip_spikes: {str(config.skip_spikes).lower()}",
-        f"restart_override: {str(config.restart_override).lower()}",
-        f"reset_time: {str(config.reset_time).lower()}",
-    ]
+    for key in ("gradient_release", "grad_norms", *FLAGS):
+        switch = getattr(config, key)
+        arguments = _settings(getattr(switch, "arguments", {}))
+        lines.append(f"{key}: {(arguments or 'true') if switch else 'false'}")
     # Without a Trainer, there is no telling whether its settings are in effect.
     trainers = [each for each in config._unread_settings if each.kind in unread.ON_THE_TRAINER]
     unread.warn_unless(config, lambda setting: setting in trainers)
@@ -68,12 +81,8 @@ def _settings(arguments: Mapping[str, object]) -> str:
     return ", ".join(f"{key}={value}" for key, value in arguments.items())
 
 
-def _switch(callback: CallbackConfig) -> str:
-    return (_settings(callback.arguments) or "true") if callback else "false"
-
-
 def _optimizer_lines(config: OptimizerConfig) -> list[str]:
-    defaults = {name: parameter.default for name, parameter in parameters_of(config.target)[0].items()}
+    defaults = {name: parameter.default for name, parameter in keywords_of(config.target).items()}
     defaults.pop("gradient_release", None)  # It has a line of its own.
     arguments = {**defaults, **config.arguments}
     lines = [f"optimizer: {config.target.__name__}"]
@@ -134,10 +143,8 @@ def _assume_run(
     elif schedule is not None and not issubclass(schedule.target, ReduceLROnPlateau):
         if steps is None and isinstance(stated := schedule.arguments.get("total_steps"), int):
             steps = stated
-        needs_steps, needs_epochs = (
-            True,
-            schedule.interval == "epoch" or "epoch" in (schedule.length_key or ""),
-        )
+        needs_steps = True
+        needs_epochs = schedule.interval == "epoch" or "epoch" in (schedule.length_key or "")
     if steps is None and needs_steps:
         steps = _ASSUMED_STEPS
         assumptions.append(f"{steps:,} steps (--steps)")
@@ -178,18 +185,99 @@ def _rate_lines(schedule: Schedule | None, optimizer: Optimizer, run: RunLength)
     last = min(total, _MOST_REPLAYED) - 1
     shown = {0, min(1, last), last // 10, last // 4, last // 2, 3 * last // 4, last}
     for t in range(last + 1):
-        if t and t % schedule.frequency == 0 and (problem := _advance(scheduler)):
+        if t and t % schedule.frequency == 0 and (problem := error_of(scheduler.step)):
             return [*lines, f"  at {schedule.interval} {t:,} the scheduler stops: {problem}"]
         if t in shown:
             lines.append(row(f"{schedule.interval} {t:,}"))
     return lines
 
 
-def _advance(scheduler: LRScheduler) -> str | None:
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # torch objects that the optimizer has not stepped.
-            scheduler.step()
-    except Exception as error:  # As OneCycleLR does past its last step.
-        return first_line(error)
-    return None
+@dataclass(frozen=True)
+class MemorySetup:
+    """What stands for the model and the Trainer."""
+
+    parameters: int
+    precision: str = "32-true"
+    devices: int = 1
+    strategy: str = "ddp"
+    largest: int | None = None  # elements of the largest tensor, or under FSDP2 of the largest unit
+
+
+def describe_memory(config: Config, setup: MemorySetup) -> str:
+    dtype = PRECISIONS[setup.precision]
+    largest = setup.largest or round(_LARGEST_SHARE * setup.parameters)
+    replicated = setup.devices > 1 and setup.strategy == "ddp"
+    shards = 1 if replicated else setup.devices
+
+    weights = setup.parameters * dtype.itemsize / shards
+    rates = {entry.name: _state_bytes(entry.optimizer, {}, dtype) for entry in config.entries}
+    rate = max(rates.values())
+    state = setup.parameters * rate / shards
+    kept, released = weights, largest * dtype.itemsize / shards
+    if replicated:
+        kept, released = 2 * weights, min(3 * max(released, BUCKET_BYTES), weights)
+    rows = {
+        "weights": (weights, weights),
+        "state": (state, state),
+        "gradients": (kept, released),
+        "total": (weights + state + kept, weights + state + released),
+    }
+
+    where = f"each of {setup.devices} devices under {setup.strategy}" if setup.devices > 1 else "one device"
+    gathered = ", as do the one or two units that FSDP2 has gathered" if shards > 1 else ""
+    notes = [f"Activations come on top{gathered}.", f"State takes {rate:.3g} bytes a parameter."]
+    for entry in config.entries:
+        if rates[entry.name] != rate:
+            notes.append(
+                f"In entry {entry.name} it takes {rates[entry.name]:.3g}, which the table leaves out."
+            )
+        for group in entry.optimizer.groups:
+            if (own := _state_bytes(entry.optimizer, group.arguments, dtype)) != rates[entry.name]:
+                notes.append(f"In group {group.name} it takes {own:.3g}, which the table leaves out.")
+    unit = "unit" if shards > 1 else "tensor"
+    if setup.largest is None:
+        notes.append(f"The largest {unit} is assumed to have {largest:,} elements (--largest).")
+    if replicated:
+        notes.append("Without release, DDP's buckets are a second copy of the gradients.")
+    notes.append("Release under clipping by norm, accumulation or 16-mixed needs exact: false.")
+    return "\n".join(
+        [
+            f"memory on {where}, for {setup.parameters:,} parameters in {setup.precision}:",
+            f"  {'':<10} {'without release':>16} {'with release':>16}",
+            *(f"  {name:<10} {_size(one):>16} {_size(other):>16}" for name, (one, other) in rows.items()),
+            textwrap.fill(" ".join(notes), 100, initial_indent="  ", subsequent_indent="  "),
+        ]
+    )
+
+
+def _state_bytes(config: OptimizerConfig, own: Mapping[str, object], dtype: torch.dtype) -> float:
+    """For each parameter, found by stepping one matrix, so that any optimizer class can be asked."""
+    weight = torch.nn.Parameter(torch.ones(_SAMPLE, dtype=dtype, device="cpu"))
+    weight.grad = torch.ones_like(weight)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # One group alone is not the optimizer that will train.
+        optimizer = build_optimizer(config, [{**own, "params": [weight]}], RunLength())
+    if isinstance(optimizer, FusedOptimizer):
+        optimizer.backend = "torch"  # which needs neither a GPU nor compiling
+    if problem := error_of(optimizer.step):
+        raise ConfigError(
+            f"{config.where}: the size of {config.target.__name__}'s state is unknown, since it cannot step "
+            f"a {dtype} matrix on the CPU: {problem}."
+        )
+    return _bytes_in(optimizer.state[weight]) / weight.numel()
+
+
+def _bytes_in(value: object) -> int:
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return sum(map(_bytes_in, value))
+    return value.nbytes if isinstance(value, torch.Tensor) and value.ndim else 0
+
+
+def _size(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 1000:
+            return f"{count:.2f} {unit}"
+        count /= 1000
+    return f"{count:,.2f} TB"

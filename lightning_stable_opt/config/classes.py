@@ -2,7 +2,6 @@
 
 import importlib
 import inspect
-import re
 import typing
 import warnings
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -82,18 +81,22 @@ def find_class(section: Section, key: str, base: type, home: ModuleType) -> type
     return found
 
 
-def parameters_of(target: type) -> tuple[dict[str, inspect.Parameter], bool]:
-    """The keywords that a file may give, and whether the class takes any others as well."""
-    everything = list(inspect.signature(target).parameters.values())
-    named = [p for p in everything if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+def keywords_of(target: type) -> dict[str, inspect.Parameter]:
+    """The arguments that a file may give."""
     # The parameters, or the optimizer, are ours to pass. ChainedScheduler takes the latter second.
-    keywords = {p.name: p for p in named if p is not everything[0] and p.name != "optimizer"}
-    return keywords, any(p.kind is p.VAR_KEYWORD for p in everything)
+    others = list(inspect.signature(target).parameters.values())[1:]
+    return {
+        p.name: p for p in others if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) and p.name != "optimizer"
+    }
+
+
+def takes_any_keyword(target: type) -> bool:
+    return any(p.kind is p.VAR_KEYWORD for p in inspect.signature(target).parameters.values())
 
 
 def default_of(config: OptimizerConfig, key: str) -> Any:
     """The value that a parameter in no special group gets; None if the class does not show it."""
-    parameter = parameters_of(config.target)[0].get(key)
+    parameter = keywords_of(config.target).get(key)
     return config.arguments.get(key, parameter.default if parameter else None)
 
 
@@ -104,43 +107,41 @@ def stand_in_parameter() -> torch.nn.Parameter:
 
 def read_arguments(section: Section, target: type, other_keys: Collection[str] = ()) -> dict[str, object]:
     """The section's values as arguments of `target`, apart from `other_keys`, which the caller reads."""
-    keywords, open_ended = parameters_of(target)
-    if not open_ended:
-        section.allow_only([*keywords, *other_keys])
+    if not takes_any_keyword(target):
+        section.allow_only([*keywords_of(target), *other_keys])
     return {key: _typed(section, key, target) for key in section.without(*other_keys).values}
 
 
 def require_arguments(section: Section, target: type, arguments: Collection[str]) -> None:
-    for name, parameter in parameters_of(target)[0].items():
+    for name, parameter in keywords_of(target).items():
         if parameter.default is parameter.empty and name not in arguments:
-            raise section.error(name, f"this key is required by {target.__name__}.")
+            raise section.lacks(name, f"this key is required by {target.__name__}.")
 
 
 def try_out(section: Section, arguments: dict[str, object], construct: Callable[..., object]) -> None:
-    """Let the class judge the ranges of its own arguments, and blame the key that it objects to."""
+    """Let the class judge the ranges of its own arguments, and blame the key whose removal helps."""
 
-    def objection(arguments: dict[str, object]) -> Exception | None:
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # It has its say when it is built for the model.
-                construct(**arguments)
-        except Exception as error:
-            return error
-        return None
+    def objection(left_out: str | None = None) -> str | None:
+        return error_of(lambda: construct(**{k: v for k, v in arguments.items() if k != left_out}))
 
-    error = objection(arguments)
-    if error is None:
-        return
-    keys = [key for key in section.values if key in arguments]
-    named = [key for key in keys if re.search(rf"\b{re.escape(key)}\b", str(error))]
-    # torch's messages do not always use the keyword; then it is the one whose removal helps.
-    helping = (key for key in keys if objection({k: v for k, v in arguments.items() if k != key}) is None)
-    raise section.error(named[0] if named else next(helping, None), f"{first_line(error)}.")
+    if problem := objection():
+        raise section.error(next((key for key in section.values if not objection(key)), None), f"{problem}.")
+
+
+def error_of(trial: Callable[[], object]) -> str | None:
+    """What a trial on stand-ins raises. Its warnings are dropped, since they need not hold for the model."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            trial()
+    except Exception as error:  # The class may be anybody's.
+        return first_line(error)
+    return None
 
 
 def _typed(section: Section, key: str, target: type) -> object:
     value = section.get(key)
-    parameter = parameters_of(target)[0].get(key)
+    parameter = keywords_of(target).get(key)
     declared = _declared_type(target, parameter)
     outer = _kinds(declared)
     if isinstance(value, list) and (not outer or "a list" in outer):

@@ -10,7 +10,11 @@ KeyPath = tuple[str | int, ...]
 _short = reprlib.Repr()
 _short.maxstring = _short.maxother = 80
 shown = _short.repr
-_OTHER_NAMES = {"learningrate": "lr", "wd": "weight_decay", "params": "groups", "paramgroups": "groups"}
+OTHER_NAMES = {"learningrate": "lr", "wd": "weight_decay", "params": "groups", "paramgroups": "groups"}
+_DEFAULTS_ADVICE = (
+    " This file's 'defaults' list is not followed: if the rest comes from there, compose the file with Hydra "
+    "and pass the result."
+)
 
 
 class ConfigError(ValueError):
@@ -28,6 +32,7 @@ class Origin:
     name: str
     lines: dict[KeyPath, int] = field(default_factory=dict)
     overridden: set[KeyPath] = field(default_factory=set)
+    has_defaults: bool = False  # Hydra's list of other files to include
 
     def locate(self, path: KeyPath) -> str:
         """For example `run.yaml, line 7: optimizer.groups[0].lr`."""
@@ -42,6 +47,10 @@ class Origin:
 
     def error(self, path: KeyPath, problem: str) -> ConfigError:
         return ConfigError(f"{self.locate(path)}: {problem}")
+
+    def lacks(self, path: KeyPath, problem: str) -> ConfigError:
+        """For something absent, which an included file may have."""
+        return self.error(path, problem + (_DEFAULTS_ADVICE if self.has_defaults else ""))
 
     def line_error(self, index: int, problem: str | None) -> ConfigError:
         """For a fault in the text itself, at a line counted from 0."""
@@ -64,28 +73,16 @@ def nearest(word: str, choices: Iterable[str], cutoff: float) -> str | None:
     return by_folded[matches[0]] if matches else None
 
 
-def best_guess(word: str, choices: Iterable[str]) -> str | None:
-    """What a word that is known to be wrong may have meant."""
-    by_folded = {folded(choice): choice for choice in choices}
-    if (ours := _OTHER_NAMES.get(folded(word))) in by_folded.values():
-        return ours
-    return next(iter(_completions(word, by_folded.values())), None) or nearest(word, by_folded.values(), 0.6)
-
-
-def _completions(word: str, choices: Iterable[str]) -> list[str]:
-    """A name cut short, such as `cosine` or `CosLR`, more likely means one that begins so."""
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence to append to the message about a wrong word; empty where no choice is close."""
+    choices = list({folded(choice): choice for choice in choices}.values())
+    # A name cut short, such as `cosine` or `CosLR`, more likely means one that begins so.
     stem = folded(word.removesuffix("LR"))
     longer = [each for each in choices if len(word) > 3 and len(stem) > 2 and folded(each).startswith(stem)]
-    return sorted(longer, key=lambda choice: len(folded(choice)))
-
-
-def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    """A sentence to append to a message; empty where nothing is close."""
-    choices = list(choices)
-    if not (match := best_guess(word, choices)):
-        return ""
-    matches = dict.fromkeys([match, *_completions(word, choices)[:3]])
-    return " Did you mean " + " or ".join(f"'{each}'" for each in matches) + "?"
+    matches = [each for each in choices if each == OTHER_NAMES.get(folded(word))]
+    matches = matches or sorted(longer, key=lambda each: len(folded(each)))[:3]
+    quoted = [f"'{each}'" for each in matches or [nearest(word, choices, 0.6) or ""] if each]
+    return f" Did you mean {' or '.join(quoted)}?" if quoted else ""
 
 
 def first_few(names: Iterable[str], most: int) -> str:

@@ -1,14 +1,14 @@
-"""Dividing a model's parameters: among the entries of `optimizers`, and then into each one's groups."""
+"""Dividing a model's parameters: among the entries of `optimizers`, then into groups, then by depth."""
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
 
 from torch import nn
 
-from lightning_stable_opt._messages import warn
-from lightning_stable_opt.config import layers
+from lightning_stable_opt._messages import inform, warn
 from lightning_stable_opt.config.classes import default_of
-from lightning_stable_opt.config.errors import ConfigError, best_guess, first_few
+from lightning_stable_opt.config.errors import ConfigError, did_you_mean, first_few
 from lightning_stable_opt.config.schema import Entry, GroupConfig, OptimizerConfig
 from lightning_stable_opt.optim.checks import Group
 from lightning_stable_opt.optim.parameters import plain_name
@@ -32,7 +32,7 @@ def assign_entries(entries: Sequence[Entry], module: nn.Module) -> dict[nn.Param
         if entry := next((each for each in entries if _takes(each, parameter, aliases)), None):
             owners[parameter] = entry.name
     for entry in entries:
-        _check_match(entry, names)
+        _require_match(entry, names)
     if left := [
         aliases[0] for param, aliases in names.items() if param.requires_grad and param not in owners
     ]:
@@ -50,7 +50,7 @@ def assign_entries(entries: Sequence[Entry], module: nn.Module) -> dict[nn.Param
 
 
 def _takes(entry: Entry, parameter: nn.Parameter, names: list[str]) -> bool:
-    if not _fits(entry, names):
+    if not _matches(entry, names):
         return False
     if entry.ndim and nn.parameter.is_lazy(parameter):
         raise ConfigError(f"{entry.where}: ndim: {names[0]} has no shape yet. Run the model once in setup().")
@@ -69,10 +69,10 @@ def build_groups(
     members: dict[str, list[nn.Parameter]] = {entry.name: [] for entry in (default, *config.groups)}
     for parameter, aliases in names.items():
         if only is None or parameter in only:
-            first_match = next(entry for entry in (*config.groups, default) if _fits(entry, aliases))
+            first_match = next(entry for entry in (*config.groups, default) if _matches(entry, aliases))
             members[first_match.name].append(parameter)
     for entry in config.groups:
-        _check_match(entry, names)
+        _require_match(entry, names)
         if not members[entry.name]:
             warn(
                 f"{entry.where}: earlier groups take every parameter that this matches; the first match wins."
@@ -105,7 +105,7 @@ def build_groups(
 
 
 def _split_by_depth(config: OptimizerConfig, module: nn.Module, groups: list[Group]) -> list[Group]:
-    depths, top = layers.depths(config, module, {param for group in groups for param in group["params"]})
+    depths, top = _depths(config, module, {param for group in groups for param in group["params"]})
     split = []
     for group in groups:
         rate = group.get("lr", default_of(config, "lr"))
@@ -117,18 +117,109 @@ def _split_by_depth(config: OptimizerConfig, module: nn.Module, groups: list[Gro
     return split
 
 
-def _fits(entry: GroupConfig | Entry, names: list[str]) -> bool:
+def _matches(entry: GroupConfig | Entry, names: list[str]) -> bool:
     return any(fnmatchcase(name, pattern) for name in names for pattern in entry.patterns)
 
 
-def _check_match(entry: GroupConfig | Entry, by_parameter: _Names) -> None:
+def _require_match(entry: GroupConfig | Entry, by_parameter: _Names) -> None:
     """Frozen parameters count here: a pattern for them is no typing error."""
     names = [name for aliases in by_parameter.values() for name in aliases]
-    if _fits(entry, names) or not names:
+    if _matches(entry, names) or not names:
         return
     pattern = entry.patterns[0]
     modules = {".".join(name.split(".")[:depth]) + ".*" for name in names for depth in (1, 2, 3)}
     candidates = [*names, *(module for module in sorted(modules) if module[:-2] not in names)]
-    close = best_guess(pattern, candidates)
-    advice = f"Did you mean '{close}'?" if close else f"Their names begin {', '.join(names[:3])}."
-    raise ConfigError(f"{entry.where}: the pattern '{pattern}' matches no parameter. {advice}")
+    advice = did_you_mean(pattern, candidates) or f" Their names begin {', '.join(names[:3])}."
+    raise ConfigError(f"{entry.where}: the pattern '{pattern}' matches no parameter.{advice}")
+
+
+def _depths(
+    config: OptimizerConfig, model: nn.Module, trained: Collection[nn.Parameter]
+) -> tuple[dict[nn.Parameter, int], int]:
+    """Each parameter's depth, and L: -1 before the stack, i in block i, and L after it."""
+    stacks = _named_stacks(config, model) if config.layer_stack else _find_stack(config, model, trained)
+    blocks = [block for stack in stacks.values() for block in stack]
+    found = {param: depth for depth, block in enumerate(blocks) for param in block.parameters()}
+    top = max(found.values())
+    # An embedding feeds the stack, even where it was defined after it.
+    inputs = {
+        param for each in model.modules() if isinstance(each, nn.Embedding) for param in each.parameters()
+    }
+    outside: dict[int, dict[str, None]] = {-1: {}, len(blocks): {}}
+    depth = -1
+    for name, param in model.named_parameters():
+        if param in found:
+            depth = len(blocks) if found[param] == top else found[param]
+            continue
+        found[param] = -1 if param in inputs and depth == len(blocks) else depth
+        outside.get(found[param], {})[plain_name(name).rpartition(".")[0] or name] = None
+    before, after = (first_few(names, 8) or "nothing" for names in outside.values())
+    inform(
+        f"layer_decay: {len(blocks)} blocks in {', '.join(name or 'the model' for name in stacks)}. "
+        f"Before them: {before}. After them, at the full rate: {after}."
+    )
+    return found, len(blocks)
+
+
+def _blocks_of(module: nn.Module) -> list[nn.Module]:
+    """A Sequential may hold an embedding or a head too, so there the blocks are those of a repeated class."""
+    children = [child for child in module.children() if next(child.parameters(), None) is not None]
+    kinds = [type(child) for child in children]
+    if not isinstance(module, nn.Sequential) or len(set(kinds)) == len(kinds):
+        return children
+    repeated = Counter(kinds).most_common(1)[0][0]
+    return children[kinds.index(repeated) : len(kinds) - kinds[::-1].index(repeated)]
+
+
+def _is_stack(module: nn.Module) -> bool:
+    numbered = all(name.isdecimal() for name, _ in module.named_children())
+    if not (numbered or isinstance(module, nn.Sequential)):
+        return False
+    kinds = [type(block) for block in _blocks_of(module)]
+    return len(set(kinds)) < len(kinds) or (isinstance(module, nn.ModuleList) and bool(kinds))
+
+
+def _is_inside(name: str, others: Collection[str]) -> bool:
+    return any(other != name and f"{name}.".startswith(f"{other}.".lstrip(".")) for other in others)
+
+
+def _find_stack(
+    config: OptimizerConfig, model: nn.Module, trained: Collection[nn.Parameter]
+) -> dict[str, list[nn.Module]]:
+    stacks = {plain_name(name): _blocks_of(each) for name, each in model.named_modules() if _is_stack(each)}
+    # Each test narrows the choice, unless nothing would be left. They rule out a frozen teacher, a list of
+    # one, the layers of a head, and the experts inside a block.
+    tests = (
+        lambda name: any(param in trained for block in stacks[name] for param in block.parameters()),
+        lambda name: len(stacks[name]) > 1,
+        lambda name: any(next(block.children(), None) is not None for block in stacks[name]),
+        lambda name: not _is_inside(name, stacks),
+    )
+    for test in tests:
+        stacks = {name: blocks for name, blocks in stacks.items() if test(name)} or stacks
+    if len(stacks) == 1:
+        return stacks
+    listed = ", ".join(f"{name} ({len(blocks)} blocks)" for name, blocks in stacks.items())
+    found = f"several stacks of blocks: {listed}" if stacks else "no ModuleList or Sequential of like blocks"
+    raise ConfigError(
+        f"{config.where}: layer_decay: {type(model).__name__} has {found}. Set layer_stack to the name of "
+        "the module whose children are the blocks, or to a list of such names."
+    )
+
+
+def _named_stacks(config: OptimizerConfig, model: nn.Module) -> dict[str, list[nn.Module]]:
+    modules = {
+        plain_name(name): blocks for name, each in model.named_modules() if (blocks := _blocks_of(each))
+    }
+    stacks: dict[str, list[nn.Module]] = {}
+    for pattern in config.layer_stack:
+        fitting = [name for name in modules if fnmatchcase(name, pattern)]
+        # `*` crosses dots, so the modules inside a stack may fit too.
+        names = [name for name in fitting if not _is_inside(name, fitting)]
+        if not names:
+            raise ConfigError(
+                f"{config.where}: layer_stack: no module named '{pattern}' has children with parameters."
+                f"{did_you_mean(pattern, modules)}"
+            )
+        stacks.update({name: modules[name] for name in names})
+    return stacks

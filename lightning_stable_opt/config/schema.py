@@ -138,7 +138,7 @@ class OptimizerConfig:
 
 @dataclass(frozen=True)
 class NamedSchedule:
-    """One of the formulas in `schedules.py`."""
+    """One of the formulas in `curves.py`."""
 
     name: str
     t_warmup: Duration

@@ -9,10 +9,10 @@ import yaml
 from torch.optim import lr_scheduler
 
 from lightning_stable_opt import LARS, ConfigError, StableAdamW, load_config
-from lightning_stable_opt.config.classes import NAMED_OPTIMIZERS, classes_in, parameters_of
-from lightning_stable_opt.config.schedules import SHAPES
+from lightning_stable_opt.config import sections
+from lightning_stable_opt.config.classes import NAMED_OPTIMIZERS, classes_in, keywords_of
+from lightning_stable_opt.config.curves import SHAPES
 from lightning_stable_opt.config.schema import TOP_LEVEL_KEYS
-from lightning_stable_opt.config.sections import callbacks as callback_sections
 
 ROOT = Path(__file__).parents[2]
 CALLS = []
@@ -53,7 +53,7 @@ def test_names(load, name, target, expected):
 
 @pytest.mark.parametrize(("name", "target"), classes_in(torch.optim, torch.optim.Optimizer).items())
 def test_every_torch_optimizer_takes_its_own_defaults(name, target):
-    defaults = {key: parameter.default for key, parameter in parameters_of(target)[0].items()}
+    defaults = {key: parameter.default for key, parameter in keywords_of(target).items()}
     config = load_config({"optimizer": {"_target_": f"torch.optim.{name}", **defaults}})
     assert (config.optimizer.target, config.optimizer.arguments) == (target, defaults)
 
@@ -212,10 +212,10 @@ def test_every_key_is_documented():
         *TOP_LEVEL_KEYS,
         *NAMED_OPTIMIZERS,
         *SHAPES,
-        *parameters_of(LARS)[0],
-        *parameters_of(StableAdamW)[0],
+        *keywords_of(LARS),
+        *keywords_of(StableAdamW),
     }
-    keys |= {*callback_sections.RELEASE_KEYS, *callback_sections.MONITOR_KEYS}
+    keys |= {*sections.RELEASE_KEYS, *sections.MONITOR_KEYS}
     # The loader lists the keys that it takes wherever it meets one that it does not.
     for override in [
         "optimizer.unknown=1",

@@ -20,7 +20,7 @@ from lightning_stable_opt import (
     StableAdamW,
     load_config,
 )
-from lightning_stable_opt.config.sections import callbacks as callback_sections
+from lightning_stable_opt.config import sections
 from tests.config.training import Handwritten, Model, Regression, assert_same_weights, fit
 
 RELEASED = {"optimizer": {"name": "adamw", "lr": 0.01}, "gradient_release": True}
@@ -69,8 +69,8 @@ def test_logger_shows_group_names_and_norms(tmp_path):
 
 
 def test_keys_are_the_callbacks_arguments():
-    assert set(callback_sections.RELEASE_KEYS) == set(inspect.signature(GradientRelease).parameters)
-    assert set(callback_sections.MONITOR_KEYS) == set(inspect.signature(GradNormMonitor).parameters)
+    assert set(sections.RELEASE_KEYS) == set(inspect.signature(GradientRelease).parameters)
+    assert set(sections.MONITOR_KEYS) == set(inspect.signature(GradNormMonitor).parameters)
 
 
 def test_norms_can_be_switched_off():

@@ -7,9 +7,15 @@ from functools import partial
 import torch
 
 from lightning_stable_opt.config import classes, dialects, unread
-from lightning_stable_opt.config.classes import NAMED_OPTIMIZERS, default_of, stand_in_parameter
-from lightning_stable_opt.config.dialects import solo_learn
-from lightning_stable_opt.config.schema import GroupConfig, OptimizerConfig
+from lightning_stable_opt.config.classes import (
+    NAMED_OPTIMIZERS,
+    default_of,
+    keywords_of,
+    stand_in_parameter,
+    takes_any_keyword,
+)
+from lightning_stable_opt.config.errors import folded
+from lightning_stable_opt.config.schema import GroupConfig, OptimizerConfig, Unread
 from lightning_stable_opt.config.source import Document
 from lightning_stable_opt.config.source.section import Section, is_number
 from lightning_stable_opt.optim.base import SETTINGS
@@ -17,15 +23,9 @@ from lightning_stable_opt.optim.lars import LARS
 from lightning_stable_opt.optim.stableadamw import StableAdamW
 
 _MAX_GROUPS = 1_000
-# `callbacks.py` reads the last two, which switch callbacks on.
-_SECTION_KEYS = (
-    "groups",
-    "filter_bias_norm_wd",
-    "layer_decay",
-    "layer_stack",
-    "log_grad_norm",
-    "gradient_release",
-)
+CALLBACK_KEYS = ("gradient_release", "log_grad_norm")  # These are read with the top level.
+_LAYER_KEYS = ("layer_decay", "layer_stack")
+_SECTION_KEYS = ("groups", "filter_bias_norm_wd", *_LAYER_KEYS, *CALLBACK_KEYS)
 _GROUP_KEYS = ("match", "name", "lr_scale", "filter_bias_norm_wd")
 
 
@@ -40,14 +40,14 @@ def read_optimizer(whole: Section, document: Document) -> tuple[OptimizerConfig,
         name = whole.choice(selector, [*names, *from_torch] if means_torch else names)
         config = OptimizerConfig(*NAMED_OPTIMIZERS.get(name) or (from_torch[name], {}))
         if not means_torch:
-            section, config = solo_learn.translate_optimizer(section, config)
-            other_keys += solo_learn.OPTIMIZER_KEYS
+            section, config = dialects.read_solo_learn_optimizer(section, config)
+            other_keys += dialects.SOLO_LEARN_KEYS
     else:
         config = OptimizerConfig(classes.find_class(whole, selector, torch.optim.Optimizer, torch.optim), {})
 
     _refuse_misplaced(section, config.target)
     # A class that has such an argument keeps it.
-    own = {"layer_decay", "layer_stack"} & classes.parameters_of(config.target)[0].keys()
+    own = keywords_of(config.target).keys() & _LAYER_KEYS
     other_keys = tuple(key for key in other_keys if key not in own)
     arguments = {**config.arguments, **classes.read_arguments(section, config.target, other_keys)}
     classes.require_arguments(section, config.target, arguments)
@@ -62,15 +62,26 @@ def read_optimizer(whole: Section, document: Document) -> tuple[OptimizerConfig,
     entries = config.groups
     for group in groups:
         entries += (_read_group(group, config, {"default", *(entry.name for entry in entries)}),)
-    keys = {*classes.parameters_of(config.target)[0], *_SECTION_KEYS}
+    # `groups: [{match: ..., name: muon}]` reads as if it chose that optimizer.
+    document.unread += [
+        Unread(f"the group name '{entry.name}'", "label")
+        for entry in entries
+        if folded(entry.name) in _other_optimizers(config.target)
+    ]
+    keys = {*keywords_of(config.target), *_SECTION_KEYS}
     document.warn_of_strays(whole.path, keys - section.values.keys())
     return replace(config, groups=entries), section
 
 
+def _other_optimizers(target: type) -> set[str]:
+    own = (target.__name__, *(name for name, (kind, _) in NAMED_OPTIMIZERS.items() if kind is target))
+    return set(map(folded, (*classes.optimizer_names(), "muon", "lion", "lamb"))) - set(map(folded, own))
+
+
 def _refuse_misplaced(section: Section, target: type) -> None:
     """Many projects keep the schedule, clipping or accumulation among the optimizer's arguments."""
-    keywords, open_ended = classes.parameters_of(target)
-    for key, value in section.without(*keywords).values.items():
+    open_ended = takes_any_keyword(target)
+    for key, value in section.without(*keywords_of(target)).values.items():
         if key in ("scheduler", "lr_scheduler", "sched"):
             raise section.error(key, "a schedule goes beside the optimizer's section, as 'scheduler'.")
         if not open_ended and (kind := unread.kind_of(key, value)) in ("schedule", *unread.ON_THE_TRAINER):
@@ -79,8 +90,7 @@ def _refuse_misplaced(section: Section, target: type) -> None:
 
 def _read_filter(section: Section, config: OptimizerConfig) -> bool:
     filters = section.flag("filter_bias_norm_wd", config.filter_bias_norm_wd)
-    keywords, open_ended = classes.parameters_of(config.target)
-    if filters and "weight_decay" not in keywords and not open_ended:
+    if filters and not ("weight_decay" in keywords_of(config.target) or takes_any_keyword(config.target)):
         raise section.error("filter_bias_norm_wd", f"{config.target.__name__} has no weight_decay.")
     return filters
 
@@ -100,9 +110,7 @@ def _read_layer_decay(section: Section, config: OptimizerConfig) -> OptimizerCon
 
 def _read_group(section: Section, config: OptimizerConfig, taken: set[str]) -> GroupConfig:
     arguments = classes.read_arguments(section, config.target, _GROUP_KEYS)
-    patterns = section.texts("match")
-    if not patterns:
-        raise section.expected("match", "at least one pattern")
+    patterns = section.patterns()
     for key in SETTINGS:
         if key in arguments:
             raise section.error(key, "this holds for the whole optimizer, and cannot be set in a group.")

@@ -11,10 +11,9 @@ from omegaconf import Container, DictConfig
 
 from lightning_stable_opt._messages import warn
 from lightning_stable_opt.config.errors import ConfigError, KeyPath, Origin, did_you_mean, shown
-from lightning_stable_opt.config.schema import TOP_LEVEL_KEYS, Value
-from lightning_stable_opt.config.source.interpolation import detach, resolve, value_at
+from lightning_stable_opt.config.schema import TOP_LEVEL_KEYS, Unread, Value
 from lightning_stable_opt.config.source.section import Section
-from lightning_stable_opt.config.source.tree import copy_tree, undo_partial
+from lightning_stable_opt.config.source.tree import copy_tree, detach, resolve, undo_partial, value_at
 from lightning_stable_opt.config.source.yaml_text import read_file, read_text
 
 _OVERRIDE = re.compile(r"(\+{0,2})(\w[\w.\[\]-]*) *=(.*)", re.DOTALL)
@@ -29,11 +28,12 @@ class Document:
     def __init__(self, tree: object, origin: Origin, base: KeyPath = ()) -> None:
         self.origin = origin
         self.home: KeyPath = ()
-        self.is_node = False  # whether the whole mapping is the optimizer's section
+        self.is_bare = False  # whether the whole mapping is the optimizer's section
         self.resolved: dict[str, Value] = {}
         self.places: dict[str, KeyPath] = {}  # of the keys that were read
         self.referred_to: set[str] = set()  # the keys that their interpolations name
-        self.strays: set[KeyPath] = set()
+        self.strays: set[KeyPath] = set()  # keys that seem to have lost their indentation
+        self.unread: list[Unread] = []  # settings without effect that were met while reading
         self._tree = tree
         self._base = base
         tree = value_at(tree, base)
@@ -42,6 +42,7 @@ class Document:
         if not isinstance(tree, dict):
             raise origin.error((), f"expected sections such as 'optimizer:', not {shown(tree)}.")
         self.whole: dict[str, object] = tree
+        origin.has_defaults = isinstance(tree.get("defaults"), list)
 
     @classmethod
     def open(cls, source: object) -> "Document":
@@ -66,7 +67,7 @@ class Document:
         return document
 
     def place_of(self, key: str) -> KeyPath | None:
-        if key == "optimizer" and self.is_node:
+        if key == "optimizer" and self.is_bare:
             return ()
         if self.home and key in value_at(self.whole, self.home):
             return (*self.home, key)
@@ -116,7 +117,7 @@ class Document:
         value = read_text(literal.strip(), origin)
 
         # Our own keys are changed where they are read, so `optimizer.lr` reaches a nested section too.
-        self.is_node &= parts != ["optimizer"]
+        self.is_bare &= parts != ["optimizer"]
         if parts[0] in TOP_LEVEL_KEYS and (place := self.place_of(parts[0])) is not None:
             parts[:1] = map(str, place)
         node: Any = self.whole

@@ -20,10 +20,10 @@ from lightning_stable_opt.config.schema import SECTIONS, TOP_LEVEL_KEYS, Value
 from lightning_stable_opt.config.source.yaml_text import odd_space_problem, scalar
 
 
-def loosened(value: Value) -> Value:
+def parsed(value: Value) -> Value:
     """Read text as what it spells: `"1e-3"`, `"None"`, `"true"`, `"(0.9, 0.98)"`."""
     if isinstance(value, list):
-        return [loosened(item) for item in value]
+        return [parsed(item) for item in value]
     if not isinstance(value, str):
         return value
     text = value.strip()
@@ -47,7 +47,7 @@ class Section:
 
     def __contains__(self, key: str) -> bool:
         """Whether the key has a value; null counts as none."""
-        return loosened(self.values.get(key)) is not None
+        return parsed(self.values.get(key)) is not None
 
     def path_to(self, key: str | None) -> KeyPath:
         return self.path if key is None else self.moved.get(key, (*self.path, key))
@@ -57,6 +57,9 @@ class Section:
 
     def error(self, key: str | None, problem: str) -> ConfigError:
         return self.origin.error(self.path_to(key), problem)
+
+    def lacks(self, key: str | None, problem: str = "this key is required.") -> ConfigError:
+        return self.origin.lacks(self.path_to(key), problem)
 
     def expected(self, key: str, what: str) -> ConfigError:
         value = self.values.get(key)
@@ -70,7 +73,7 @@ class Section:
 
     def without_unset(self, *keys: str) -> "Section":
         """Drop those that hold a placeholder for what the program will fill in."""
-        return self.without(*(key for key in keys if loosened(self.values.get(key)) in (None, MISSING, -1)))
+        return self.without(*(key for key in keys if parsed(self.values.get(key)) in (None, MISSING, -1)))
 
     def joined(self, other: "Section", keys: Iterable[str]) -> "Section":
         """With those of these keys that have a value in `other`."""
@@ -96,17 +99,17 @@ class Section:
         """The value as written. A key with no default is required."""
         if key not in self.values:
             if default is None:
-                raise self.error(key, "this key is required.")
+                raise self.lacks(key)
             return default
         value = self.values[key]
         if value == MISSING:
-            raise self.error(key, "it is still ???. Give it a value.")
+            raise self.lacks(key, "it is still ???. Give it a value.")
         if isinstance(value, str) and (problem := odd_space_problem(value)):
             raise self.error(key, problem)
         return value
 
     def get(self, key: str, default: Value = None) -> Value:
-        return loosened(self.raw(key, default))
+        return parsed(self.raw(key, default))
 
     def flag(self, key: str, default: bool = False) -> bool:
         value = self.get(key, default)
@@ -140,6 +143,12 @@ class Section:
         if not all(isinstance(value, str) and value for value in values):
             raise self.expected(key, "text, or a list of texts")
         return tuple(map(str, values))
+
+    def patterns(self) -> tuple[str, ...]:
+        """Those of `match`."""
+        if not (patterns := self.texts("match")):
+            raise self.expected("match", "at least one pattern")
+        return patterns
 
     def choice(self, key: str, choices: Iterable[str], default: str | None = None) -> str:
         """The proper spelling of the choice that the value names."""

@@ -7,9 +7,9 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from lightning_stable_opt._messages import warn
-from lightning_stable_opt.config import proportions
+from lightning_stable_opt.config import scheduler_classes
 from lightning_stable_opt.config.build import build_scheduler
-from lightning_stable_opt.config.schedulers import JointScheduler
+from lightning_stable_opt.config.scheduler_classes import JointScheduler
 from lightning_stable_opt.config.schema import ClassSchedule, Config, RunLength, Schedule
 from lightning_stable_opt.optim.combined import Combined
 
@@ -37,7 +37,7 @@ def with_schedulers(config: Config, optimizers: list[Optimizer], run: RunLength,
     by_place: dict[str, tuple[ClassSchedule, list[tuple[LRScheduler, list[float]]]]] = {}
     for entry, part in zip(config.entries, parts_of(optimizers), strict=True):
         if entry.scheduler is not None:
-            rates = proportions.rates_of(part)
+            rates = scheduler_classes.rates_of(part)
             scheduler = build_scheduler(entry.scheduler, part, run)
             if isinstance(entry.scheduler, ClassSchedule):
                 by_place.setdefault(entry.scheduler.where, (entry.scheduler, []))[1].append(
@@ -47,7 +47,7 @@ def with_schedulers(config: Config, optimizers: list[Optimizer], run: RunLength,
             if manual and entry.scheduler.interval == "step":
                 _warn_if_forgotten(scheduler, entry.scheduler)
     for schedule, built in by_place.values():
-        proportions.warn_if_erased(schedule, built)
+        scheduler_classes.warn_if_erased(schedule, built)
     listed = [{"scheduler": scheduler, **pace} for scheduler, pace in by_entry.values()]
     if isinstance(combined := optimizers[0], Combined):
         listed = []

@@ -4,7 +4,7 @@ import dataclasses
 
 from lightning_stable_opt.config.errors import dotted
 from lightning_stable_opt.config.schema import SWITCHES, Config, Duration
-from lightning_stable_opt.config.source.section import loosened
+from lightning_stable_opt.config.source.section import parsed
 from lightning_stable_opt.config.source.tree import walk
 
 
@@ -25,7 +25,7 @@ def _compare(before: dict[str, object], now: dict[str, object]) -> list[str]:
 def _written(config: Config) -> dict[str, object]:
     """The switches are left out, since they always follow the file."""
     return {
-        dotted(path): loosened(value) if isinstance(value, str) else value
+        dotted(path): parsed(value) if isinstance(value, str) else value
         for path, value in walk(config.resolved)
         if not isinstance(value, dict | list) and path[0] not in SWITCHES and path[-1] not in SWITCHES
     }

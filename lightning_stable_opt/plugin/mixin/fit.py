@@ -18,7 +18,7 @@ from lightning_stable_opt._messages import inform, warn
 from lightning_stable_opt.config import ConfigError, load_config, unread
 from lightning_stable_opt.config.build import build_optimizers
 from lightning_stable_opt.config.errors import MissingSourceError
-from lightning_stable_opt.config.proportions import rates_of
+from lightning_stable_opt.config.scheduler_classes import rates_of
 from lightning_stable_opt.config.schema import Config, Unread
 from lightning_stable_opt.config.substitution import as_saved
 from lightning_stable_opt.optim.update import name_parameters

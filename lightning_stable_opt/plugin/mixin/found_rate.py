@@ -7,7 +7,7 @@ from lightning.pytorch.utilities.parsing import lightning_getattr, lightning_has
 
 from lightning_stable_opt._messages import inform, warn
 from lightning_stable_opt.config.build import with_rate
-from lightning_stable_opt.config.proportions import with_peak
+from lightning_stable_opt.config.scheduler_classes import with_peak
 from lightning_stable_opt.config.schema import ClassSchedule, Config
 from lightning_stable_opt.plugin.compat import rate_finder_attributes
 

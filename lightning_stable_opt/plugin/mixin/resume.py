@@ -11,9 +11,8 @@ from torch.optim.lr_scheduler import LRScheduler, OneCycleLR, ReduceLROnPlateau
 
 from lightning_stable_opt._messages import inform, warn
 from lightning_stable_opt.config import ConfigError
-from lightning_stable_opt.config.proportions import in_proportion
-from lightning_stable_opt.config.schedulers import instantiate
-from lightning_stable_opt.config.schedules import Curve, CurveScheduler
+from lightning_stable_opt.config.curves import Curve, CurveScheduler
+from lightning_stable_opt.config.scheduler_classes import in_proportion, instantiate
 from lightning_stable_opt.config.schema import (
     ClassSchedule,
     Config,

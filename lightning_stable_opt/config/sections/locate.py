@@ -1,0 +1,173 @@
+"""Finding our sections in a file: nested, misspelt, or absent."""
+
+import contextlib
+import re
+from collections.abc import Mapping
+
+import yaml
+
+from lightning_stable_opt.config import classes, dialects
+from lightning_stable_opt.config.errors import ConfigError, KeyPath, dotted, first_few, folded, nearest, shown
+from lightning_stable_opt.config.schema import SECTIONS, SWITCHES, TOP_LEVEL_KEYS, Unread
+from lightning_stable_opt.config.source import Document
+from lightning_stable_opt.config.source.section import parsed
+from lightning_stable_opt.config.source.tree import value_at, walk
+from lightning_stable_opt.config.unread import loose_settings, mentions
+
+_KEYS = ("optimizer", "optimizers")
+_KINDS = {key: "optimizer" if key.startswith("optimizer") else "schedule" for key in SECTIONS}
+_LIKE_OPTIMIZER = "opt, opts, optim, optims, optimi?er*, optimi?ation*"
+_FORM = "write a section such as 'optimizer: {name: adamw, lr: 1e-3}'"
+_TIMM_SCHEDULES = {"cosine": "cosine_with_warmup", "poly": "polynomial_with_warmup"}
+
+
+def find_home(document: Document) -> bool:
+    """Point the document at its optimizer's section. False if it has none, or several."""
+    if document.is_bare or document.home or _holds_section(document.whole):
+        return True
+    homes = _homes(document)
+    if len(homes) == 1:
+        document.home = homes[0]
+    elif not homes and _is_optimizer(document.whole):
+        document.is_bare = True
+    return bool(document.home) or document.is_bare
+
+
+def require_sections(document: Document) -> None:
+    is_found = find_home(document)
+    for path in dict.fromkeys(((), document.home)):
+        _refuse_near_misses(document, path)
+    if not is_found:
+        raise _not_found(document)
+
+
+def _refuse_near_misses(document: Document, path: KeyPath) -> None:
+    """Refuse a misspelt key, which would be skipped in silence. Beside the real section it is only unread.
+
+    The value must look like ours too, since `grad_norm: 1.0` and `optimize: true` are the user's own.
+    """
+    siblings = value_at(document.whole, path)
+    for key, value in siblings.items():
+        if (*path, key) == document.home[: len(path) + 1]:
+            continue
+        # So are `optimizer_d`, `optimizer2` and `wd_scheduler`.
+        words = re.findall(r"[a-z]+|\d+", key.lower())
+        if key in TOP_LEVEL_KEYS or (len(words) > 1 and {"optimizer", "scheduler"} & set(words)):
+            match = next((ours for ours in TOP_LEVEL_KEYS if folded(ours) == folded(key)), None)
+        elif folded(key) == "gradientnorms" and isinstance(value, Mapping | bool):
+            match = "grad_norms"  # mistaken for the prefix of the logged keys
+        elif isinstance(value, Mapping) or (isinstance(value, str) and value.startswith("${")):
+            match = nearest(key, SECTIONS + SWITCHES, cutoff=0.82)
+        elif isinstance(value, bool | str) and isinstance(parsed(value), bool):
+            match = nearest(key, SWITCHES, cutoff=0.82)
+        else:
+            match = nearest(key, ["max_duration"], cutoff=0.9)
+        kind = _KINDS.get(match or "")
+        is_second = kind and any(siblings.get(ours) for ours in SECTIONS if _KINDS[ours] == kind)
+        if kind and is_second and folded(key) != folded(match or ""):
+            document.unread += [Unread(dotted((*path, key)), kind)] if value else []
+        elif match not in (None, key):
+            raise document.origin.error(
+                (*path, key), f"unknown key. Did you mean '{match}'? If the key is your own, rename it."
+            )
+
+
+def _holds_section(node: object) -> bool:
+    """Not where the key only wraps Lightning's `{optimizer: ..., lr_scheduler: ...}`."""
+    values = [node[key] for key in _KEYS if key in node] if isinstance(node, dict) else []
+    return any(not _wraps(value) for value in values)
+
+
+def _wraps(value: object) -> bool:
+    if not isinstance(value, dict) or not isinstance(inner := value.get("optimizer"), dict):
+        return False
+    return dialects.selector_of(value) is None and "optimizer" not in inner
+
+
+def _homes(document: Document) -> list[KeyPath]:
+    nested = {
+        path: [node.get(key) for key in _KEYS]
+        for path, node in walk(document.whole)
+        if path and path[0] not in ("defaults", "hydra") and isinstance(node, dict) and _holds_section(node)
+    }
+    written = [path for path, values in nested.items() if any(isinstance(v, dict) and v for v in values)]
+    return written or [path for path, values in nested.items() if any("${" in str(v) for v in values)]
+
+
+def _is_optimizer(node: object) -> bool:
+    """Judged by its name, since a model's node has the same form and its module should not be imported."""
+    name = node.get(dialects.selector_of(node) or "") if isinstance(node, dict) else None
+    if not isinstance(name, str):
+        return False
+    *packages, last = name.split(".")
+    if not packages:
+        return folded(last) in map(folded, classes.optimizer_names())
+    is_known = re.search("optim|adam|sgd|lars|lamb$|lion|muon", name, re.IGNORECASE)
+    return bool(is_known) and "sched" not in name.lower()
+
+
+def _not_found(document: Document) -> ConfigError:
+    if homes := _homes(document):
+        return document.origin.error(
+            (),
+            "there is no top-level 'optimizer' section, and several below: "
+            f"{first_few(map(dotted, homes), 10)}. Pass the node that you mean, as in "
+            f"OmegaConf.load(path).{dotted(homes[0])}, or make them entries of a top-level 'optimizers'.",
+        )
+    _refuse_timm(document)
+    alike = {
+        path: value
+        for path, value in walk(document.whole)
+        if path and path[0] != "defaults" and mentions(path[-1], _LIKE_OPTIMIZER)
+        if value and isinstance(value, dict | str | list)
+    }
+    places = [path for path in alike if not any(path[:length] in alike for length in range(len(path)))]
+    places = [path for path in places if _is_optimizer(alike[path])] or places
+    if not places and (loose := loose_settings(document)):
+        advice = (
+            f"Keys such as {first_few(loose, 10)} are not guessed at: {_FORM}, and a 'scheduler' beside it."
+        )
+    elif not places:
+        advice = f"To add one, {_FORM}."
+    elif len(places) > 1:
+        listed = first_few(map(dotted, places), 10)
+        advice = f"These look like one: {listed}. Rename one to 'optimizer', or list them under 'optimizers'."
+    elif isinstance(value := alike[places[0]], dict):
+        advice = (
+            f"{dotted(places[0])} looks like one. Rename it to 'optimizer', and put its schedule, if it has "
+            "one, beside it as 'scheduler'."
+        )
+    else:
+        advice = f"{dotted(places[0])} is {shown(value)}, and settings beside it are not guessed at: {_FORM}."
+    return document.origin.lacks((), f"there is no 'optimizer' section. {advice}")
+
+
+def _refuse_timm(document: Document) -> None:
+    """timm's keys lie among all others and lean on its script's defaults, so they are not guessed at."""
+    if not isinstance(document.whole.get("opt"), str):
+        return
+    keys = ("opt", "lr", "weight_decay", "momentum", "opt_eps", "opt_betas", "sched", "min_lr")
+    flat = document.read(*keys, "epochs", "warmup_epochs")
+    name = folded(flat.text("opt"))
+    optimizer: dict[str, object] = {"name": "sgd" if name in ("momentum", "nesterov") else name}
+    if optimizer["name"] == "sgd":
+        optimizer.update(momentum=0.9, nesterov=name != "momentum")
+    takes_momentum = optimizer["name"] in ("sgd", "rmsprop") or "lar" in name
+    for key in ("lr", "weight_decay", "momentum") if takes_momentum else ("lr", "weight_decay"):
+        if key in flat:
+            optimizer[key] = flat.get(key)
+    optimizer.update({key[4:]: flat.get(key) for key in ("opt_eps", "opt_betas") if key in flat})
+    block = {"optimizer": {**optimizer, "filter_bias_norm_wd": True}}
+    if named := _TIMM_SCHEDULES.get(str(flat.get("sched", ""))):
+        lengths = {"t_warmup": "warmup_epochs", "t_max": "epochs"}
+        block["scheduler"] = {"name": named}
+        block["scheduler"].update(
+            {ours: f"{flat.get(key)}ep" for ours, key in lengths.items() if key in flat}
+        )
+        with contextlib.suppress(ConfigError, ZeroDivisionError):
+            block["scheduler"]["alpha_f"] = round(flat.number("min_lr") / flat.number("lr"), 8)
+    raise flat.error(
+        "opt",
+        "this is timm's flat form, which is not read. Add the equivalent block, whose warm-up starts "
+        f"from 0 and is followed by the whole decay:\n\n{yaml.safe_dump(block, sort_keys=False)}",
+    )
