@@ -8,6 +8,7 @@ from array import array
 from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
+from typing import TypeVar
 
 import numba
 import numpy as np
@@ -27,6 +28,7 @@ from lightning_stable_opt.kernels.spec import COLUMNS, Backend, Batch, Clipping,
 _pool_lock = threading.Lock()
 _kinds: dict[str, Kind] = {}
 _FEW_ROWS, _SUPPLY = 8, 32
+_T = TypeVar("_T")
 _EIGHT_INTEGERS = types.void(*[types.int64] * 8)
 
 
@@ -147,9 +149,7 @@ def _emit(_: object, name: types.StringLiteral, arguments: types.BaseTuple) -> t
     return types.void(name, arguments), build
 
 
-def _compiled(
-    function: Callable[..., None], name: str, compiler: Callable[..., Callable]
-) -> Callable | CFunc:
+def _compiled(function: Callable[..., None], name: str, compiler: Callable[..., Callable[..., _T]]) -> _T:
     """Compile with `numba.njit` or `numba.cfunc`, through Numba's cache on disk, where `name` is the key."""
     function.__qualname__ = name
     try:
