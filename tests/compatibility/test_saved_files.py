@@ -19,7 +19,8 @@ from tests.compatibility.subjects import BATCHES, OPTIMIZER_SECTIONS, PRECISIONS
 from tests.support import assert_same, run_python
 
 FIXTURES = Path(__file__).parent / "fixtures"
-PICKLES = sorted(path.name for path in FIXTURES.iterdir() if path.suffix in (".pkl", ".pt"))
+# Those of later versions too.
+PICKLES = sorted(str(path) for path in FIXTURES.rglob("*") if path.suffix in (".pkl", ".pt"))
 
 
 def load(name):
@@ -171,7 +172,7 @@ for path in sys.argv[1:]:
     if os.fork() == 0:
         with open(path, "rb") as file:
             pickle.load(file) if path.endswith(".pkl") else torch.load(file, weights_only=False)
-        print("loaded", os.path.basename(path), flush=True)
+        print("loaded", path, flush=True)
         os._exit(0)
     os.wait()
 """
@@ -179,8 +180,8 @@ for path in sys.argv[1:]:
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_pickles_load_in_a_process_that_has_not_imported_the_package():
-    output = run_python("-c", LOAD_EACH, *(FIXTURES / name for name in PICKLES))
-    assert PICKLES and re.findall(r"^loaded (\S+)", output, re.MULTILINE) == PICKLES, output
+    output = run_python("-c", LOAD_EACH, *PICKLES)
+    assert PICKLES and re.findall(r"^loaded (.+)", output, re.MULTILINE) == PICKLES, output
 
 
 def test_an_optimizer_loads_without_lightning_or_omegaconf():
