@@ -157,19 +157,29 @@ class Outcome:
     alive_by_step: list = field(default_factory=list)  # likewise, in the training backwards before each step
     warnings: list = field(default_factory=list)  # those about release
     left_at_batch_end: list = field(default_factory=list)  # gradients, after each optimizer step
-    norms: list = field(default_factory=list)
+    norms: list = field(default_factory=list)  # L1 and L2 after each step, or -1 if none was logged
 
     @property
     def weights(self):
         return self.model.state_dict()
 
 
-def fit(model, release=None, callbacks=(), iterable=False, namespace=pl, ckpt_path=None, **options):
+def fit(
+    model,
+    release=None,
+    callbacks=(),
+    iterable=False,
+    namespace=pl,
+    ckpt_path=None,
+    reverse_callbacks=False,
+    **options,
+):
     """Train for two epochs. `release` is None or the arguments of `GradientRelease`."""
     callback = None if release is None else GradientRelease(**release)
 
     class Recorder(namespace.Callback):
-        step = 0
+        def on_train_start(self, trainer, module):
+            self.step = trainer.global_step
 
         def on_train_batch_end(self, trainer, module, *_):
             if trainer.global_step != self.step:
@@ -180,7 +190,8 @@ def fit(model, release=None, callbacks=(), iterable=False, namespace=pl, ckpt_pa
                 outcome.left_at_batch_end.append(sum(peek(param) is not None for param in stepped))
                 outcome.norms.append([float(trainer.callback_metrics.get(key, -1)) for key in (L1, L2)])
 
-    callbacks = [*filter(None, [callback]), *callbacks, Recorder()]
+    callbacks = [*filter(None, [callback]), *callbacks]
+    callbacks = [*(reversed(callbacks) if reverse_callbacks else callbacks), Recorder()]
     defaults = QUIET | {"max_epochs": 2, "limit_val_batches": 1, "inference_mode": False}
     trainer = namespace.Trainer(callbacks=callbacks, **defaults | options)
     outcome = Outcome(model, trainer, callback)
