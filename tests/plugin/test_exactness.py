@@ -237,6 +237,8 @@ def check(case, optimizer):
     assert_same(released.weights, ordinary.weights)
     assert (released.model.first.weight - Model().first.weight).abs().max() > 1e-3
     torch.testing.assert_close(released.norms, ordinary.norms, rtol=1e-5, atol=0)
+    assert len(released.norms) == released.trainer.global_step
+    assert not any(norm < 0 for norms in released.norms for norm in norms), "a step logged no norm"
     assert not leftovers(released.trainer)
 
     status, expected = released.release.status, case.defers or case.saves_nothing

@@ -210,6 +210,19 @@ def test_unfrozen_parameters_join_their_own_entries_also_after_resume(tmp_path):
     assert_same_weights(resumed, whole)
 
 
+def test_a_rate_that_is_set_after_loading_reaches_its_entry():
+    model = Model(CONFIG)
+    (optimizer,) = fit(model, max_epochs=1).optimizers
+    optimizer.load_state_dict(optimizer.state_dict())
+    before = parameters_to_vector(model.parameters())
+    for group in optimizer.param_groups:
+        group["lr"] = 0.0
+    for param in model.parameters():
+        param.grad = torch.ones_like(param)
+    optimizer.step()
+    assert parameters_to_vector(model.parameters()).equal(before)
+
+
 def test_a_copy_steps_as_the_original_does():
     original = fit(Model(changed(OURS, RELEASE)), max_steps=5).optimizers[0]
     results = []

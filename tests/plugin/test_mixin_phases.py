@@ -46,30 +46,44 @@ def test_dur_is_a_share_of_max_duration():
     assert factors(keys | {"t_max": 1000}, [900, 925]) == [1, 0.5]
 
 
-@pytest.mark.parametrize(
-    ("function", "keys", "at_3_6_10"),
-    [
-        ("constant", {}, [1, 1, 1]),
-        ("linear", {}, [0.875, 0.5, 0]),
-        ("cosine", {"num_cycles": 1}, [0.853553, 0, 1]),
-        ("cosine_with_hard_restarts", {"num_cycles": 2}, [0.853553, 1, 0]),
-        ("cosine_with_min_lr", {"min_lr": 0.2}, [0.969552, 0.6, 0.2]),
-        ("polynomial_decay", {"lr_end": 0.2, "power": 2}, [0.8125, 0.4, 0.2]),
-        ("polynomial_decay", {}, [0.875, 0.5, 1e-7]),
-    ],
-)
-def test_transformers_functions(function, keys, at_3_6_10):
-    """The figures are those of transformers 5, which is asked too where it is installed."""
+# What transformers 5.27 gives at steps 3 to 10, after a warm-up of 0, 0.5 and 1.
+TRANSFORMERS_CURVES = [
+    ("constant", {}, [1, 1, 1, 1, 1, 1, 1, 1]),
+    ("linear", {}, [0.875, 0.75, 0.625, 0.5, 0.375, 0.25, 0.125, 0]),
+    ("cosine", {"num_cycles": 1}, [0.853553, 0.5, 0.146447, 0, 0.146447, 0.5, 0.853553, 1]),
+    (
+        "cosine_with_hard_restarts",
+        {"num_cycles": 2},
+        [0.853553, 0.5, 0.146447, 1, 0.853553, 0.5, 0.146447, 0],
+    ),
+    (
+        "cosine_with_min_lr",
+        {"min_lr": 0.2},
+        [0.969552, 0.882843, 0.753073, 0.6, 0.446927, 0.317157, 0.230448, 0.2],
+    ),
+    ("polynomial_decay", {"lr_end": 0.2, "power": 2}, [0.8125, 0.65, 0.5125, 0.4, 0.3125, 0.25, 0.2125, 0.2]),
+    ("polynomial_decay", {}, [0.875, 0.75, 0.625, 0.5, 0.375, 0.25, 0.125, 1e-7]),
+]
+
+
+def transformers_call(function, keys):
+    """The function's name, its arguments, and our curve for them."""
     name = f"get_{function}_schedule_with_warmup"
     keys = {"num_warmup_steps": 2, **keys} | ({} if function == "constant" else {"num_training_steps": 10})
-    ours = factors({"_target_": f"transformers.{name}", **keys}, range(11))
-    assert [ours[t] for t in (1, 3, 6, 10)] == pytest.approx([0.5, *at_3_6_10], rel=1e-5)
-    try:
-        from transformers import optimization
-    except ImportError:
-        return
-    theirs = getattr(optimization, name)(torch.optim.SGD([torch.zeros(1)], lr=1), **keys)
-    assert ours == pytest.approx(list(map(theirs.lr_lambdas[0], range(11))))
+    return name, keys, factors({"_target_": f"transformers.{name}", **keys}, range(11))
+
+
+@pytest.mark.parametrize(("function", "keys", "recorded"), TRANSFORMERS_CURVES)
+def test_transformers_functions(function, keys, recorded):
+    assert transformers_call(function, keys)[2] == pytest.approx([0, 0.5, 1, *recorded], rel=1e-5)
+
+
+def test_transformers_functions_beside_the_installed_package():
+    optimization = pytest.importorskip("transformers.optimization")
+    for function, keys, _ in TRANSFORMERS_CURVES:
+        name, arguments, ours = transformers_call(function, keys)
+        theirs = getattr(optimization, name)(torch.optim.SGD([torch.zeros(1)], lr=1), **arguments)
+        assert ours == pytest.approx(list(map(theirs.lr_lambdas[0], range(11))))
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from lightning_stable_opt import LARS, ConfigError, GradientRelease, GradNormMon
 from lightning_stable_opt.kernels.spec import SKIPPED, USED_SQUARES
 from lightning_stable_opt.optim.one_pass import OnePass
 from lightning_stable_opt.optim.update import stepper_of
-from tests.plugin.harness import L1, L2, QUIET, Model, fit
+from tests.plugin.harness import L1, L2, QUIET, Model, dataset, fit
 from tests.plugin.test_exactness import BY_NORM, BY_VALUE, scaled
 from tests.support import OPTIMIZERS, ROOT, TORCH_OPTIMIZERS, assert_same, parameters
 
@@ -207,6 +207,24 @@ class Adapted(pl.LightningModule):
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.05)  # which, unlike Adam, shows how much was clipped
+
+
+@pytest.mark.parametrize(("micro_batches", "loss_scale"), [(4, None), (1, 1024.0), (4, 1024.0)])
+def test_a_clipped_step_is_as_long_as_the_limit(micro_batches, loss_scale):
+    """With a rate of 1 and the same batch each time, the first step of SGD is the clipped gradient."""
+    model = Model(partial(LARS, lr=1.0, momentum=0.9, adapt=False), None)
+    scaler = torch.amp.GradScaler("cpu", init_scale=loss_scale or 1.0)
+    trainer = pl.Trainer(
+        max_steps=1,
+        gradient_clip_val=0.5,
+        accumulate_grad_batches=micro_batches,
+        plugins=pl.plugins.MixedPrecision("16-mixed", "cpu", scaler) if loss_scale else None,
+        callbacks=[GradientRelease(exact=False, strict=True)],
+        **QUIET,
+    )
+    before = nn.utils.parameters_to_vector(model.parameters())
+    trainer.fit(model, DataLoader([dataset()[:8]] * micro_batches, None))
+    assert 0.45 < (nn.utils.parameters_to_vector(model.parameters()) - before).norm() <= 0.5 + 1e-5
 
 
 def test_rare_late_and_zero_gradients_still_learn():

@@ -92,6 +92,14 @@ def test_no_gradient_is_written(build, options):
         assert_same(grads, before)
 
 
+def test_each_group_keeps_its_own_options():
+    def build(params):
+        params = list(params)
+        return torch.optim.AdamW([{"params": params[:4]}, {"params": params[4:], "lr": 0.001}], 0.02)
+
+    check(Case(), build)
+
+
 def test_its_own_hooks_run_once_a_step_and_its_state_is_the_ordinary_one():
     calls = []
 

@@ -105,6 +105,18 @@ def test_held_gradients_are_judged_too(setting, factor):
     assert count(trainer) == 1 and [(s.step, s.layer) for s in monitor.spikes] == [(20, "blocks.1.0")]
 
 
+def test_a_gradient_spike_leaves_batch_norms_statistics_alone():
+    seen = []
+
+    class Note(pl.Callback):
+        def on_train_batch_end(self, trainer, module, *_):
+            seen.append(copy.deepcopy(module.state_dict()))
+
+    train(Spiky(faults={20: ("blocks.1.0", 1000)}, norm=nn.BatchNorm1d), [SkipSpikes(), Note()], 22)
+    assert_same(seen[20], seen[19])
+    assert not seen[21]["blocks.3.running_mean"].equal(seen[20]["blocks.3.running_mean"])
+
+
 def test_the_scaler_still_sees_an_overflow_and_its_scale_is_no_spike():
     scaler = torch.amp.GradScaler("cpu", init_scale=1.0, growth_factor=64.0, growth_interval=20)
     model = Spiky(faults={24: ("head", math.inf), 27: ("head", 100)})

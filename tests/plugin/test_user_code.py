@@ -259,6 +259,20 @@ def test_reaching_for_a_freed_gradient_is_said_at_once_and_defers(hook, declared
         fit(kind(ADAMW), {"harmless_hooks": [hook] * declared, "strict": True})
 
 
+@pytest.mark.parametrize("value", [torch.ones(8), None], ids=["another gradient", "None"])
+def test_a_write_to_a_gradient_is_noticed(value):
+    def with_writer(module, stage):
+        module.write = partial(setattr, module.head.bias, "grad", value)
+
+    def write(module):
+        module.write()
+
+    check(Case(methods={"on_after_backward": write, "setup": with_writer}, defers="uses a gradient"), ADAMW)
+    kind = type("Custom", (Model,), {"on_after_backward": later(write), "setup": with_writer})
+    outcome = fit(kind(ADAMW), {})
+    assert "reached for a gradient" in outcome.warnings[0] and not outcome.release.status.active
+
+
 def test_a_weight_that_is_first_used_before_a_later_step_is_reported_then():
     kind = type(
         "Custom", (Model,), {"on_after_backward": later(lambda m: m.change()), "setup": with_shortcuts}
