@@ -101,9 +101,9 @@ def _check(arguments: argparse.Namespace) -> int:
         config = load_config(arguments.file, arguments.overrides)
         if "harmless_hooks" in config.gradient_release.arguments:
             # Only the callback knows the names, and importing Lightning for it takes seconds.
-            from lightning_stable_opt.plugin.mixin import callbacks
+            from lightning_stable_opt.plugin.mixin.fit import callbacks_to_add
 
-            callbacks.wanted(config, None, [])
+            callbacks_to_add(config, None, [])
         print(summarise(config, arguments.steps, arguments.steps_per_epoch))
         if setup:
             print(f"\n{describe_memory(config, setup)}")

@@ -250,3 +250,8 @@ def fsdp_units(model: torch.nn.Module) -> list[list[Tensor]]:
         if group is not None
     }
     return [[each.sharded_param for each in group.fsdp_params] for group in groups.values()]
+
+
+def child_states(scheduler_state: dict) -> Sequence[dict]:
+    """The states of the schedulers inside a `SequentialLR` or `ChainedScheduler`."""
+    return scheduler_state.get("_schedulers", ())

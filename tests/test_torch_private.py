@@ -58,6 +58,8 @@ def test_what_is_read_from_optimizers():
     scheduler = torch.optim.lr_scheduler.StepLR(fused, 1)
     torch_private.note_step_for_schedulers(fused)
     scheduler.step()
+    chained = torch.optim.lr_scheduler.ChainedScheduler([scheduler])
+    assert torch_private.child_states(chained.state_dict()) == [scheduler.state_dict()]
 
 
 def test_what_is_read_from_wrappers():

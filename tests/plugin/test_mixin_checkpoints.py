@@ -225,3 +225,15 @@ def test_a_stateful_loader_goes_on_from_its_position(tmp_path):
     fit(resumed, data, max_epochs=2, ckpt_path=tmp_path / "step=4.ckpt")
     assert data.given == [4, 5, *range(6)]
     assert_same_weights(resumed, whole)
+
+
+def test_restart_override_leaves_a_modules_own_scheduler_its_state(ckpt):
+    class Own(Model):
+        def configure_optimizers(self):
+            optimizer = torch.optim.SGD(self.parameters(), 0.1)
+            return [optimizer], [torch.optim.lr_scheduler.LambdaLR(optimizer, lambda epoch: 0.5**epoch)]
+
+    with pytest.warns(UserWarning, match="has a configure_optimizers of its own"):
+        train_and_save(Own(CONFIG), ckpt)
+        fit(model := Own(changed("restart_override=true", "optimizer.lr=1")), max_epochs=3, ckpt_path=ckpt)
+    assert model.first_rates() == 6 * [0.05] + 6 * [0.025]

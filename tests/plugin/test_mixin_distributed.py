@@ -8,11 +8,21 @@ from unittest import mock
 import pytest
 import torch
 from lightning.pytorch.strategies import ModelParallelStrategy
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DistributedSampler
 
-from lightning_stable_opt import ConfigError, load_config
-from tests.config.training import DATA, Model, SaveAfterEpoch, Stateful, assert_same_weights, fit, save_at
+from lightning_stable_opt import ConfigError, GradientRelease, StableAdamW, load_config
+from tests.config.training import (
+    DATA,
+    Handwritten,
+    Model,
+    SaveAfterEpoch,
+    Stateful,
+    assert_same_weights,
+    fit,
+    save_at,
+)
 
 CONFIG = {
     "optimizer": {"name": "stableadamw", "lr": 0.01, "filter_bias_norm_wd": True},
@@ -81,9 +91,41 @@ def test_an_ordinary_checkpoint_resumes_under_model_parallel(fit_sharded, groups
     fit(whole, max_epochs=2, callbacks=[SaveAfterEpoch(tmp_path / "c.ckpt")])
     resumed = fit_sharded(*overrides, sharded_file=False, ckpt_path=tmp_path / "c.ckpt")
     assert list(resumed.rates) == list(range(6, 12)) and resumed.kept_gradients == {False}
-    assert not {"load_checkpoint", "teardown"} & vars(resumed.trainer.strategy).keys()
+    assert (
+        not {"load_checkpoint", "load_model_state_dict", "teardown"} & vars(resumed.trainer.strategy).keys()
+    )
     for ours, theirs in zip(resumed.parameters(), whole.parameters(), strict=True):
         torch.testing.assert_close(ours.full_tensor(), theirs, rtol=0, atol=1e-6)
+
+
+def test_shards_merged_into_one_file_resume(fit_sharded, tmp_path):
+    whole = fit_sharded(sharded_file=True, callbacks=[SaveAfterEpoch(folder := tmp_path / "shards")])
+    dcp_to_torch_save(folder, path := tmp_path / "merged.ckpt")
+    merged = torch.load(path) | torch.load(folder / "meta.pt")
+    torch.save(merged | {"optimizer_states": [merged["optimizer_0"]]}, path)
+    resumed = fit_sharded(sharded_file=False, ckpt_path=path)
+    for ours, theirs in zip(resumed.parameters(), whole.parameters(), strict=True):
+        assert torch.equal(ours.full_tensor(), theirs.full_tensor())
+
+
+@pytest.mark.usefixtures("fit_sharded")
+@pytest.mark.parametrize("state_dtype", ["float32", "int8"])
+def test_a_group_in_another_order_than_the_models_resumes(state_dtype, tmp_path):
+    class Backwards(Handwritten):
+        configure_model = Sharded.configure_model
+
+    def configure(module):
+        groups = [{"params": [p for p in module.parameters() if p.ndim == ndim][::-1]} for ndim in (2, 1)]
+        return StableAdamW(groups, lr=0.01, state_dtype=state_dtype)
+
+    def train(*callbacks, **options):
+        strategy = ModelParallelStrategy(1, 1, save_distributed_checkpoint=False)
+        options |= {"strategy": strategy, "devices": 1, "use_distributed_sampler": False}
+        fit(model := Backwards(configure), max_epochs=2, callbacks=[GradientRelease(), *callbacks], **options)
+        return [param.full_tensor() for param in model.parameters()]
+
+    whole = train(SaveAfterEpoch(tmp_path / "c.ckpt"))
+    torch.testing.assert_close(train(ckpt_path=tmp_path / "c.ckpt"), whole, rtol=0, atol=0)
 
 
 def test_a_checkpoint_with_objects_resumes_just_where_lightning_would_load_it(fit_sharded, tmp_path):
@@ -96,7 +138,7 @@ def test_a_checkpoint_with_objects_resumes_just_where_lightning_would_load_it(fi
         except pickle.UnpicklingError:
             return "refused"
 
-    # With one group Lightning alone opens the file. Its versions differ in whether they take objects.
+    # Lightning's versions differ in whether they take objects.
     assert resumed_steps(True) == resumed_steps(False)
 
 

@@ -7,52 +7,65 @@ checkpoint only after `on_fit_start`.
 
 import contextlib
 import functools
+import re
+import sys
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
+from torch.optim import Optimizer
 
 from lightning_stable_opt._messages import inform, warn
 from lightning_stable_opt.config import ConfigError, load_config, unread
-from lightning_stable_opt.config.build import build_optimizers
 from lightning_stable_opt.config.errors import MissingSourceError
-from lightning_stable_opt.config.scheduler_classes import rates_of
 from lightning_stable_opt.config.schema import Config, Unread
-from lightning_stable_opt.config.substitution import as_saved
-from lightning_stable_opt.optim.update import name_parameters
+from lightning_stable_opt.plugin import migration
 from lightning_stable_opt.plugin.code_reach import is_library
-from lightning_stable_opt.plugin.compat import attached_trainer
-from lightning_stable_opt.plugin.mixin import assembly, callbacks, command_line, overrun, record
-from lightning_stable_opt.plugin.mixin.built import Built
-from lightning_stable_opt.plugin.mixin.found_rate import Search, at_rate
-from lightning_stable_opt.plugin.mixin.resume import Resume
-from lightning_stable_opt.plugin.mixin.run_length import Start, accumulation_by_epoch, describe_run
-from lightning_stable_opt.plugin.sharded_resume import before_loading, mend_resume
+from lightning_stable_opt.plugin.compat import (
+    attached_trainer,
+    callbacks_of,
+    forget_train_data,
+    set_callbacks,
+)
+from lightning_stable_opt.plugin.mixin import optimizers, record, resume
+from lightning_stable_opt.plugin.mixin.optimizers import BuiltOptimizers, RateSearch, Start
+from lightning_stable_opt.plugin.monitor.callback import GradNormMonitor
+from lightning_stable_opt.plugin.release.callback import GradientRelease
+from lightning_stable_opt.plugin.sharded_resume import mend_resume
+from lightning_stable_opt.plugin.skip.callback import SkipSpikes
 from lightning_stable_opt.plugin.strategies import refuse_unsupported
+
+_MARK = "_added_by_optimizer_config"
+_DOTTED_OPTION = re.compile(r"--[\w.]*\boptimizer_config\.(\w+)\.([\w.]+)")
 
 
 class ConfiguredFit:
-    """The mixin's state. It refers to no module, Trainer or optimizer, so it copies and pickles freely."""
+    """The mixin's state. A copy or a pickle leaves out what belongs to the running fit."""
 
-    # On the class, since older pickles lack them.
-    _saved_class: str | None = None  # the checkpoint's optimizer, where that is read before the hooks get it
-    _timing: record.Timing | None = None
-    _search: Search | None = None
-    _found_rate: float | None = None
+    _LASTING = ("_remembered", "_timing", "_search")
 
     def __init__(self) -> None:
         # From the latest checkpoint or fit, to stand in for a file that has gone.
         self._remembered: record.Record | None = None
+        self._timing: record.Timing | None = None
+        self._search: RateSearch | None = None
         self._forget_fit()
 
     def _forget_fit(self) -> None:
         self._config: Config | None = None
-        self._awaits_callbacks = True
-        self._resume: Resume | None = None
-        self._built: Built | None = None
-        self._saved_class = None
+        self._built: BuiltOptimizers | None = None
+        self._found_rate: float | None = None
+        self._plan: resume.ResumePlan | None = None
+        # The checkpoint's own lists, which Lightning is yet to restore from, until there are optimizers.
+        self._states: resume.States = ([], [])
+
+    def __getstate__(self) -> dict[str, object]:
+        return {name: getattr(self, name) for name in self._LASTING}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update({name: state.get(name) for name in self._LASTING})
+        self._forget_fit()
 
     def configure_callbacks(
         self, module: LightningModule, users_hook: Callable[[], Sequence[Callback] | Callback | None]
@@ -68,8 +81,7 @@ class ConfiguredFit:
         except MissingSourceError:
             # Lightning has not yet said whether there is a checkpoint, and `setup` is still to come.
             return own
-        self._awaits_callbacks = False
-        return own + callbacks.wanted(self._config, trainer, own)
+        return own + callbacks_to_add(self._config, trainer, own)
 
     def on_load_checkpoint(
         self, module: LightningModule, users_hook: Callable[..., None], checkpoint: dict[str, Any]
@@ -78,11 +90,22 @@ class ConfiguredFit:
         self._remembered = checkpoint.get(record.KEY) or self._remembered
         self._timing = checkpoint.get(record.TIMING_KEY)
         trainer = _running_trainer(module)
-        if trainer is not None and trainer.state.fn == "fit":
-            manual = not module.automatic_optimization
-            self._resume = Resume(self._settle(module, trainer), checkpoint, self._built, manual)
-            self._resume.keep_loader_position(trainer)
-            self._resume.check_room(trainer)
+        if trainer is None or trainer.state.fn != "fit":
+            return
+        saved, current = migration.migrate(checkpoint, self._settle(module, trainer))
+        plan = resume.plan_resume(saved, current, not module.automatic_optimization, trainer.max_steps)
+        if plan.note:
+            inform(plan.note)
+        if plan.warning:
+            warn(plan.warning)
+        self._plan = plan
+        self._states = checkpoint.get("optimizer_states", []), checkpoint.get("lr_schedulers", [])
+        if self._built is not None:
+            resume.check_structure(plan, self._built)
+            if saved.classes in (None, self._built.classes):
+                self._prepare_restoring(plan, self._built, trainer, trainer.optimizers)
+            else:  # Building again gives the saved class, if the configuration can mean it, or the error.
+                trainer.strategy.setup_optimizers(trainer)
 
     def configure_optimizers(self, module: LightningModule) -> object:
         trainer = _running_trainer(module)
@@ -91,83 +114,69 @@ class ConfiguredFit:
         else:
             refuse_unsupported(trainer)
             mend_resume(trainer)
-        config = self._settle(module, trainer)
-        saved_class = self._saved_class
-        if self._resume is not None:
-            config, saved_class = self._resume.config, self._resume.saved_class
-        elif trainer is not None and saved_class is None:
-            before_loading(trainer, functools.partial(self._rebuild_as_saved, trainer))
-        chosen = replace(config, optimizer=as_saved(config.optimizer, saved_class))
-        if chosen.optimizer is not config.optimizer:
-            inform(f"Resuming with {saved_class} in place of {config.optimizer.target.__name__}, as saved.")
+        config = to_build = self._settle(module, trainer)
+        plan, start = self._plan, Start()
         self._found_rate = self._search.result(module) if self._search else None
-        if self._found_rate is not None and self._resume is None:
-            chosen = at_rate(chosen, self._found_rate)
+        if plan is not None:
+            config, start = plan.config, plan.start
+            to_build = migration.with_saved_class(config, plan.saved)
+        elif self._found_rate is not None:
+            to_build = optimizers.with_found_rate(config, self._found_rate)
         if trainer is not None:
-            self._search = self._search or Search.about_to_run(trainer, module)
+            self._search = self._search or RateSearch.about_to_run(trainer, module)
 
-        start = self._resume.start if self._resume else Start()
-        run, manual = describe_run(attached_trainer(module), config, start), not module.automatic_optimization
-        optimizers = build_optimizers(chosen, module, run, as_one=not manual)
-        for optimizer in optimizers:
-            name_parameters(optimizer, module)
-        rates = tuple(map(rates_of, assembly.parts_of(optimizers)))
-        result = assembly.with_schedulers(chosen, optimizers, run, manual)
-
-        self._built = Built.of(config, optimizers, module, rates)
-        if self._resume is not None and trainer is not None:
-            self._resume.keep_loader_position(trainer)
-            self._resume.fit_state_to(self._built)
-            for optimizer in optimizers:
-                self._resume.expect_saved_precision(optimizer)
+        result, own, self._built = optimizers.build(to_build, module, start)
+        if plan is not None and trainer is not None:
+            self._prepare_restoring(plan, self._built, trainer, own)
         self._remember(config, self._built, start)
         return result
 
-    def _remember(self, config: Config, built: Built, start: Start) -> None:
-        self._remembered = record.make(config, built.optimizer, built.groups)
+    def _prepare_restoring(
+        self, plan: resume.ResumePlan, built: BuiltOptimizers, trainer: Trainer, own: list[Optimizer]
+    ) -> None:
+        if plan.saved.has_loader_state:
+            # Asking for the run's length has started the loaders, before Lightning could restore their state.
+            forget_train_data(trainer)
+        states, self._states = self._states, ([], [])
+        resume.before_restoring(plan, built, states, own)
+
+    def _remember(self, config: Config, built: BuiltOptimizers, start: Start) -> None:
+        self._remembered = record.make(config, built.classes, built.groups)
         self._timing = record.timing(config, start)
 
     def on_fit_start(self, module: LightningModule, users_hook: Callable[[], None]) -> None:
         trainer = _running_trainer(module)
         if trainer is not None and self._search and self._search.result(module) != self._found_rate:
             # `LearningRateFinder` has just run. What it resumed from was its own copy of the start.
-            self._resume = None
+            self._plan = None
             trainer.strategy.setup_optimizers(trainer)
         users_hook()
 
-    def _rebuild_as_saved(self, trainer: Trainer, path: str | Path) -> None:
-        """For a strategy that builds the optimizer before it says that there is a checkpoint."""
-        saved_class = record.saved_class(path)
-        if (
-            self._config
-            and self._saved_class is None
-            and as_saved(self._config.optimizer, saved_class) is not self._config.optimizer
-        ):
-            self._saved_class = saved_class
-            trainer.strategy.setup_optimizers(trainer)
-
     def on_train_start(self, module: LightningModule, users_hook: Callable[[], None]) -> None:
-        trainer = _running_trainer(module)
-        if trainer is not None and self._awaits_callbacks:
+        if (trainer := _running_trainer(module)) is not None:
+            self._start_training(module, trainer)
+        users_hook()
+
+    def _start_training(self, module: LightningModule, trainer: Trainer) -> None:
+        plan, self._plan, self._states = self._plan, None, ([], [])
+        if self._config is None:
             # The module makes its own optimizer, so nothing has yet reported the missing configuration.
             _load(module)
             raise ConfigError("optimizer_config was set too late to add its callbacks. Set it in __init__.")
-        if trainer is not None and self._config is not None and self._built is None:
+        if self._built is None:
             warn(
                 f"The optimizer and scheduler in {self._config.source} are not used, because "
                 f"{type(module).__name__} has a configure_optimizers of its own. Delete that method, "
                 "or return super().configure_optimizers() from it."
             )
-        resume, self._resume = self._resume, None
-        if trainer is not None and resume is not None and self._built is not None:
-            resume.finish(trainer, self._built)
-            self._remember(resume.config, self._built, resume.start)
-        if trainer is not None and self._config is not None and self._built is not None:
-            start = resume.start if resume else Start(trainer.global_step, trainer.current_epoch)
-            overrun.check(trainer, resume.config if resume else self._config, start, resumes=bool(resume))
-            command_line.warn_of_lost_keys(self._config)
-            unread.warn_unless(self._config, functools.partial(_holds, trainer=trainer))
-        users_hook()
+            return
+        config, start = self._config, Start(trainer.global_step, trainer.current_epoch)
+        if plan is not None:
+            config, start = plan.config, resume.after_restoring(plan, self._built, trainer)
+            self._remember(config, self._built, start)
+        optimizers.check_cycle_lengths(trainer, config, start, resumes=plan is not None)
+        _warn_of_lost_keys(self._config)
+        unread.warn_unless(self._config, functools.partial(_is_in_effect, trainer=trainer))
 
     def on_save_checkpoint(
         self, module: LightningModule, users_hook: Callable[..., None], checkpoint: dict[str, Any]
@@ -183,25 +192,80 @@ class ConfiguredFit:
             checkpoint[record.TIMING_KEY] = dict(self._timing)
 
     def _settle(self, module: LightningModule, trainer: Trainer | None) -> Config:
-        """The configuration, now that it cannot wait any longer."""
-        if self._config is None:
-            try:
-                self._config = _load(module)
-            except MissingSourceError as error:
-                if not self._remembered or "config" not in self._remembered:
-                    raise
-                self._config = record.config_in(self._remembered)
-                # Another path than the checkpoint's is more likely a typing error than a lost file.
-                given = _given_source(module)
-                is_same = given is None or str(Path(given)) == self._remembered["source"]
-                (inform if is_same else warn)(f"{error} Using the configuration saved with the model.")
-        if trainer is not None and self._awaits_callbacks:
-            self._awaits_callbacks = False
-            callbacks.add_late(self._config, trainer, module)
+        """The configuration. If it was missing earlier, load it now or take the checkpoint's copy."""
+        if self._config is not None:
+            return self._config
+        try:
+            self._config = _load(module)
+        except MissingSourceError as error:
+            if not self._remembered or "config" not in self._remembered:
+                raise
+            self._config = record.config_in(self._remembered)
+            # Another path than the checkpoint's is more likely a typing error than a lost file.
+            given = _given_source(module)
+            is_same = given is None or str(Path(given)) == self._remembered["source"]
+            (inform if is_same else warn)(f"{error} Using the configuration saved with the model.")
+        if trainer is not None:
+            _add_callbacks_late(self._config, trainer, module)
         return self._config
 
 
-def _holds(setting: Unread, trainer: Trainer) -> bool:
+def callbacks_to_add(config: Config, trainer: Trainer | None, from_module: list[Callback]) -> list[Callback]:
+    """Those that the configuration asks for, unless the Trainer or the module has the user's own."""
+    present = list(from_module)
+    if trainer is not None:
+        # A Trainer keeps what an earlier fit added, perhaps for another configuration.
+        kept = [callback for callback in callbacks_of(trainer) if not hasattr(callback, _MARK)]
+        set_callbacks(trainer, kept)
+        present += kept
+    users_release = next((callback for callback in present if isinstance(callback, GradientRelease)), None)
+    monitors = bool(config.grad_norms)
+    if users_release is not None and not config.grad_norms.stated:
+        monitors = monitors and users_release._log_norms
+
+    asked: list[tuple[type, dict[str, object]]] = []
+    if config.gradient_release and users_release is None:
+        asked.append((GradientRelease, {**config.gradient_release.arguments, "log_norms": monitors}))
+    if monitors and not any(isinstance(callback, GradNormMonitor) for callback in present):
+        asked.append((GradNormMonitor, config.grad_norms.arguments))
+    if config.skip_spikes and not any(isinstance(callback, SkipSpikes) for callback in present):
+        asked.append((SkipSpikes, {}))
+    try:
+        callbacks = [kind(**arguments) for kind, arguments in asked]
+    except ValueError as error:
+        raise ConfigError(f"{config.source}: {error}") from None
+    for callback in callbacks:
+        setattr(callback, _MARK, True)
+    return callbacks
+
+
+def _add_callbacks_late(config: Config, trainer: Trainer, module: LightningModule) -> None:
+    """For a configuration that arrives after Lightning has set its callbacks up."""
+    callbacks = callbacks_to_add(config, trainer, [])
+    # Checkpoint callbacks stay last, as Lightning orders them.
+    last = trainer.checkpoint_callbacks
+    first = [other for other in callbacks_of(trainer) if other not in last]
+    set_callbacks(trainer, [*first, *callbacks, *last])
+    for callback in callbacks:
+        vars(callback).update(log=module.log, log_dict=module.log_dict)
+        callback.setup(trainer, module, "fit")
+
+
+def _warn_of_lost_keys(config: Config) -> None:
+    """LightningCLI replaces a section of a `dict` argument by the one key that its command line gives.
+
+    The other keys are gone before the module sees them, so only the command line can tell.
+    """
+    for match in filter(None, map(_DOTTED_OPTION.match, sys.argv)):
+        section, key = match.groups()
+        if isinstance(values := config.resolved.get(section), dict) and list(values) == [key]:
+            warn(
+                f"{match[0]} has replaced the whole '{section}' section, so its other keys are back at their "
+                f"defaults. Pass '{section}.{key}=...' to load_config as an override instead."
+            )
+
+
+def _is_in_effect(setting: Unread, trainer: Trainer) -> bool:
     """Whether the Trainer has this setting, or the module does such things by itself."""
     module = trainer.lightning_module
     if setting.kind not in unread.ON_THE_TRAINER:
@@ -209,7 +273,7 @@ def _holds(setting: Unread, trainer: Trainer) -> bool:
     if not module.automatic_optimization:
         return True
     if setting.kind == "accumulation":
-        return setting.value in accumulation_by_epoch(trainer)
+        return setting.value in optimizers.accumulation_by_epoch(trainer)
     return setting.value == trainer.gradient_clip_val or not is_library(module.configure_gradient_clipping)
 
 

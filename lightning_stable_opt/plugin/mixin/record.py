@@ -6,7 +6,7 @@ import functools
 import os
 import pickle
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import fields, is_dataclass, replace
 from enum import Enum
 from typing import IO, Any, TypedDict
 
@@ -16,12 +16,13 @@ import torch
 from omegaconf import Container, DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from lightning_stable_opt.config.errors import ConfigError
-from lightning_stable_opt.config.schema import SECTIONS, Config, Value
+from lightning_stable_opt.config.errors import ConfigError, dotted
+from lightning_stable_opt.config.schema import SECTIONS, SWITCHES, Config, Duration, Value
 from lightning_stable_opt.config.sections import read_document
 from lightning_stable_opt.config.source import Document
-from lightning_stable_opt.config.source.tree import undo_partial
-from lightning_stable_opt.plugin.mixin.run_length import Start
+from lightning_stable_opt.config.source.section import parsed
+from lightning_stable_opt.config.source.tree import undo_partial, walk
+from lightning_stable_opt.plugin.mixin.optimizers import Start
 
 KEY = "lightning_stable_opt"
 TIMING_KEY = "lightning_stable_opt_schedule"
@@ -41,7 +42,7 @@ class Record(TypedDict, total=False):
 
 
 class Timing(TypedDict):
-    """How the run's schedules count. Version 0.1.0 wrote none: they began at 0, and `dur` was of `t_max`."""
+    """How the run's schedules count."""
 
     version: int
     global_step: int  # where they began
@@ -70,6 +71,52 @@ def config_in(record: Record) -> Config:
     return replace(config, source=record["source"])
 
 
+def differences(saved: Config, current: Config) -> list[str]:
+    """Empty if the two mean the same. Otherwise the changes, if possible under the keys that were written."""
+    in_meaning = _compare(_settings(saved), _settings(current))
+    return in_meaning and (_compare(_written(saved), _written(current)) or in_meaning)
+
+
+def _compare(before: dict[str, object], now: dict[str, object]) -> list[str]:
+    return [
+        f"{key}: {before.get(key, 'unset')} -> {now.get(key, 'unset')}"
+        for key in {**before, **now}
+        if before.get(key) != now.get(key)
+    ]
+
+
+def _written(config: Config) -> dict[str, object]:
+    """The switches are left out, since they always follow the file."""
+    return {
+        dotted(path): parsed(value) if isinstance(value, str) else value
+        for path, value in walk(config.resolved)
+        if not isinstance(value, dict | list) and path[0] not in SWITCHES and path[-1] not in SWITCHES
+    }
+
+
+def _settings(config: Config) -> dict[str, object]:
+    if not config.optimizers:
+        return {**_leaves(config.optimizer, "optimizer"), **_leaves(config.scheduler, "scheduler")}
+    by_name = {entry.name: entry for entry in config.optimizers}
+    return {"optimizers": list(by_name), **_leaves(by_name, "optimizers")}
+
+
+def _leaves(value: object, name: str) -> dict[str, object]:
+    if is_dataclass(value) and not isinstance(value, type | Duration):
+        parts = {
+            name if field.name == "arguments" else f"{name}.{field.name}": getattr(value, field.name)
+            for field in fields(value)
+            if field.compare
+        }
+    elif isinstance(value, dict):
+        parts = {f"{name}.{key}": item for key, item in value.items()}
+    elif isinstance(value, tuple) and all(map(is_dataclass, value)):
+        parts = {f"{name}[{index}]": item for index, item in enumerate(value)}
+    else:
+        return {name: getattr(value, "__name__", value)}
+    return {key: leaf for part, item in parts.items() for key, leaf in _leaves(item, part).items()}
+
+
 def write(checkpoint: dict[str, Any], record: Record | None, hparams: object) -> None:
     """Add the record, and make the hyperparameters fit for Lightning's default `weights_only` load."""
     containers = [name for name, value in _items(hparams) if isinstance(value, Container)]
@@ -87,7 +134,10 @@ def write(checkpoint: dict[str, Any], record: Record | None, hparams: object) ->
 def omegaconf_arguments(
     source: str | os.PathLike[str] | IO[bytes], given: Mapping[str, object]
 ) -> dict[str, Container]:
-    """The constructor arguments that `write` made plain, as containers again: `__init__` may use `cfg.lr`."""
+    """The constructor arguments that `write` made plain, as containers again: `__init__` may use `cfg.lr`.
+
+    This has to open the checkpoint, since Lightning calls no hook between reading it and `__init__`.
+    """
     checkpoint = _peek(source, given.get("weights_only") is not False)
     names, hparams = checkpoint.get(KEY, {}).get("omegaconf"), checkpoint.get("hyper_parameters")
     container = functools.partial(OmegaConf.create, flags={"allow_objects": True})
@@ -99,12 +149,6 @@ def omegaconf_arguments(
             return {argument: container({**hparams, **changes})}
         names = [name for name, value in hparams.items() if isinstance(value, dict | list)]
     return {name: container(hparams[name]) for name in names if name in hparams}
-
-
-def saved_class(path: str | os.PathLike[str]) -> str | None:
-    """The optimizer's class in a checkpoint. A sharded one is a folder, with all but tensors in one file."""
-    file = os.path.join(path, "meta.pt") if os.path.isdir(path) else path
-    return _peek(file, weights_only=True).get(KEY, {}).get("optimizer")
 
 
 def _peek(source: str | os.PathLike[str] | IO[bytes], weights_only: bool) -> dict[str, Any]:
