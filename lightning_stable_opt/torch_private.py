@@ -1,4 +1,7 @@
-"""Every private name of torch that the package uses. `test_torch_private` fails clearly if one changes."""
+"""Every private name of torch that the package uses. `test_torch_private` fails clearly if one changes.
+
+Those of Fabric's optimizer proxy are here too, since code that may not import Lightning meets it.
+"""
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,7 +16,11 @@ from torch import Tensor
 from torch.autograd.graph import Node
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.optim.optimizer import (
+    _foreach_supported_types,
+    _global_optimizer_post_hooks,
+    _global_optimizer_pre_hooks,
+)
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 _P = ParamSpec("_P")
@@ -21,6 +28,8 @@ _R = TypeVar("_R")
 
 # What torch.compile and activation checkpointing insert into the names of the modules that they wrap.
 WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
+
+OPTIMIZER_PROXIES = ("LightningOptimizer", "_FabricOptimizer")
 
 # The attributes behind `.grad`, which no property on a subclass can hide.
 GRADIENT_ATTRIBUTES = {name: vars(torch._C.TensorBase)[name] for name in ("grad", "_grad")}
@@ -73,9 +82,9 @@ def is_flattened_by_fsdp1(param: Tensor) -> bool:
     return getattr(param, "_fsdp_flattened", False) or getattr(param, "_is_flat_param", False)
 
 
-def norms_of(tensors: list[Tensor]) -> Sequence[Tensor]:
-    """The L2 norm of each, with the bits that `clip_grad_norm_` gets."""
-    return torch._foreach_norm(tensors)
+def norms_of(tensors: list[Tensor], order: int = 2) -> Sequence[Tensor]:
+    """The norm of each, with the bits that `clip_grad_norm_` gets."""
+    return torch._foreach_norm(tensors, order)
 
 
 def copy_each(targets: list[Tensor], sources: Sequence[Tensor]) -> None:
@@ -129,17 +138,34 @@ def call_after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def takes_step_hooks(optimizer: Optimizer) -> bool:
+    """A wrapper that skips `Optimizer.__init__` may not."""
+    return all(hasattr(optimizer, name) for name in HOOK_TABLES)
+
+
+def forwards_its_hooks(optimizer: Optimizer) -> bool:
+    return HOOK_TABLES[0] not in vars(optimizer) and takes_step_hooks(optimizer)
+
+
+def hooks_of(optimizer: Optimizer, event: str) -> list[Callable[..., object]]:
+    return list(getattr(optimizer, f"_optimizer_{event}_hooks", {}).values())
+
+
 def step_hooks(optimizer: Optimizer) -> dict[str, list[Callable[..., object]]]:
     return {
-        "step_pre_hook": [
-            *_global_optimizer_pre_hooks.values(),
-            *optimizer._optimizer_step_pre_hooks.values(),
-        ],
-        "step_post_hook": [
-            *optimizer._optimizer_step_post_hooks.values(),
-            *_global_optimizer_post_hooks.values(),
-        ],
+        "step_pre_hook": [*_global_optimizer_pre_hooks.values(), *hooks_of(optimizer, "step_pre")],
+        "step_post_hook": [*hooks_of(optimizer, "step_post"), *_global_optimizer_post_hooks.values()],
     }
+
+
+def is_compiled(function: object) -> bool:
+    marker = "_torchdynamo_orig_callable"
+    return hasattr(function, marker) and not getattr(function, "_torchdynamo_disable", False)
+
+
+def suit_foreach(params: Iterable[Tensor]) -> bool:
+    """By default, one parameter of another type sends a whole group down torch's single-tensor path."""
+    return set(map(type, params)).issubset(_foreach_supported_types)
 
 
 def step_without_hooks(optimizer: Optimizer) -> None:
@@ -158,6 +184,10 @@ def step_without_hooks(optimizer: Optimizer) -> None:
 def note_step_for_schedulers(optimizer: Optimizer) -> None:
     """Without this a scheduler warns that `optimizer.step()` has not been called."""
     optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def fabric_scaler(optimizer: Optimizer) -> object | None:
+    return getattr(getattr(getattr(optimizer, "_strategy", None), "precision", None), "scaler", None)
 
 
 def unscales_in_its_step(optimizer: Optimizer) -> bool:

@@ -38,7 +38,13 @@ def _extent(tensor: Tensor) -> tuple[int, int] | None:
         return None
     if not (torch_private.has_own_memory(tensor) and tensor.numel()):
         return None
-    return tensor.data_ptr(), tensor.data_ptr() + span_of(tensor) * tensor.element_size()
+    start = tensor.data_ptr()
+    if not (tensor.is_cpu or tensor.is_cuda):
+        # On MPS a storage's pointer is a small handle, so each storage is given a range of its own.
+        start = (tensor.untyped_storage().data_ptr() << 64) + int(
+            tensor.storage_offset()
+        ) * tensor.element_size()
+    return start, start + span_of(tensor) * tensor.element_size()
 
 
 def sharing_a_version(model: torch.nn.Module) -> set[int]:

@@ -1,7 +1,8 @@
 """Taking gradients off parameters as autograd finishes them, and handing them on."""
 
 import threading
-from collections.abc import Callable, Iterable, Mapping, Set
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence, Set
+from contextlib import contextmanager
 from typing import Protocol
 
 import torch
@@ -23,13 +24,13 @@ from lightning_stable_opt.torch_private import (
 
 Sink = Callable[[list[Tensor], list[Tensor]], None]  # takes parameters and their gradients
 
-# On a GPU a step's launches cost more than a small tensor's arithmetic, so small gradients are batched into
-# one launch of this many bytes.
+# On an accelerator a step's launches cost more than its arithmetic. So gradients are bundled up to a
+# sixteenth of their total, but to at least this size, and at most 16 times it.
 BUNDLE_BYTES = {"cuda": 4 * 2**20}
 # On a CPU a large gradient is stepped at once, while it is in the cache. But a call costs as much as 100,000
-# elements do. So once a backward has given `_BATCH_FROM` bytes, small gradients are batched up to a sixteenth
-# of what it has given, and at most `_CPU_BUNDLE`.
-_BATCH_FROM, _CPU_BUNDLE = 2**20, 2**19
+# elements do. So small gradients are bundled up to a sixteenth of what the backward has given so far, and at
+# most `_CPU_BUNDLE`. That starts after so many bytes or so many tensors.
+_CPU_BUNDLE, _BUNDLE_FROM, _BUNDLE_FROM_TENSOR = 2**19, 2**20, 64
 
 _FSDP_WAITS_FOR_COPIES = torch.__version__ >= "2.13"
 LATE_ARRIVAL = (
@@ -55,15 +56,15 @@ class Collector(Protocol):
 class Bundler:
     """The collector for gradients that are final on this process."""
 
-    def __init__(self, sink: Sink, units: Mapping[int, list[Tensor]] | None = None) -> None:
-        """`units` is what `units_of` gives."""
-        self._sink = sink
+    def __init__(self, sink: Sink, units: Mapping[int, list[Tensor]] | None = None, total: int = 0) -> None:
+        """`units` is what `units_of` gives, and `total` the bytes of all the gradients."""
+        self._sink, self._total = sink, total
         self._units = units or {}
         # Stepping shards takes a collective, so nothing that differs between ranks may decide when.
         self._plain, self._shards = _Bundle(), _Bundle()
         self._unit: list[Tensor] | None = None
         self._unit_size = 0
-        self._given = 0
+        self._given = self._count = 0
 
     @property
     def held_bytes(self) -> int:
@@ -80,8 +81,8 @@ class Bundler:
         if id(param) in bundle.params:
             bundle.empty_into(self._sink)  # which can then refuse the second gradient
         self._given += bundle.add(param, grad)
-        least = min(self._given // 16, _CPU_BUNDLE) if self._given >= _BATCH_FROM else 0
-        least = BUNDLE_BYTES.get("cpu" if param.is_cpu else param.device.type, least)
+        self._count += 1
+        least = bundle_bytes(param, self._total, self._given, self._count)
         if bundle.size >= least or grad.layout is not torch.strided:
             bundle.empty_into(self._sink)
 
@@ -98,6 +99,13 @@ class Bundler:
     def finish(self) -> None:
         self._shards.empty_into(self._sink)
         self._plain.empty_into(self._sink)
+
+
+def bundle_bytes(param: Tensor, total: int, given: int, tensors: int) -> int:
+    """The size at which a bundle is passed on, once a backward has `given` bytes in so many `tensors`."""
+    if least := BUNDLE_BYTES.get("cpu" if param.is_cpu else param.device.type):
+        return min(max(total // 16, least), 16 * least)
+    return min(given // 16, _CPU_BUNDLE) if given >= _BUNDLE_FROM or tensors > _BUNDLE_FROM_TENSOR else 0
 
 
 class _Bundle:
@@ -160,6 +168,59 @@ def attach(params: Iterable[Tensor], receive: Callable[[Tensor], None]) -> Calla
     return add_gradient_hook([param for param in params if param.requires_grad], hook)
 
 
+@contextmanager
+def hooked(params: Sequence[Tensor], receive: Callable[[Tensor], None]) -> Iterator[None]:
+    """The hooks exist for this block alone.
+
+    So no other backward can train the model, new and unfrozen parameters need no care, and an error leaves
+    nothing behind.
+    """
+    detach = attach(params, receive)
+    try:
+        yield
+    finally:
+        detach()
+
+
+def collect(
+    backward: Callable[[], object],
+    params: Sequence[Tensor],
+    collector: Collector,
+    held: Container[int] = (),
+    on_complete: Callable[[Tensor], None] = lambda param: None,
+) -> int:
+    """Run `backward`, leave no gradient on `params`, and return the peak of live gradient bytes.
+
+    The parameters whose ids are `held` keep their gradients until backward ends.
+    """
+    sizes = {id(param): gradient_bytes(param) for param in params}
+    accumulated = {id(param): sizes[id(param)] for param in params if gradient_of(param) is not None}
+    on_params = peak = sum(accumulated.values())
+
+    def receive(param: Tensor) -> None:
+        nonlocal on_params, peak
+        size = sizes[id(param)]
+        on_params += size - accumulated.pop(id(param), 0)
+        peak = max(peak, on_params + collector.held_bytes)
+        on_complete(param)
+        if id(param) not in held:
+            on_params -= size
+            collector.add(param)
+
+    with hooked(params, receive):
+        backward()
+    drain(params, collector)
+    return peak
+
+
+def drain(params: Sequence[Tensor], collector: Collector) -> None:
+    """Hand over the gradients that no hook announced, such as those of earlier micro-batches."""
+    # The list is made first, since a sink may put gradients back.
+    for param in [param for param in params if gradient_of(param) is not None]:
+        collector.add(param)
+    collector.finish()
+
+
 def hiding_writes(sink: Sink, shared: Set[int]) -> Sink:
     """For parameters that share a version with others, which autograd would take to be changed as well."""
 
@@ -181,7 +242,6 @@ def sparse_embedding(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -
 
 def prepare(model: torch.nn.Module, optimizer: torch.optim.Optimizer, stepper: Stepper) -> None:
     """Refuse now what would otherwise fail halfway through a backward, with some weights already stepped."""
-    stepper.names.add(model.named_parameters())
+    stepper.prepare_for_hooks(model)
     if not stepper.takes_sparse and (weight := sparse_embedding(model, optimizer)) is not None:
         raise checks.sparse_gradient(stepper.names.describe(weight))
-    stepper.awaits_hooks = False

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_stable_opt.backward import streams
 from lightning_stable_opt.backward.collectors import Sink
-from lightning_stable_opt.backward.groups import Voters
+from lightning_stable_opt.backward.groups import RankAgreement
 from lightning_stable_opt.kernels.layout import is_dense
 from lightning_stable_opt.optim import checks
 from lightning_stable_opt.torch_private import gradient_of, set_gradient
@@ -28,16 +28,18 @@ class Order(NamedTuple):
     absent: set[int]  # ids of the parameters that only other ranks use, so that this one need not wait
     reached: set[int]  # ids of those that any rank's graph reaches
     may_wait: bool = True  # whether a rank may stop in mid-backward for a bucket that others have yet to send
+    meets_collectives: bool = False  # whether the user's collectives could come between the buckets
 
 
 def agree(
     flags: list[int],
     params: Sequence[Tensor],
-    voters: Voters,
+    ranks: RankAgreement,
     bucket_bytes: int,
     arrivals: Sequence[Tensor] = (),
     held: Container[int] = (),
     runs_own_code: bool = False,
+    is_compiled: bool = False,
 ) -> tuple[list[int], Order]:
     """In one collective, find which `flags` any rank has set, and the order in which to average gradients.
 
@@ -51,17 +53,21 @@ def agree(
         for p in params
     ]
     signature = hash(tuple(mine)) % 2**62
-    agreed = voters.largest([runs_own_code, signature, -signature, *flags, *mine])
-    (own_code, highest, minus_lowest), latest = agreed[:3], agreed[3 + len(flags) :]
+    agreed = ranks.largest([runs_own_code, is_compiled, signature, -signature, *flags, *mine])
+    (own_code, compiled, highest, minus_lowest), latest = agreed[:4], agreed[4 + len(flags) :]
     reached = sorted((place, index) for index, place in enumerate(latest) if place > 1)
     order = [params[index] for _, index in reached] + [
         p for p, at in zip(params, latest, strict=True) if at == 1
     ]
     absent = {id(params[index]) for _, index in reached if mine[index] <= 1 and params[index].grad is None}
     # Where graphs differ, the rank that we would wait for may itself wait in a collective of the user's.
-    may_wait = highest == -minus_lowest or not own_code
-    return agreed[3 : 3 + len(flags)], Order(
-        _buckets(order, bucket_bytes), absent, {id(params[index]) for _, index in reached}, may_wait
+    alike = highest == -minus_lowest
+    return agreed[4 : 4 + len(flags)], Order(
+        _buckets(order, bucket_bytes),
+        absent,
+        {id(params[index]) for _, index in reached},
+        may_wait=alike or not own_code,
+        meets_collectives=bool(own_code or (compiled and not alike)),
     )
 
 

@@ -38,13 +38,13 @@ def _describe(kind: type) -> _NodeType:
     return _NodeType(name, is_function, is_opaque)
 
 
-def survey(loss: Tensor, weights: Extents) -> Survey:
+def survey(loss: Tensor | None, weights: Extents) -> Survey:
     # Autograd runs nodes from the last created to the first, so a leaf is done after its earliest user.
     earliest: dict[Node, int] = {}  # by the leaf's own node
     last_read: dict[int, int] = {}  # by the weight's id
     opaque: Counter[str] = Counter()
     has_functions, reentrant, bursts = False, False, []
-    pending: list[Node] = [] if loss.grad_fn is None else [loss.grad_fn]
+    pending: list[Node] = [] if loss is None or loss.grad_fn is None else [loss.grad_fn]
     seen = set(pending)
     while pending:
         node, has_constants = pending.pop(), False

@@ -16,7 +16,7 @@ _for_gradients: "WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup]" = Weak
 _for_votes: "WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup | None]" = WeakKeyDictionary()
 
 
-class Voters(NamedTuple):
+class RankAgreement(NamedTuple):
     """Ranks that take decisions together, and the device on which their group takes tensors."""
 
     group: "dist.ProcessGroup"
@@ -30,22 +30,25 @@ class Voters(NamedTuple):
 
 
 def for_gradients(parent: "dist.ProcessGroup", device: torch.device) -> "dist.ProcessGroup":
-    """A group of the same ranks, so that a user's collectives in backward cannot pair up with ours."""
+    """A group of the same ranks, so that a user's collectives in backward cannot pair up with ours.
+
+    Under NCCL its communicator takes hundreds of MiB, so ask for it only where there may be such collectives.
+    """
     if parent not in _for_gradients:
         _for_gradients[parent] = _same_ranks(parent, dist.get_backend(parent), timeout_of(parent, device))
     return _for_gradients[parent]
 
 
-def voters(parent: "dist.ProcessGroup", device: torch.device) -> Voters:
+def agreement(parent: "dist.ProcessGroup", device: torch.device) -> RankAgreement:
     """They vote between the hosts. On a GPU, reading the result would wait for the whole forward."""
-    on_device = Voters(parent, device)
+    on_device = RankAgreement(parent, device)
     if parent not in _for_votes:
         works = dist.get_backend(parent) != "fake" and _gloo_connects(on_device)
         _for_votes[parent] = _same_ranks(parent, "gloo", timeout_of(parent, device)) if works else None
-    return on_device if (group := _for_votes[parent]) is None else Voters(group, _CPU)
+    return on_device if (group := _for_votes[parent]) is None else RankAgreement(group, _CPU)
 
 
-def _gloo_connects(ranks: Voters) -> bool:
+def _gloo_connects(ranks: RankAgreement) -> bool:
     """A cluster that is set up for NCCL alone may not let it. That must not stop a run, or hang it."""
     ranks.largest([0])  # so that all start their clocks together
     problem = ""

@@ -1,19 +1,20 @@
-"""Noticing code that reaches for a gradient which release has taken, or is about to take.
+"""Noticing code that reaches for a gradient which has been taken off its parameter, or is about to be.
 
 While a guard exists, `.grad` of its parameters' classes is a property that tells the guard. Unlike a
 TorchFunctionMode this works inside backward, and costs other operations nothing.
 """
 
+import inspect
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from types import FrameType
+from typing import NamedTuple
 
 from torch import Tensor
 
-from lightning_stable_opt.torch_private import GRADIENT_ATTRIBUTES, gradient_of
+from lightning_stable_opt.torch_private import GRADIENT_ATTRIBUTES
 
-# These look at `.grad` in order to describe, move or reduce a parameter, and do not mind what they find.
+# These look at `.grad` in order to describe or reduce a parameter, and do not mind what they find.
 _INDIFFERENT = (
     "torch._",
     "torch.fx.",
@@ -24,82 +25,94 @@ _INDIFFERENT = (
 )
 _guards: dict[int, "Guard"] = {}  # by the id of each parameter that is guarded now
 _users: dict[type, set["Guard"]] = {}
+_own_attributes: dict[type, dict[str, object]] = {}  # of the classes that had some before
+
+
+class Use(NamedTuple):
+    """One read or write of a guarded gradient."""
+
+    param: Tensor
+    frame: FrameType
+    assigns_none: bool
+
+    @property
+    def clears(self) -> bool:
+        is_zero_grad = self.frame.f_code.co_name == "zero_grad"
+        return self.assigns_none or (is_zero_grad and self.frame.f_locals.get("set_to_none", True))
+
+    @property
+    def moves(self) -> bool:
+        """Whether `Module.to` or one of its relatives is at work."""
+        return self.frame.f_code.co_name == "_apply"
+
+    @property
+    def place(self) -> str:
+        """The nearest named function that is not torch's or Lightning's."""
+        frame = self.frame
+        while frame.f_back is not None and (
+            (frame.f_code.co_name.startswith("<") and frame.f_code.co_name not in ("<lambda>", "<module>"))
+            or frame.f_globals.get("__name__", "").startswith(("torch.", "lightning.", "pytorch_lightning."))
+        ):
+            frame = frame.f_back
+        return f"{frame.f_code.co_name} ({frame.f_code.co_filename}, line {frame.f_lineno})"
 
 
 class Guard:
-    """`report(param, place)` is called when a guarded gradient is used. `place` names the code."""
+    """`on_use` is called just before a guarded gradient is used, unless `is_paused()`."""
 
-    def __init__(self, report: Callable[[Tensor, str], None]) -> None:
-        self.before_step = False  # clearing a gradient now would cancel its update
-        self.present_too = False  # whether a gradient counts that has not been taken yet
-        self._report = report
-        self._paused = False
+    def __init__(self, on_use: Callable[[Use], None], is_paused: Callable[[], bool]) -> None:
+        self._on_use, self._is_paused = on_use, is_paused
+        self._kinds: set[type] = set()
 
     def add(self, param: Tensor) -> None:
-        if self not in _users.get(kind := type(param), ()):
+        if (kind := type(param)) not in self._kinds:
+            self._kinds.add(kind)
             if not _users.setdefault(kind, set()):
-                for name, attribute in GRADIENT_ATTRIBUTES.items():
-                    setattr(kind, name, _reporting(attribute))
+                _own_attributes[kind] = {
+                    name: vars(kind)[name] for name in GRADIENT_ATTRIBUTES if name in vars(kind)
+                }
+                for name in GRADIENT_ATTRIBUTES:
+                    setattr(kind, name, _reporting(inspect.getattr_static(kind, name)))
             _users[kind].add(self)
         _guards[id(param)] = self
 
     def discard(self, params: Iterable[Tensor]) -> bool:
         """Returns whether any was still guarded, so that nobody has cleared its gradient."""
-        return [_guards.pop(id(param), None) for param in params].count(self) > 0
-
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        was, self._paused = self._paused, True
-        try:
-            yield
-        finally:
-            self._paused = was
-
-    def pause(self, paused: bool) -> None:
-        self._paused = paused
+        ours = [key for key in map(id, params) if _guards.get(key) is self]
+        for key in ours:
+            del _guards[key]
+        return bool(ours)
 
     def close(self) -> None:
         for key in [key for key, guard in _guards.items() if guard is self]:
             del _guards[key]
-        for kind, users in _users.items():
-            if users == {self}:
+        while self._kinds:
+            _users[kind := self._kinds.pop()].remove(self)
+            if not _users[kind]:
+                del _users[kind]
                 for name in GRADIENT_ATTRIBUTES:
                     delattr(kind, name)
-            users.discard(self)
+                for name, attribute in _own_attributes.pop(kind).items():
+                    setattr(kind, name, attribute)
 
-    def note(self, param: Tensor, caller: FrameType, clears: bool) -> None:
-        matters = self.present_too or gradient_of(param) is None
-        if self._paused or (self.before_step and not matters):
-            return
-        name = caller.f_code.co_name
-        if name == "_apply" or caller.f_globals.get("__name__", "").startswith(_INDIFFERENT):
-            return
-        clears = clears or (name == "zero_grad" and caller.f_locals.get("set_to_none", True))
-        if clears or matters:
-            del _guards[id(param)]
-        if matters and (self.before_step or not clears):
-            self._report(param, _place(caller))
+    def note(self, param: Tensor, assigns_none: bool) -> None:
+        if not self._is_paused():
+            caller = sys._getframe(2)
+            if not caller.f_globals.get("__name__", "").startswith(_INDIFFERENT):
+                self._on_use(Use(param, caller, assigns_none))
 
 
 def _reporting(attribute: property) -> property:
+    get, put = attribute.__get__, attribute.__set__
+
     def read(param: Tensor) -> Tensor | None:
         if (guard := _guards.get(id(param))) is not None:
-            guard.note(param, sys._getframe(1), clears=False)
-        return attribute.__get__(param)
+            guard.note(param, False)
+        return get(param)
 
-    def write(param: Tensor, value: Tensor | None) -> None:
+    def write(param: Tensor, value: Tensor | None = None) -> None:
         if (guard := _guards.get(id(param))) is not None:
-            guard.note(param, sys._getframe(1), clears=value is None)
-        attribute.__set__(param, value)
+            guard.note(param, value is None)
+        put(param, value)
 
-    return property(read, write, lambda param: write(param, None), attribute.__doc__)
-
-
-def _place(frame: FrameType) -> str:
-    """The nearest named function that is not torch's or Lightning's."""
-    while frame.f_back is not None and (
-        (frame.f_code.co_name.startswith("<") and frame.f_code.co_name not in ("<lambda>", "<module>"))
-        or frame.f_globals.get("__name__", "").startswith(("torch.", "lightning.", "pytorch_lightning."))
-    ):
-        frame = frame.f_back
-    return f"{frame.f_code.co_name} ({frame.f_code.co_filename}, line {frame.f_lineno})"
+    return property(read, write, write, attribute.__doc__)

@@ -39,8 +39,7 @@ def register_gradient_release(model: torch.nn.Module, optimizer: Optimizer) -> "
         >>> model.weight.grad is None
         True
     """
-    precision = getattr(getattr(optimizer, "_strategy", None), "precision", None)  # of Fabric's wrapper
-    if getattr(precision, "scaler", None) is not None:
+    if torch_private.fabric_scaler(optimizer) is not None:
         raise ValueError(
             "register_gradient_release would step on scaled gradients under 16-mixed precision. Use "
             "bf16-mixed, or a Trainer with GradientRelease(two_pass=True)."
@@ -80,6 +79,7 @@ class ReleaseHandle:
     def __init__(self, model: torch.nn.Module, optimizer: Optimizer, stepper: Stepper) -> None:
         self._sharing_a_version = aliasing.sharing_a_version(model)
         self._units = collectors.units_of(model, parameters_in(optimizer))
+        self._total = sum(collectors.gradient_bytes(p) for p in parameters_in(optimizer) if p.requires_grad)
         self._trimmer = heap.Trimmer()
         self._optimizer = optimizer
         self._stepper = stepper
@@ -113,7 +113,7 @@ class ReleaseHandle:
             _refuse_early_steps(self._optimizer)  # the model may have been wrapped since registration
             self._checked = True
         sink = collectors.hiding_writes(self._stepper.begin_update().step, self._sharing_a_version)
-        self._bundler = collectors.Bundler(self._trimmer.around(sink), self._units)
+        self._bundler = collectors.Bundler(self._trimmer.around(sink), self._units, self._total)
         end = _EndOfBackward(self._end)
         self._backward = weakref.ref(end)
         end.queue()

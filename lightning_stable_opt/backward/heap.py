@@ -8,6 +8,7 @@ these holes can add up to more than release has saved.
 
 import ctypes
 import mmap
+import os
 import sys
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from torch import Tensor
 
 from lightning_stable_opt.backward.collectors import Sink, gradient_bytes
 
+_SIZES = Path("/proc/self/statm")  # missing on other systems, and in some sandboxes
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 _CHECK_EVERY = 16 * 2**20  # bytes of gradients
 _SLACK = 48 * 2**20
@@ -30,6 +32,7 @@ class Trimmer:
     """
 
     def __init__(self) -> None:
+        self._works = _malloc_trim is not None and os.access(_SIZES, os.R_OK)
         self._most_used = self._activations = 0
         self._backwards = self._used_at_start = self._unchecked = 0
 
@@ -45,7 +48,7 @@ class Trimmer:
 
         self._backwards += 1
         self._used_at_start = 0
-        return checked if _malloc_trim else sink
+        return checked if self._works else sink
 
     def _check(self) -> None:
         self._unchecked = 0
@@ -68,4 +71,4 @@ class Trimmer:
 
 
 def _resident() -> int:
-    return int(Path("/proc/self/statm").read_bytes().split()[1]) * mmap.PAGESIZE
+    return int(_SIZES.read_bytes().split()[1]) * mmap.PAGESIZE

@@ -1,5 +1,8 @@
 """Release for any other optimizer: its own `step`, shown a few parameters at a time."""
 
+from collections.abc import Hashable, Iterable
+from itertools import repeat
+
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
@@ -10,105 +13,105 @@ from lightning_stable_opt.kernels.spec import SQUARES, Clipping, MicroBatch
 from lightning_stable_opt.optim import norms, trial
 from lightning_stable_opt.optim.checks import Group
 from lightning_stable_opt.optim.combined import Combined
-from lightning_stable_opt.optim.one_pass import OnePass
-from lightning_stable_opt.optim.parameters import Places
+from lightning_stable_opt.optim.parameters import Places, innermost
 from lightning_stable_opt.optim.report import Report
-from lightning_stable_opt.optim.update import Stepper, Update, stepper_of
+from lightning_stable_opt.optim.update import Policy, Stepper, Update, stepper_of
 
 _NO_CLIPPING = Clipping()
 
 
 def adapt(optimizer: Optimizer, in_trainer: bool) -> Stepper:
     """The optimizer's stepper, which is made if it has none. Check its `obstacle` before use."""
-    if isinstance(optimizer, Combined):
+    if isinstance(optimizer := innermost(optimizer), Combined):
         for part in optimizer.parts.values():
             adapt(part, in_trainer)
         optimizer._stepper.survey_parts()
     if (stepper := stepper_of(optimizer)) is None:
         stepper = vars(optimizer)["_stepper"] = _Adapter(optimizer, in_trainer)
+    elif isinstance(stepper, _Adapter):
+        stepper.retry_trial()
     return stepper
 
 
 def restore(optimizer: Optimizer) -> None:
     """Leave no trace of `adapt`."""
-    if isinstance(optimizer, Combined):
+    if isinstance(optimizer := innermost(optimizer), Combined):
         for part in optimizer.parts.values():
             restore(part)
         optimizer._stepper.survey_parts()
-    if isinstance(stepper := stepper_of(optimizer), _Adapter):
+    if isinstance(stepper := vars(optimizer).get("_stepper"), _Adapter):
         del vars(optimizer)["_stepper"]
         if stepper.hook is not None:
             stepper.hook.remove()
 
 
-def skip_nonfinite(optimizer: Optimizer) -> None:
-    """Under release, keep a NaN or infinite gradient from its tensor, as our own optimizers do."""
-    for part in optimizer.parts.values() if isinstance(optimizer, Combined) else [optimizer]:
-        if isinstance(stepper := stepper_of(part), _Adapter):
-            stepper.skips_nonfinite = True
-
-
 class _Adapter(Stepper):
-    skips_nonfinite = False
     takes_sparse = True
     reports_updates = False
 
     def __init__(self, optimizer: Optimizer, in_trainer: bool) -> None:
-        """Only a Trainer has use for the norms, and is sure to call `optimizer.step()` after backward."""
+        """Only a Trainer is sure to call `optimizer.step()` after backward."""
         super().__init__()
         self._optimizer = optimizer  # a cycle, which `restore` ends
         self._places = Places(self.names)
-        self._measures = in_trainer
+        self._in_trainer = in_trainer
         self._undamped: set[int] = set()
-        self.obstacle, self._state_share = trial.run(optimizer, step_some, step_follows=in_trainer)
-        self.hook = None if self.obstacle else optimizer.register_step_post_hook(_finish)
+        self._paths: dict[int, Group] = {}  # by group, for this update
+        self._trial = trial.Result(None, raised=True)
+        self.retry_trial()
+        takes_hooks = torch_private.takes_step_hooks(optimizer)
+        self.hook = optimizer.register_step_post_hook(_finish) if takes_hooks else None
 
     def __reduce__(self) -> tuple[type, tuple]:
         return type(None), ()  # a copy of the optimizer is not being released
 
+    def retry_trial(self) -> None:
+        if self._trial.raised:
+            self._trial = trial.run(self._optimizer, step_some, step_follows=self._in_trainer)
+            self.obstacle = self._trial.obstacle
+
+    def begin_update(self, policy: Policy | None = None) -> Update:
+        self._paths.clear()
+        return super().begin_update(policy)
+
     def apply(self, params: list[Tensor], grads: list[Tensor], update: Update) -> list[Report]:
-        optimizer = self._optimizer
-        numbers = [self._places.find(param, optimizer.param_groups)[0] for param in params]
-        if update.one_pass is not None:
-            return [self._apply_in_one_pass(numbers, params, grads, update.one_pass, update.clipping)]
-        reports = [norms.measure(params, grads, clipping=update.clipping)] if self._measures else []
-        used = [_clipped(grad, update.clipping) for grad in grads] if update.clipping else grads
-        if self.skips_nonfinite and reports:
-            numbers, params, used = _finite_ones(reports[0], numbers, params, used)
+        policy, groups = update.policy, self._optimizer.param_groups
+        report, factors = policy.measure(params, grads)
+        if report is None and (update.wanted or policy.clipping or policy.skips_nonfinite):
+            report = norms.measure(params, grads, clipping=policy.clipping)
+        if report is not None and policy.skips_nonfinite:
+            params, grads = _finite_and_scaled(report.in_order_of(params), grads, factors, policy)
+        if policy.clipping:
+            grads = [_clipped(grad, policy.clipping) for grad in grads]
         if params:
-            step_some(optimizer, numbers, params, used)
-        return reports
+            numbers = [self._places.find(param, groups)[0] for param in params]
+            changes = [
+                self._path(number) | self._accumulating(param, policy.micro_batch(param))
+                for number, param in zip(numbers, params, strict=True)
+            ]
+            step_some(self._optimizer, numbers, params, grads, changes)
+        return [] if report is None else [report]
 
-    @torch.no_grad()
-    def _apply_in_one_pass(
-        self,
-        numbers: list[int],
-        params: list[Tensor],
-        grads: list[Tensor],
-        one_pass: OnePass,
-        clipping: Clipping | None,
-    ) -> Report:
-        report, factors = one_pass.measure(params, grads)
-        finite = report.stats[:, SQUARES].isfinite()
-        for at, (number, param, grad) in enumerate(zip(numbers, params, grads, strict=True)):
-            part = one_pass.micro_batch(param)
-            if not (finite.is_cpu and finite[at] and (factors is None or factors[at] == 1)):
-                if finite.is_cpu and not finite[at] and part is None:
-                    continue
-                grad = _scaled(grad, finite[at] if factors is None else factors[at] * finite[at])
-            grad = _clipped(grad, clipping) if clipping else grad
-            step_some(
-                self._optimizer, [number], [param], [grad], self._changes(param, part) if part else None
+    def _path(self, number: int) -> Group:
+        """The option that keeps a few parameters on the code path which their whole group would take."""
+        if number not in self._paths:
+            group = self._optimizer.param_groups[number]
+            by_default = group.get("foreach", False) is None and not group.get("fused")
+            mixed = by_default and not torch_private.suit_foreach(
+                p for p in group["params"] if p.requires_grad
             )
-        return report
+            self._paths[number] = {"foreach": False} if mixed and trial.is_torchs(self._optimizer) else {}
+        return self._paths[number]
 
-    def _changes(self, param: Tensor, part: MicroBatch) -> Group:
+    def _accumulating(self, param: Tensor, micro_batch: MicroBatch | None) -> Group:
         """The options with which torch's SGD adds a micro-batch to its buffer. It moves on the last alone."""
-        changes: Group = {"momentum": 1.0} if part.earlier else {}
-        if not part.earlier and self._optimizer.state[param].get("momentum_buffer") is None:
+        if micro_batch is None:
+            return {}
+        changes: Group = {"momentum": 1.0} if micro_batch.earlier else {}
+        if not micro_batch.earlier and self._optimizer.state[param].get("momentum_buffer") is None:
             self._undamped.add(id(param))  # torch's first buffer is the whole gradient
         changes |= {"dampening": 0.0} if id(param) in self._undamped else {}
-        if not part.last:
+        if not micro_batch.last:
             return changes | {"lr": 0.0, "weight_decay": 0.0}
         self._undamped.discard(id(param))
         return changes
@@ -127,23 +130,31 @@ class _Adapter(Stepper):
         return type(self._optimizer).__name__
 
     def state_to_come(self) -> float:
-        return 0.0 if any(self._optimizer.state.values()) else self._state_share
-
-
-def _scaled(grad: Tensor, factor: Tensor) -> Tensor:
-    """A GPU cannot be asked without waiting, so there a non-finite gradient gets the factor 0."""
-    return (grad * factor).nan_to_num_(0, 0, 0)
+        return 0.0 if any(self._optimizer.state.values()) else self._trial.state_share
 
 
 @torch.no_grad()
-def _finite_ones(
-    report: Report, numbers: list[int], params: list[Tensor], grads: list[Tensor]
-) -> tuple[list[int], list[Tensor], list[Tensor]]:
-    finite = dict(zip(map(id, report.params), report.stats[:, SQUARES].isfinite(), strict=True))
-    flags = [finite[id(param)] for param in params]
-    kept = [at for at, flag in enumerate(flags) if not flag.is_cpu or flag]
-    used = [grads[at] if flags[at].is_cpu else _scaled(grads[at], flags[at]) for at in kept]
-    return [numbers[at] for at in kept], [params[at] for at in kept], used
+def _finite_and_scaled(
+    report: Report, grads: list[Tensor], factors: Tensor | None, policy: Policy
+) -> tuple[list[Tensor], list[Tensor]]:
+    """A GPU cannot be asked without waiting, so there a non-finite gradient gets the factor 0.
+
+    So does a non-finite micro-batch, since the others of its step still count.
+    """
+    finite = report.stats[:, SQUARES].isfinite()
+    factors = finite if factors is None else factors * finite
+    known = zip(finite.tolist(), factors.tolist(), strict=True) if finite.is_cpu else repeat((None, None))
+    params, used = [], []
+    for at, (param, grad, (is_finite, factor)) in enumerate(zip(report.params, grads, known, strict=False)):
+        if is_finite is not False or policy.micro_batch(param) is not None:
+            params.append(param)
+            used.append(grad if factor == 1 else _scaled(grad, factors[at]))
+    return params, used
+
+
+def _scaled(grad: Tensor, factor: Tensor) -> Tensor:
+    scaled = (grad * factor).to(grad.dtype)  # a 0-d gradient takes on the factor's dtype
+    return (scaled.coalesce() if scaled.is_sparse else scaled).nan_to_num_(0, 0, 0)
 
 
 def _finish(optimizer: Optimizer, *_: object) -> None:
@@ -156,28 +167,52 @@ def step_some(
     numbers: list[int],
     params: list[Tensor],
     grads: list[Tensor],
-    changes: Group | None = None,
+    changes: Iterable[Group] = repeat({}),
 ) -> None:
     """Step `params`, which belong to the groups with these `numbers`, and leave no gradient on them.
 
     The optimizer sees copies of its groups. So a step count that it keeps in a group is one ahead for every
     parameter, and advances for good in the `step()` that follows.
     """
-    groups = optimizer.param_groups
-    whole, shown = list(groups), dict[int, Group]()
+    groups, is_torchs = optimizer.param_groups, trial.is_torchs(optimizer)
+    whole, shown = groups if is_torchs else list(groups), dict[tuple, Group]()
     try:
-        for number, param, grad in zip(numbers, params, grads, strict=True):
-            group = shown.setdefault(number, whole[number] | (changes or {}) | {"params": []})
+        for number, param, grad, change in zip(numbers, params, grads, changes, strict=False):
+            # Fused SGD fails for a group in which only some parameters have state.
+            key = number, is_torchs and bool(optimizer.state.get(param)), *change.items()
+            if (group := shown.get(key)) is None:
+                group = shown[key] = whole[number] | change | {"params": []}
             group["params"].append(param)
             # Autograd may still need a gradient's memory, and of torch's steps only Nesterov's writes to it.
-            may_write = group.get("nesterov") or not trial.is_torchs(optimizer)
-            param.grad = grad.clone() if may_write else grad
-        groups[:] = shown.values()  # in place, since an optimizer that wraps another shares its list
+            torch_private.set_gradient(
+                param, grad if is_torchs and not group.get("nesterov") else grad.clone()
+            )
+        if is_torchs:
+            optimizer.param_groups = _merged(shown, optimizer.defaults)
+        else:
+            groups[:] = shown.values()  # in place, since an optimizer that wraps another shares its list
         torch_private.step_without_hooks(optimizer)
     finally:
-        groups[:] = whole
+        if is_torchs:
+            optimizer.param_groups = groups
+        else:
+            groups[:] = whole
         for param in params:
-            param.grad = None
+            torch_private.set_gradient(param, None)
+
+
+def _merged(shown: dict[tuple, Group], options: Iterable[str]) -> list[Group]:
+    """torch spends more time on each group than on each tensor, so equal groups become one."""
+    if len(shown) == 1:
+        return list(shown.values())
+    merged: dict[Hashable, Group] = {}
+    for (_, has_state, *_), group in shown.items():
+        values = (
+            id(value) if isinstance(value, Tensor | list) else value for value in map(group.get, options)
+        )
+        if (first := merged.setdefault((has_state, *values), group)) is not group:
+            first["params"] += group["params"]
+    return list(merged.values())
 
 
 @torch.no_grad()

@@ -42,7 +42,7 @@ class FusedOptimizer(Optimizer):
 
     def _start_afresh(self) -> None:
         self._stepper = FusedStepper(self, self._ALGORITHM, self._CHECKS)
-        self._stepper.awaits_hooks = self.gradient_release
+        self._expects_hooks = self.gradient_release
 
     def _checked(self, group: Group) -> Group:
         """The options as plain values. A tensor stays, since its owner may change it in place."""
@@ -99,8 +99,8 @@ class FusedOptimizer(Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        if self._stepper.awaits_hooks:
-            self._stepper.awaits_hooks = False
+        if self._expects_hooks and not self._stepper.has_had_hooks:
+            self._expects_hooks = False
             warn(
                 "gradient_release=True, but no hooks were registered, so no memory is saved. Add the "
                 "GradientRelease callback, or call register_gradient_release(model, optimizer)."

@@ -13,16 +13,16 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import StateDict
 
 from lightning_stable_opt._messages import warn
-from lightning_stable_opt.kernels.spec import RATIO, Clipping
+from lightning_stable_opt.kernels.spec import RATIO
 from lightning_stable_opt.optim import shards
 from lightning_stable_opt.optim.base import FusedOptimizer
 from lightning_stable_opt.optim.checkpoint import HALF_DONE_WARNING
 from lightning_stable_opt.optim.checks import Group
-from lightning_stable_opt.optim.one_pass import OnePass
-from lightning_stable_opt.optim.parameters import Names, parameters_in
+from lightning_stable_opt.optim.parameters import Names, needs_closure, parameters_in
 from lightning_stable_opt.optim.report import Report, Skips
 from lightning_stable_opt.optim.state import State
-from lightning_stable_opt.optim.update import Phase, Stepper, Update, stepper_of
+from lightning_stable_opt.optim.update import Phase, Policy, Stepper, Update, stepper_of
+from lightning_stable_opt.torch_private import hooks_of
 
 ENTRY = "entry"  # the key under which each group names the optimizer that it belongs to
 _Loss = TypeVar("_Loss")
@@ -36,8 +36,7 @@ class Combined(Optimizer):
 
     def __init__(self, parts: dict[str, Optimizer], owners: dict[Tensor, str]) -> None:
         for name, part in parts.items():
-            closure = inspect.signature(part.step).parameters.get("closure")
-            if closure is not None and closure.default is closure.empty:
+            if needs_closure(part):
                 raise ValueError(
                     f"{type(part).__name__} in '{name}' runs the model again in its step, so it cannot share "
                     "one with other optimizers. Use manual optimization"
@@ -96,6 +95,8 @@ class Combined(Optimizer):
         return loss
 
     def state_dict(self) -> StateDict:
+        for hook in hooks_of(self, "state_dict_pre"):
+            hook(self)
         _ = self.skipped_tensors  # a save waits for the device anyway, so skips there get reported
         for part in self.parts.values():
             _create_sharded_state(part)
@@ -109,9 +110,15 @@ class Combined(Optimizer):
             groups.append({**group, "params": list(renumbered.values())})
         # What is left is whatever a class saves beside its parameters' state.
         rest = {"entries": saved, "half_done": self._stepper.latest.half_done}
-        return {"state": state, "param_groups": groups, **rest}
+        return self._through_hooks("state_dict_post", {"state": state, "param_groups": groups, **rest})
+
+    def _through_hooks(self, event: str, state_dict: StateDict) -> StateDict:
+        for hook in hooks_of(self, event):
+            state_dict = changed if isinstance(changed := hook(self, state_dict), dict) else state_dict
+        return state_dict
 
     def load_state_dict(self, state_dict: StateDict) -> None:
+        state_dict = self._through_hooks("load_state_dict_pre", dict(state_dict))
         groups = state_dict["param_groups"]
         theirs, ours = ([(g.get(ENTRY), len(g["params"])) for g in each] for each in (groups, self._groups))
         if theirs != ours:
@@ -130,6 +137,8 @@ class Combined(Optimizer):
         self._stepper.latest.finish()
         if state_dict.get("half_done"):
             warn(HALF_DONE_WARNING)
+        for hook in hooks_of(self, "load_state_dict_post"):
+            hook(self)
 
 
 def _create_sharded_state(part: Optimizer) -> None:
@@ -202,7 +211,7 @@ class CombinedStepper(Stepper):
         self._optimizer = weakref.proxy(optimizer)  # a cycle would keep a deleted optimizer's memory
         self.survey_parts()
         self.names = _SharedNames([each.names for each in self._steppers.values()])
-        self.skips = Skips(self.names)
+        self.skips = Skips(self.names, self.readers)
         self.reports_updates = bool(self._steppers)
 
     def survey_parts(self) -> None:
@@ -211,7 +220,7 @@ class CombinedStepper(Stepper):
         self._steppers = {name: own for name, part in parts.items() if (own := stepper_of(part))}
         steppers = self._steppers.values()
         for stepper in steppers:
-            stepper.skips.quiet = True  # they are counted here
+            stepper.readers.add(self)
         self.can_step_moments_only = all(stepper.can_step_moments_only for stepper in steppers)
         self.takes_sparse = any(stepper.takes_sparse for stepper in steppers)
         obstacles = (
@@ -221,13 +230,14 @@ class CombinedStepper(Stepper):
         )
         self.obstacle = next(obstacles, None)
 
-    def begin_update(
-        self, clipping: Clipping | None = None, moments_only: bool = False, one_pass: OnePass | None = None
-    ) -> Update:
+    @property
+    def skips_nonfinite(self) -> bool:
+        return all(stepper.skips_nonfinite for stepper in self._steppers.values())
+
+    def begin_update(self, policy: Policy | None = None) -> Update:
         for stepper in self._steppers.values():
-            stepper.measures_sizes = self.measures_sizes
-            stepper.begin_update(clipping, moments_only, one_pass)
-        return super().begin_update(clipping, moments_only, one_pass)
+            stepper.begin_update(policy)
+        return super().begin_update(policy)
 
     def apply(self, params: list[Tensor], grads: list[Tensor], update: Update) -> list[Report]:
         owners = self._optimizer.owners
@@ -251,8 +261,6 @@ class CombinedStepper(Stepper):
             for stepper in self._steppers.values():
                 stepper.latest.finish()
         self.latest.refuse_repeats(params)
-        for stepper in self._steppers.values():
-            stepper.measures_sizes = self.measures_sizes
         for name, part in self._optimizer.parts.items():
             part.step()
             if isinstance(part, FusedOptimizer) and (report := self._steppers[name].latest.report()).params:

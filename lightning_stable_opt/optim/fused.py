@@ -11,14 +11,13 @@ from torch.optim import Optimizer
 
 from lightning_stable_opt._messages import warn
 from lightning_stable_opt.kernels import selection
-from lightning_stable_opt.kernels.spec import Algorithm, Clipping, Int8, Kind, MicroBatch, Slot
+from lightning_stable_opt.kernels.spec import Algorithm, Int8, Kind, MicroBatch, Slot
 from lightning_stable_opt.optim import checks, state
 from lightning_stable_opt.optim.checks import Checks, Group
-from lightning_stable_opt.optim.one_pass import OnePass
 from lightning_stable_opt.optim.parameters import Names, Places
 from lightning_stable_opt.optim.plan import Planner, Settings, Work
 from lightning_stable_opt.optim.report import Report
-from lightning_stable_opt.optim.update import Phase, Stepper, Update
+from lightning_stable_opt.optim.update import Phase, Policy, Stepper, Update, Wanted
 from lightning_stable_opt.torch_private import never_compiled
 
 _WORTH_A_WORD = 2**20  # elements
@@ -34,39 +33,31 @@ class FusedStepper(Stepper):
         self._checks = checks.while_running(options)
         self._planner = Planner(_prepare)
         self._places = Places(self.names)
-        self._settings: dict[
-            tuple[int, MicroBatch | None], Settings
-        ] = {}  # by group, read once for each update
+        # By group, read once for each update.
+        self._settings: dict[tuple[int, MicroBatch | None], Settings] = {}
 
-    def begin_update(
-        self, clipping: Clipping | None = None, moments_only: bool = False, one_pass: OnePass | None = None
-    ) -> Update:
+    @property
+    def skips_nonfinite(self) -> bool:
+        return all(group["skip_nonfinite"] for group in self._optimizer.param_groups)
+
+    def begin_update(self, policy: Policy | None = None) -> Update:
         self._settings.clear()
-        return super().begin_update(clipping, moments_only, one_pass)
+        return super().begin_update(policy)
 
     def apply(self, params: list[Tensor], grads: list[Tensor], update: Update) -> list[Report]:
-        states, work, one_pass = (
-            self._optimizer.state,
-            Work(params, params, grads, [], [], []),
-            update.one_pass,
-        )
+        states, groups, policy = self._optimizer.state, self._optimizer.param_groups, update.policy
+        work = Work(params, params, grads, [], [], [])
         for param in params:
-            number, place = self._places.find(param, self._optimizer.param_groups)
-            part = one_pass.micro_batch(param) if one_pass else None
-            if (number, part) not in self._settings:
-                # Under exact=False nothing else keeps an overflow or a bad micro-batch out of the moments.
-                changes: Group = (
-                    {"lr": 0.0} if update.moments_only else {"skip_nonfinite": True} if one_pass else {}
-                )
-                self._settings[number, part] = self._read(number, changes, part)
+            number, place = self._places.find(param, groups)
+            micro_batch = policy.micro_batch(param)
+            if (key := (number, micro_batch)) not in self._settings:
+                self._settings[key] = self._read(number, policy.changes, micro_batch)
             work.states.append(states[param])
-            work.settings.append(self._settings[number, part])
-            work.numbers.append((part.earlier << 48 if part else 0) | number << 32 | place)
-        if one_pass is None:
-            return self._planner.step(work, update.clipping, self.names, sizes=self.measures_sizes)
-        _, factors = one_pass.measure(params, grads)
-        adjust = one_pass.adjust if one_pass.window else None
-        return self._planner.step(work, update.clipping, self.names, factors, adjust, self.measures_sizes)
+            work.settings.append(self._settings[key])
+            work.numbers.append((micro_batch.earlier << 48 if micro_batch else 0) | number << 32 | place)
+        _, factors = policy.measure(params, grads)
+        sizes = update.wanted is Wanted.SIZES
+        return self._planner.step(work, policy.clipping, self.names, factors, policy.between_passes, sizes)
 
     @never_compiled
     def step(self, only: Tensor | None = None) -> None:
@@ -83,7 +74,7 @@ class FusedStepper(Stepper):
                 return
         update = self.latest if self.latest.can_take(params) else Update(self, Phase.AWAITING_STEP)
         update.refuse_repeats(params)
-        reports = self._planner.step(work, None, self.names, sizes=self.measures_sizes)
+        reports = self._planner.step(work, None, self.names, sizes=self.wanted is Wanted.SIZES)
         update.record(reports, [] if only is None else params)
         if update is not self.latest:
             self.latest.finish()

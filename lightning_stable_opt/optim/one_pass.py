@@ -5,9 +5,9 @@ All numbers stay on the device, in vectors with an entry for each parameter.
 
 import math
 from array import array
-from collections.abc import Container, Sequence
+from collections import Counter
+from collections.abc import Callable, Container, Sequence
 from functools import lru_cache
-from operator import is_
 
 import torch
 from torch import Tensor
@@ -18,27 +18,29 @@ from lightning_stable_opt.kernels.spec import (
     SKIPPED,
     SQUARES,
     Algorithm,
+    Clipping,
     MicroBatch,
     stats_dtype,
 )
-from lightning_stable_opt.optim import norms
-from lightning_stable_opt.optim.report import Report
-from lightning_stable_opt.optim.shares import Shares
-from lightning_stable_opt.optim.window import Window
+from lightning_stable_opt.optim import norms, shards
+from lightning_stable_opt.optim.report import Report, indices
+from lightning_stable_opt.optim.update import Policy, Update
+from lightning_stable_opt.torch_private import local_shard
+
+_RATE = 0.1  # at which a share follows, after its first ten gradients
+# This much of the squared limit is dealt out by size alone. A tensor that has had only tiny gradients, as
+# LoRA's first matrix or an idle expert, can then still take a step.
+_FIXED = 0.05
+_SAMPLE = 1024  # elements
+_SPREAD = 2654435761  # a prime, so that its multiples visit every row and column
 
 
-@lru_cache(maxsize=4096)
-def indices(places: tuple[int, ...], device: torch.device) -> Tensor:
-    """Indexing with a list would wait for the device."""
-    return torch.tensor(places, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda").to(
-        device, non_blocking=True
-    )
-
-
-class OnePass:
-    """It lasts for a fit. Each backward goes from `begin` through `factors` to `end`."""
+class OnePass(Policy):
+    """It lasts for a fit. Each backward goes from `begin` through `measure` to `end_backward`."""
 
     def __init__(self, params: list[Tensor], backend: str = "auto") -> None:
+        # Nothing else keeps an overflow or a bad micro-batch out of the moments.
+        super().__init__(skips_nonfinite=True)
         self.params = params
         self.window: Window | None = None
         self._backend = backend
@@ -72,31 +74,31 @@ class OnePass:
         ).T.contiguous()
 
     def begin(
-        self, limit: float | None, reached: Container[int], unscale: Tensor | None, last: bool, size: int
+        self,
+        limit: float | None,
+        reached: Container[int],
+        unscale: Tensor | None,
+        last: bool,
+        size: int,
+        by_value: Clipping | None = None,
     ) -> None:
         """`size` counts this step's micro-batches. `reached` holds the ids of those that get a gradient."""
         if self.window is None:
             self.overflowed = torch.zeros_like(self.overflowed)
             self.window = None if last else Window(self.params, self._zeros)
         self._last, self._size, self._unscale, self._measured = last, size, unscale, []
-        self._without_gradient, self._limits = set(), None
+        self._without_gradient, self._limits, self.clipping = set(), None, by_value
         if limit is not None:
             trainable = [param for param in self.params if param.requires_grad]
             expected = self._mask([param for param in trainable if id(param) in reached])
-            # Parts of limit / size cannot add up to more than the limit.
+            # Micro-batches of limit / size cannot add up to more than the limit.
             self._limits = self._shares.limits(limit / size, self._mask(trainable), expected) * self._margins
             if unscale is not None:
                 self._limits = self._limits / unscale
             self._limits_on_cpu = self._limits.tolist() if self._limits.is_cpu else []
 
     def measure(self, params: list[Tensor], grads: list[Tensor]) -> tuple[Report, Tensor | None]:
-        """The gradients' norms, and what to multiply each by, both in the order of `params`."""
-        report = norms.measure(params, grads, self._backend)
-        if not all(map(is_, report.params, params)):
-            rows = {id(param): row for row, param in enumerate(report.params)}
-            report = Report(
-                params, report.stats[indices(tuple(rows[id(p)] for p in params), report.stats.device)]
-            )
+        report = norms.measure(params, grads, self._backend).in_order_of(params)
         self._measured.append(report)
         if self.window is not None:
             for param, grad in zip(params, grads, strict=True):
@@ -135,7 +137,11 @@ class OnePass:
         earlier = self.window.counts[self._places[id(param)]]
         return MicroBatch(earlier, self._last, self._size, id(param) not in self._without_gradient)
 
-    def adjust(self, algorithm: Algorithm, report: Report) -> None:
+    @property
+    def between_passes(self) -> Callable[[Algorithm, Report], None] | None:
+        return self._adjust if self.window else None
+
+    def _adjust(self, algorithm: Algorithm, report: Report) -> None:
         """Between the passes, turn a micro-batch's sums into those that stand for the whole step."""
         assert self.window is not None
         at, stats = self._at(report.params), report.stats
@@ -143,7 +149,12 @@ class OnePass:
         self.window.own_sums[at] = earlier + stats[:, OWN_SUM].nan_to_num(0, 0).to(earlier.device)
         algorithm.adjust_sums(stats, earlier.to(stats.device), self._coherence[at].to(stats.device))
 
-    def left_out(self) -> list[Tensor]:
+    def end_backward(self, update: Update) -> None:
+        for param in self._left_out():
+            update.step([param], [torch.zeros_like(param)])
+        update.revise(self._end)
+
+    def _left_out(self) -> list[Tensor]:
         """At a step's last micro-batch: the parameters that only earlier ones reached. They still move."""
         if self.window is None or not self._last:
             return []
@@ -157,8 +168,8 @@ class OnePass:
         return params
 
     @torch.no_grad()
-    def end(self, report: Report) -> None:
-        """After a backward. This puts the unscaled norms of the whole step into the update's `report`."""
+    def _end(self, report: Report) -> None:
+        """This puts the unscaled norms of the whole step into the update's `report`."""
         measured, self._measured = Report.join(self._measured), []
         at = indices(tuple(self._places[id(param)] for param in measured.params), self._device)
         absolute, squares = (
@@ -180,7 +191,7 @@ class OnePass:
             absolute, squares, coherence = self.window.estimates()
             if report.params:
                 report.stats[:, SKIPPED] += self.window.non_finite[self._at(report.params)].to(report.stats)
-            # Independent parts give 1/√size. Less is chance, and would make the next step too large.
+            # Independent micro-batches give 1/√size. Less is chance, and would make the next step too large.
             self._coherence = torch.where(
                 coherence.isfinite(), coherence.clamp(self._size**-0.5, 1), self._coherence
             )
@@ -198,3 +209,93 @@ class OnePass:
         return self._zeros.index_fill(
             0, indices(tuple(sorted(self._places[id(p)] for p in params)), self._device), 1
         )
+
+
+class Shares:
+    """Clipping by norm in one pass: each tensor gets a share of the squared limit.
+
+    The shares add up to at most 1, so the clipped norm never exceeds the limit. They follow each tensor's
+    share of the unclipped squared norm. Where all gradients grow together, this is clipping by norm.
+    """
+
+    def __init__(self, sizes: Tensor) -> None:
+        self.learned = sizes / sizes.sum().clamp_min(1)
+        self.counts = torch.zeros_like(sizes)
+        self._sizes = sizes
+
+    def limits(self, limit: float, trainable: Tensor, reached: Tensor) -> Tensor:
+        """The largest norm for each. Parameters that are not `reached` lend their shares to the rest."""
+        fixed = (_normalised(self._sizes * trainable) + _normalised(trainable)) / 2
+        return limit * (_FIXED * fixed + (1 - _FIXED) * _normalised(self.learned * reached)).sqrt()
+
+    def follow(self, squares: Tensor, present: Tensor) -> None:
+        """Tensors without a gradient keep their shares, and so do all if any gradient is not finite."""
+        total = squares.sum()
+        moves = (present > 0) & total.isfinite() & (total > 0)
+        self.counts += moves
+        target = squares / total * (self.learned * present).sum()
+        moved = self.learned.lerp(target, (1 / self.counts).clamp_min(_RATE))
+        self.learned = _normalised(torch.where(moves, moved, self.learned))
+
+
+def _normalised(weights: Tensor) -> Tensor:
+    return weights / weights.sum().clamp_min(torch.finfo(weights.dtype).tiny)
+
+
+class Window:
+    """What is kept of the micro-batches of one step, whose gradients go straight into the state.
+
+    The norms of their sum cannot be known. A fixed sample of each tensor's elements is summed instead, and
+    tells how much the micro-batches cancel. That factor is applied to their exact norms.
+    """
+
+    def __init__(self, params: list[Tensor], like: Tensor) -> None:
+        self.counts: Counter[int] = Counter()  # of each parameter's gradients so far, by its place
+        self.own_sums = torch.zeros_like(like)
+        self.non_finite = torch.zeros_like(like)  # how many of its gradients were
+        self._params = params
+        self._absolute, self._squares, self._norms = (torch.zeros_like(like) for _ in range(3))
+        self._latest, self._sum = (
+            like.new_zeros(len(params), _SAMPLE, dtype=torch.float32) for _ in range(2)
+        )
+        self._sampled = like.new_zeros(len(params), 2)  # the samples' Σ|g| and Σg² so far
+
+    @torch.no_grad()
+    def sample(self, place: int, grad: Tensor) -> None:
+        grad = local_shard(shards.placed_like(grad, self._params[place]))
+        positions = _positions(grad.numel(), grad.device)
+        self._latest[place, : len(positions)] = grad.take(positions)
+
+    def end_micro_batch(
+        self, places: list[int], absolute: Tensor, squares: Tensor, unscale: Tensor | None
+    ) -> None:
+        self.counts.update(places)
+        self.non_finite += ~squares.isfinite()
+        self._absolute += absolute
+        self._squares += squares
+        self._norms += squares.sqrt()
+        latest = self._latest if unscale is None else self._latest * unscale
+        self._sum += latest
+        self._sampled += _sums(latest)
+        self._latest.zero_()
+
+    def estimates(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Σ|g| and Σg² of each accumulated gradient, and its coherence.
+
+        That is its norm as a share of the sum of its micro-batches' norms.
+        """
+        sums = torch.cat([_sums(self._sum), self._sampled], 1).to(self._norms)
+        shards.add_up(self._params, sums)
+        # A sample of zeros, as in a large embedding, stands for micro-batches that do not meet.
+        factors = (sums[:, :2] / sums[:, 2:]).nan_to_num(1, 1)
+        squares = self._squares * factors[:, 1]
+        return self._absolute * factors[:, 0], squares, squares.sqrt() / self._norms
+
+
+def _sums(samples: Tensor) -> Tensor:
+    return torch.stack([samples.abs().sum(1), samples.square().sum(1)], 1)
+
+
+@lru_cache(maxsize=256)
+def _positions(elements: int, device: torch.device) -> Tensor:
+    return (torch.arange(min(elements, _SAMPLE), device=device) * _SPREAD % max(elements, 1)).sort().values

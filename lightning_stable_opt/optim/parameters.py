@@ -1,12 +1,13 @@
 """An optimizer's parameters, and the names under which users see them."""
 
+import inspect
 from collections.abc import Iterable
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_stable_opt.optim.checks import Group
-from lightning_stable_opt.torch_private import WRAPPER_NAMES
+from lightning_stable_opt.torch_private import OPTIMIZER_PROXIES, WRAPPER_NAMES, forwards_its_hooks
 
 
 def parameters_in(optimizer: Optimizer) -> list[Tensor]:
@@ -15,10 +16,23 @@ def parameters_in(optimizer: Optimizer) -> list[Tensor]:
 
 def unwrapped(optimizer: Optimizer) -> Optimizer:
     """The optimizer inside a proxy of Lightning's or Fabric's."""
-    is_proxy = any(
-        base.__name__ in ("LightningOptimizer", "_FabricOptimizer") for base in type(optimizer).__mro__
-    )
+    is_proxy = any(base.__name__ in OPTIMIZER_PROXIES for base in type(optimizer).__mro__)
     return optimizer.optimizer if is_proxy else optimizer  # type: ignore[attr-defined]
+
+
+def innermost(optimizer: Optimizer) -> Optimizer:
+    """The optimizer that does the work for a wrapper which forwards all attributes to it, as an EMA's may."""
+    if forwards_its_hooks(optimizer):
+        for value in vars(optimizer).values():
+            if isinstance(value, Optimizer) and value.param_groups is optimizer.param_groups:
+                return innermost(value)
+    return optimizer
+
+
+def needs_closure(optimizer: Optimizer) -> bool:
+    """Such an optimizer runs the model again in its step."""
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    return closure is not None and closure.default is closure.empty
 
 
 def plain_name(name: str) -> str:

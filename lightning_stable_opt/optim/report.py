@@ -1,5 +1,8 @@
 """What the passes found, and the count of tensors that they skipped."""
 
+from collections.abc import Sized
+from functools import lru_cache
+from operator import is_
 from typing import NamedTuple
 
 import torch
@@ -8,6 +11,18 @@ from torch import Tensor
 from lightning_stable_opt._messages import warn
 from lightning_stable_opt.kernels.spec import ABS, COLUMNS, SKIPPED, SQUARES
 from lightning_stable_opt.optim.parameters import Names
+
+
+@lru_cache(maxsize=4096)
+def _copied(places: tuple[int, ...], device: torch.device) -> tuple[Tensor, Tensor]:
+    """The source is kept too: MPS may read it after the call has returned."""
+    source = torch.tensor(places, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
+    return source.to(device, non_blocking=True), source
+
+
+def indices(places: tuple[int, ...], device: torch.device) -> Tensor:
+    """Indexing with a list would wait for the device."""
+    return _copied(places, device)[0]
 
 
 class Report(NamedTuple):
@@ -27,6 +42,12 @@ class Report(NamedTuple):
             stats = [each.to(stats[0].device) for each in stats]
         return Report([param for report in reports for param in report.params], torch.cat(stats))
 
+    def in_order_of(self, params: list[Tensor]) -> "Report":
+        if all(map(is_, self.params, params)):
+            return self
+        rows = {id(param): row for row, param in enumerate(self.params)}
+        return Report(params, self.stats[indices(tuple(rows[id(p)] for p in params), self.stats.device)])
+
     def norms(self) -> tuple[Tensor, Tensor]:
         """The L1 and L2 norms of all the gradients together."""
         totals = self.stats.sum(0)
@@ -37,9 +58,9 @@ class Report(NamedTuple):
 class Skips:
     """How often a non-finite gradient has left a tensor alone. Only `read` waits for a device."""
 
-    def __init__(self, names: Names) -> None:
-        self.quiet = False  # set by a monitor that warns of non-finite gradients itself
-        self._names = names
+    def __init__(self, names: Names, readers: Sized = ()) -> None:
+        """It warns only while there are no `readers` of the reports, who do that themselves."""
+        self._names, self._readers = names, readers
         self._counts: dict[torch.device, Tensor] = {}
         self._known = 0
         self._warned = False
@@ -59,8 +80,12 @@ class Skips:
             self._warn("at least one parameter")
         return self._known
 
+    def expect(self) -> None:
+        """Under a gradient scaler they are routine, and need no warning."""
+        self._warned = True
+
     def _warn(self, subject: str) -> None:
-        if not (self._warned or self.quiet):
+        if not (self._warned or self._readers):
             self._warned = True
             warn(
                 f"The gradient of {subject} was NaN, infinite or too large to square, so that tensor and its "

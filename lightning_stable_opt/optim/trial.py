@@ -7,7 +7,8 @@ import copy
 import math
 import warnings
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import NamedTuple
 
 import torch
@@ -16,9 +17,9 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from lightning_stable_opt import torch_private
-from lightning_stable_opt.optim.parameters import parameters_in
+from lightning_stable_opt.optim.parameters import needs_closure, parameters_in
 
-_STEPS = 12
+_STEPS = _STEP_WITH_NAN = 12
 _MOST_STEPPED = 16  # parameters
 _SIDE = 6  # elements along each dimension of a stand-in
 _StepSome = Callable[[Optimizer, list[int], list[Tensor], list[Tensor]], None]
@@ -27,6 +28,7 @@ _StepSome = Callable[[Optimizer, list[int], list[Tensor], list[Tensor]], None]
 class Result(NamedTuple):
     obstacle: str | None
     state_share: float = 0.0  # the bytes of state that it creates for each byte of weights
+    raised: bool = False  # it may only lack a call that the user has yet to make, such as `train()`
 
 
 def is_torchs(optimizer: Optimizer) -> bool:
@@ -36,27 +38,42 @@ def is_torchs(optimizer: Optimizer) -> bool:
 
 
 def run(optimizer: Optimizer, step_some: _StepSome, step_follows: bool) -> Result:
-    if not all(hasattr(optimizer, name) for name in torch_private.HOOK_TABLES):
+    if not torch_private.takes_step_hooks(optimizer):
         return Result("does not take torch's step hooks")
+    if needs_closure(optimizer):
+        return Result("needs all gradients at once, since it runs the model again in its step")
     trusted = is_torchs(optimizer)
     try:
         with warnings.catch_warnings(), torch.inference_mode(False):
             warnings.simplefilter("ignore")
-            whole = _train(optimizer, 1 if trusted else _STEPS, None, True)
-            parts = whole if trusted else _train(optimizer, _STEPS, step_some, step_follows)
+            whole = _small_copy(optimizer)
+            _train(whole, range(1 if trusted else _STEPS), None, True)
+            obstacle = None if trusted else _compare(whole, _small_copy(optimizer), step_some, step_follows)
     except Exception as error:  # the class may be anybody's
-        return Result(
-            None if trusted else f"could not be tried one tensor at a time ({type(error).__name__}: {error})"
-        )
-    if not _same(_facts(whole), _facts(parts)):
-        return Result("gave other results when it was tried one tensor at a time")
+        problem = f"could not be tried one tensor at a time ({type(error).__name__}: {error})"
+        return Result(None) if trusted else Result(problem, raised=True)
+    if obstacle:
+        return Result(f"needs all gradients at once: tried one tensor at a time, it {obstacle}")
     stepped = [param for param in parameters_in(whole) if whole.state.get(param) and param.ndim > 1]
     kept = [value for param in stepped for value in whole.state[param].values() if isinstance(value, Tensor)]
     return Result(None, sum(value.nbytes for value in kept) / max(sum(param.nbytes for param in stepped), 1))
 
 
-def _train(original: Optimizer, steps: int, step_some: _StepSome | None, step_follows: bool) -> Optimizer:
-    optimizer = _small_copy(original)
+def _compare(whole: Optimizer, twin: Optimizer, step_some: _StepSome, step_follows: bool) -> str | None:
+    _train(twin, range(_STEPS), step_some, step_follows)
+    if not _same(_facts(whole), _facts(twin)):
+        return "gave other results"
+    with suppress(Exception):  # one that raises for a NaN ends the run, with or without release
+        _train(whole, [_STEP_WITH_NAN], None, True)
+        _train(twin, [_STEP_WITH_NAN], step_some, step_follows)
+        if not _same(_facts(whole), _facts(twin)):
+            return "gave other results for a NaN gradient"
+    return None
+
+
+def _train(
+    optimizer: Optimizer, steps: Iterable[int], step_some: _StepSome | None, step_follows: bool
+) -> None:
     placed = [
         (number, p)
         for number, group in enumerate(optimizer.param_groups)
@@ -70,18 +87,18 @@ def _train(original: Optimizer, steps: int, step_some: _StepSome | None, step_fo
         # Last to first, as in backward. Sizes vary, so that a limit on the global norm is sure to bind.
         for at, (number, param) in reversed(list(enumerate(placed))):
             grad = torch.randn(param.shape, generator=generator, device="cpu") * 30.0 ** ((step + at) % 4 - 1)
+            grad *= math.nan if step == _STEP_WITH_NAN and at == 0 else 1
             param.grad = None if step == 4 and at == 1 else grad.to(param)
             if step_some is not None and param.grad is not None:
                 step_some(optimizer, [number], [param], [param.grad])
-        return torch.tensor(math.nan if step == steps - 2 else 1 + step % 3.0)  # some steps look at the loss
+        return torch.tensor(math.nan if step == _STEPS - 2 else 1 + step % 3.0)  # some steps look at the loss
 
     with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
-        for step in range(steps):  # noqa: B007  (the closure reads it)
+        for step in steps:  # noqa: B007  (the closure reads it)
             if step_follows:
                 optimizer.step(closure)  # type: ignore[arg-type]
             else:
                 closure()
-    return optimizer
 
 
 def _small_copy(optimizer: Optimizer) -> Optimizer:

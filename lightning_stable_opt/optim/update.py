@@ -5,14 +5,16 @@ This is all that the rest of the package sees of an optimizer, beyond torch's ow
 
 import weakref
 from abc import ABC, abstractmethod
-from enum import Enum, auto
+from collections.abc import Callable
+from enum import Enum, IntEnum, auto
+from typing import Protocol
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_stable_opt.kernels.spec import Clipping
-from lightning_stable_opt.optim.one_pass import OnePass
+from lightning_stable_opt.kernels.spec import Algorithm, Clipping, MicroBatch
+from lightning_stable_opt.optim.checks import Group
 from lightning_stable_opt.optim.parameters import Names
 from lightning_stable_opt.optim.report import Report, Skips
 from lightning_stable_opt.torch_private import never_compiled
@@ -25,21 +27,61 @@ class Phase(Enum):
     INTERRUPTED = auto()  # an error ended it while it was open, with some weights stepped
 
 
-class Update:
-    """One update of one optimizer. `moments_only` leaves the weights where they are."""
+class Wanted(IntEnum):
+    """What a step's report must hold. Our own optimizers give the norms in any case."""
+
+    NOTHING = 0
+    NORMS = 1
+    SIZES = 2  # also the WEIGHT_SQUARES and UPDATE_SQUARES
+
+
+class Reader(Protocol):
+    """It reads a stepper's reports, and warns of non-finite gradients itself."""
+
+    @property
+    def wanted(self) -> Wanted: ...
+
+
+class Policy:
+    """How an update treats its gradients. `OnePass` is the policy of `exact=False`.
+
+    Args:
+        clipping: Applied to each gradient as it is loaded.
+        moments_only: Leave the weights where they are.
+        skips_nonfinite: Keep a NaN or infinite gradient from its tensor, whatever the optimizer would do.
+    """
 
     def __init__(
-        self,
-        stepper: "Stepper",
-        phase: Phase,
-        clipping: Clipping | None = None,
-        moments_only: bool = False,
-        one_pass: OnePass | None = None,
+        self, clipping: Clipping | None = None, moments_only: bool = False, skips_nonfinite: bool = False
     ) -> None:
+        self.clipping, self.skips_nonfinite = clipping, skips_nonfinite
+        self.changes: Group = {"lr": 0.0} if moments_only else {}  # to our own optimizers' options
+        self.changes |= {"skip_nonfinite": True} if skips_nonfinite else {}
+
+    def measure(self, params: list[Tensor], grads: list[Tensor]) -> tuple[Report | None, Tensor | None]:
+        """If it has to look first: the norms, and what to multiply each gradient by, in their order."""
+        return None, None
+
+    def micro_batch(self, param: Tensor) -> MicroBatch | None:
+        """None unless the gradient is one of several that are added up in the state."""
+        return None
+
+    @property
+    def between_passes(self) -> Callable[[Algorithm, Report], None] | None:
+        """It may change the measured sums before they are applied."""
+        return None
+
+    def end_backward(self, update: "Update") -> None:
+        pass
+
+
+class Update:
+    """One update of one optimizer."""
+
+    def __init__(self, stepper: "Stepper", phase: Phase, policy: Policy | None = None) -> None:
         self.phase = phase
-        self.clipping = clipping
-        self.moments_only = moments_only
-        self.one_pass = one_pass
+        self.policy = policy or Policy()
+        self.wanted = stepper.wanted
         self._stepper: Stepper = weakref.proxy(stepper)  # a cycle would keep a deleted model's memory
         self._stepped: set[int] = set()
         self._reports: list[Report] = []
@@ -69,13 +111,6 @@ class Update:
                 "use_reentrant=False to checkpoint(). Otherwise release only in a step's last backward."
             )
 
-    def end_backward(self) -> None:
-        if self.one_pass is not None:
-            for param in self.one_pass.left_out():
-                self.step([param], [torch.zeros_like(param)])
-            self.one_pass.end(report := self.report())
-            self._uncounted = [report]
-
     def record(self, reports: list[Report], stepped: list[Tensor]) -> None:
         self._reports += reports
         self._uncounted += reports
@@ -84,6 +119,11 @@ class Update:
     def report(self) -> Report:
         self._reports = [Report.join(self._reports)] if self._reports else []
         return Report.join(self._reports)
+
+    def revise(self, change: Callable[[Report], None]) -> None:
+        """Have `change` edit the whole report, before its skips are counted."""
+        change(report := self.report())
+        self._uncounted = [report]
 
     def count_skips(self) -> None:
         uncounted, self._uncounted = self._uncounted, []
@@ -116,21 +156,32 @@ class Stepper(ABC):
 
     def __init__(self) -> None:
         self.names = Names()
-        self.skips = Skips(self.names)
+        self.readers: weakref.WeakSet[Reader] = weakref.WeakSet()
+        self.skips = Skips(self.names, self.readers)
         self.latest = Update(self, Phase.DONE)
-        self.measures_sizes = False  # asks steps for the WEIGHT_SQUARES and UPDATE_SQUARES of their reports
-        self.awaits_hooks = False  # the optimizer was told to expect release, and none has been set up
+        self.has_had_hooks = False
 
-    def begin_update(
-        self, clipping: Clipping | None = None, moments_only: bool = False, one_pass: OnePass | None = None
-    ) -> Update:
+    @property
+    def wanted(self) -> Wanted:
+        return max((reader.wanted for reader in self.readers), default=Wanted.NOTHING)
+
+    @property
+    def skips_nonfinite(self) -> bool:
+        """Whether the optimizer's own step keeps a NaN or infinite gradient from its tensor."""
+        return False
+
+    def prepare_for_hooks(self, model: torch.nn.Module) -> None:
+        self.names.add(model.named_parameters())
+        self.has_had_hooks = True
+
+    def begin_update(self, policy: Policy | None = None) -> Update:
         self.latest.finish()
-        self.latest = Update(self, Phase.OPEN, clipping, moments_only, one_pass)
+        self.latest = Update(self, Phase.OPEN, policy)
         return self.latest
 
     @abstractmethod
     def apply(self, params: list[Tensor], grads: list[Tensor], update: Update) -> list[Report]:
-        """Step `params`, with the update's clipping. This must not write to `grads`."""
+        """Step `params`, by the update's policy. This must not write to `grads`."""
 
     @abstractmethod
     def backend_name(self) -> str:

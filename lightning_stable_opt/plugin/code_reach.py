@@ -11,7 +11,7 @@ import functools
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import islice, pairwise
 from types import CodeType, FunctionType, MethodType, ModuleType
 
 import torch
@@ -19,10 +19,9 @@ import torch
 from lightning_stable_opt.torch_private import members_of
 
 # Code of these packages is judged by its name, since nearly all of it leads to a `.grad` in the end.
-_LIBRARIES = sys.stdlib_module_names | {
-    *("torch", "torchmetrics", "numpy", "lightning_stable_opt"),
-    *("lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities"),
-}
+_TRAINING_LIBRARIES = {"torch", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_stable_opt"}
+# These others never touch a parameter, whatever their functions are called.
+_LIBRARIES = _TRAINING_LIBRARIES | sys.stdlib_module_names | {"torchmetrics", "numpy", "lightning_utilities"}
 _MOST_FUNCTIONS = 3000
 _MOST_ITEMS = 64  # of a list or dictionary
 _PLAIN = (str, bytes, int, float, bool, type(None))
@@ -35,7 +34,9 @@ class Reach:
     )  # that it reads or writes, and texts that could name one
     calls: set[str] = field(default_factory=set)  # libraries' functions, and methods that were not found
     backward_calls: int = 0  # the most in any one function
-    edits_groups: bool = False  # it assigns an item in a function that has `param_groups`
+    edits_groups: bool = (
+        False  # it assigns to a container that it was given, in a function that has `param_groups`
+    )
     passes_false: bool = False  # the constant stands in a function that has `zero_grad`
     branches: bool = False
     raises: bool = False  # in its own body
@@ -44,14 +45,21 @@ class Reach:
 
 
 def is_library(function: object) -> bool:
-    """By where the code was written, which `functools.wraps` does not change."""
+    """The standard library's callable objects, such as a `partial`, only pass a call on, and are not."""
     function = getattr(function, "__func__", function)
+    return _package_of(function) in (
+        _LIBRARIES if isinstance(function, FunctionType) else _TRAINING_LIBRARIES
+    )
+
+
+def _package_of(function: object) -> str:
+    """By where the code was written, which `functools.wraps` does not change."""
     module = (
         function.__globals__.get("__name__")
         if isinstance(function, FunctionType)
         else type(function).__module__
     )
-    return str(module).partition(".")[0] in _LIBRARIES and not isinstance(function, functools.partial)
+    return str(module).partition(".")[0]
 
 
 def reach_of(functions: Iterable[object], arguments: list[object]) -> Reach:
@@ -93,7 +101,11 @@ class _Walk:
                     self._add_function(method, value, named=False)
 
     def _add_function(self, function: FunctionType, owner: object, named: bool) -> None:
-        if is_library(function) and named and is_library(getattr(function, "__wrapped__", function)):
+        if (
+            named
+            and is_library(function)
+            and _package_of(getattr(function, "__wrapped__", function)) in _TRAINING_LIBRARIES
+        ):
             self.reach.calls.add(function.__name__)
         if (key := (id(function), type(owner))) in self.seen:
             return
@@ -198,10 +210,30 @@ class _Code:
             reach.backward_calls, sum(step.argval == "backward" for step in self._steps)
         )
         reach.edits_groups |= "param_groups" in names and bool(
-            "STORE_SUBSCR" in operations or names & {"update", "fill_"}
+            names & {"update", "fill_"} or set(self._assigned_containers()) - self._own_dictionaries()
         )
         reach.branches |= any("JUMP" in name and "IF" in name for name in operations)
         reach.passes_false |= any(each is False for each in constants) and "zero_grad" in names
+
+    def _assigned_containers(self) -> Iterator[object]:
+        """For each `container[key] = value`, the container's name if it is a local variable."""
+        for at in (at for at, step in enumerate(self._steps) if step.opname == "STORE_SUBSCR"):
+            pushed = 0
+            while pushed < 2 and at:  # back over the key, to the container
+                step = self._steps[at := at - 1]
+                pushed += dis.stack_effect(step.opcode, step.arg, jump=False)
+            is_plain = step.opname.startswith("LOAD_FAST") and self._steps[at + 1].opname != "LOAD_ATTR"
+            name = step.argval[0] if isinstance(step.argval, tuple) and step.argval else step.argval
+            yield name if is_plain else None
+
+    def _own_dictionaries(self) -> set[object]:
+        """The local variables that are only ever given a `{}`."""
+        new, others = set[object](), set[object]()
+        for before, step in pairwise(self._steps):
+            if step.opname.startswith("STORE_FAST"):
+                names = step.argval if isinstance(step.argval, tuple) else [step.argval]
+                (new if before.opname == "BUILD_MAP" else others).update(names)
+        return new - others
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:

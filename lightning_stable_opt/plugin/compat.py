@@ -20,6 +20,9 @@ else:
         """A callback that either Trainer accepts."""
 
 
+RUN_STAGE = "_run_stage"  # the Trainer's method that runs the sanity check and then the training loop
+
+
 def both(module: str, *names: str) -> tuple[type, ...]:
     """The named classes of a submodule, from both namespaces."""
     modules = [import_module(f"{root}.{module}") for root in ("lightning.pytorch", "pytorch_lightning")]

@@ -8,6 +8,9 @@ import torch
 from lightning.pytorch import Trainer
 from torch.optim import Optimizer
 
+from lightning_stable_opt.kernels.spec import ABS, SQUARES
+from lightning_stable_opt.optim.report import Report
+
 
 def scaler_of(trainer: Trainer) -> torch.amp.GradScaler | None:
     scaler = getattr(trainer.precision_plugin, "scaler", None)
@@ -22,6 +25,16 @@ def unscale_factor(scaler: torch.amp.GradScaler) -> float:
 def unscale_on_device(scaler: torch.amp.GradScaler, device: torch.device) -> torch.Tensor:
     """As `unscale_factor`, without waiting for the device."""
     return scaler.scale(torch.ones((), device=device)).reciprocal()
+
+
+def unscaled(gradients: Report, trainer: Trainer) -> Report:
+    """The norms of gradients that the scaler, if there is one, has not yet unscaled."""
+    if (scaler := scaler_of(trainer)) is not None and gradients.params:
+        stats = gradients.stats
+        factor = unscale_on_device(scaler, trainer.strategy.root_device).to(stats)
+        stats[:, ABS] *= factor
+        stats[:, SQUARES] *= factor.square()
+    return gradients
 
 
 @contextmanager

@@ -24,7 +24,7 @@ from lightning_stable_opt.optim.base import FusedOptimizer
 from lightning_stable_opt.optim.checkpoint import check_sizes, has_codes
 from lightning_stable_opt.optim.parameters import parameters_in
 from lightning_stable_opt.plugin.compat import both
-from lightning_stable_opt.plugin.patches import Patches
+from lightning_stable_opt.plugin.timeline import Timeline
 
 _MODEL_PARALLEL = both("strategies", "ModelParallelStrategy")
 
@@ -34,15 +34,9 @@ def mend_resume(trainer: Trainer) -> None:
     strategy = trainer.strategy
     if not isinstance(strategy, _MODEL_PARALLEL):
         return
-    patches, loading = Patches(), _Loading(strategy)
-
-    def teardown(original: Callable[[], None]) -> None:
-        patches.remove()
-        original()
-
-    patches.wrap(strategy, "load_checkpoint", loading.weights)
-    patches.wrap(strategy, "load_model_state_dict", loading.optimizers)
-    patches.wrap(strategy, "teardown", teardown)
+    timeline, loading = Timeline.of(trainer), _Loading(strategy)
+    timeline.wrap(strategy, "load_checkpoint", loading.weights)
+    timeline.wrap(strategy, "load_model_state_dict", loading.optimizers)
 
 
 class _Loading:

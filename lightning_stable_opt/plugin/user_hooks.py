@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from lightning_stable_opt import torch_private
 from lightning_stable_opt.optim.base import FusedOptimizer
+from lightning_stable_opt.optim.parameters import innermost
 from lightning_stable_opt.plugin.code_reach import Reach, is_library, reach_of
 from lightning_stable_opt.plugin.compat import both, callbacks_of
 
@@ -83,17 +84,15 @@ def hooks_around(trainer: Trainer, optimizer: Optimizer) -> Iterator[Hook]:
     found = [
         Hook(type(owner).__name__, name, getattr(owner, name)) for owner, names in owners for name in names
     ]
-    kind = type(optimizer).__name__
-    found.append(Hook(kind, "zero_grad", optimizer.zero_grad))
+    found.append(Hook(type(optimizer).__name__, "zero_grad", optimizer.zero_grad))
+    if (inner := innermost(optimizer)) is not optimizer:  # the wrapper stands where `optimizer_step` does
+        found.append(Hook(type(optimizer).__name__, "optimizer_step", optimizer.step))
+    optimizer, kind = inner, type(inner).__name__
     # Another class's own `step` is judged by a trial.
     if "step" in vars(optimizer) or isinstance(optimizer, FusedOptimizer):
         found.append(Hook(kind, "step", optimizer.step))
-    if hasattr(optimizer, torch_private.HOOK_TABLES[0]):
-        found += (
-            Hook(kind, name, hook)
-            for name, hooks in torch_private.step_hooks(optimizer).items()
-            for hook in hooks
-        )
+    for name, hooks in torch_private.step_hooks(optimizer).items():
+        found += (Hook(kind, name, hook) for hook in hooks)
     for hook in found:
         if not _is_only_library(
             hook.function,
@@ -111,7 +110,7 @@ def _is_only_library(function: object, tried: type | None) -> bool:
     return False
 
 
-class Judge:
+class HookChecker:
     """Reads each hook's code once in a fit."""
 
     def __init__(self, trainer: Trainer, harmless: tuple[str, ...]) -> None:

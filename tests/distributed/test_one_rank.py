@@ -59,21 +59,39 @@ def test_bucket_cap_mb_sets_the_buckets_and_votes_have_a_group_of_their_own(alon
     gradients = [group for tensor, group in reduced if tensor.is_floating_point()]
     assert len(gradients) == 7 * buckets
     votes = [group for tensor, group in reduced if not tensor.is_floating_point()][-7:]
-    assert set(votes) == {groups.voters(dist.group.WORLD, CPU).group} != set(gradients)
-    assert dist.group.WORLD not in votes + gradients
+    assert set(votes) == {groups.agreement(dist.group.WORLD, CPU).group} != set(gradients)
+    assert set(gradients) == {dist.group.WORLD}
+
+
+def test_gradients_get_a_second_communicator_only_where_the_users_code_runs_in_backward(alone, reduced):
+    model = Model()
+    model.head.weight.register_hook(lambda grad: grad)
+    assert fit_ddp(model, {}).release.status.active
+    (group,) = {group for tensor, group in reduced if tensor.is_floating_point()}
+    assert group is not dist.group.WORLD
+
+
+def test_an_optimizer_step_that_only_passes_the_call_on_is_released(alone):
+    def optimizer_step(module, *args, **kwargs):
+        Model.optimizer_step(module, *args, **kwargs)
+
+    kind = type("PassingOn", (Model,), {"optimizer_step": optimizer_step})
+    released = fit_ddp(kind(), {})
+    assert_same(released.weights, fit_ddp(kind(), None).weights)
+    assert released.release.status.active and not released.warnings and not any(released.left_at_batch_end)
 
 
 def test_votes_stay_on_the_host_when_the_model_is_on_a_gpu(alone, monkeypatch):
     monkeypatch.setattr(groups, "_gloo_connects", lambda _: True)
-    voters = groups.voters(dist.group.WORLD, torch.device("cuda"))
-    assert voters.largest([3, 1]) == [3, 1] and dist.get_backend(voters.group) == "gloo"
+    ranks = groups.agreement(dist.group.WORLD, torch.device("cuda"))
+    assert ranks.largest([3, 1]) == [3, 1] and dist.get_backend(ranks.group) == "gloo"
 
 
 def test_where_gloo_cannot_connect_votes_go_through_the_models_group(alone, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "no-such-interface")
     with pytest.warns(UserWarning, match="GLOO_SOCKET_IFNAME"):
-        voters = groups.voters(dist.group.WORLD, CPU)
-    assert voters.group is dist.group.WORLD and voters.largest([2]) == [2]
+        ranks = groups.agreement(dist.group.WORLD, CPU)
+    assert ranks.group is dist.group.WORLD and ranks.largest([2]) == [2]
 
 
 class Compiled(Model):

@@ -6,8 +6,10 @@ import pytest
 import torch
 
 from lightning_stable_opt.kernels.spec import UPDATE_SQUARES, WEIGHT_SQUARES
-from lightning_stable_opt.optim.update import stepper_of
+from lightning_stable_opt.optim.update import Wanted, stepper_of
 from tests.support import OPTIMIZERS, SHAPES, assert_same, give_gradients, parameters, train
+
+READER = type("Reader", (), {"wanted": Wanted.SIZES})()
 
 PRECISIONS = [(torch.float32, None), (torch.float32, torch.int8), (torch.bfloat16, None)]
 
@@ -33,7 +35,7 @@ def test_sizes_are_those_of_the_step_and_change_no_bit(name, dtype, state_dtype,
     )
     params = train(asked, [0])
     weights, before = [p.detach().double() for p in params], true_weights(asked, params)
-    stepper_of(asked).measures_sizes = True
+    stepper_of(asked).readers.add(READER)
     train(asked, [1])
 
     changes = [new - old for new, old in zip(true_weights(asked, params), before, strict=True)]
@@ -50,7 +52,7 @@ def test_sizes_are_those_of_the_step_and_change_no_bit(name, dtype, state_dtype,
 def test_a_skipped_tensor_has_no_sizes(backend, device):
     params = parameters(device=device)
     optimizer = OPTIMIZERS["stableadamw"](params, backend=backend, skip_nonfinite=True)
-    stepper_of(optimizer).measures_sizes = True
+    stepper_of(optimizer).readers.add(READER)
     give_gradients(params, 0)
     params[1].grad[0] = math.nan
     with pytest.warns(UserWarning, match="left as they were"):

@@ -216,7 +216,8 @@ def leftovers(trainer):
     step_hooks = [
         hook for each in trainer.optimizers for hooks in step_hooks_of(each).values() for hook in hooks
     ]
-    owners = (trainer.precision_plugin, trainer.strategy, getattr(trainer.precision_plugin, "scaler", None))
+    scaler = getattr(trainer.precision_plugin, "scaler", None)
+    owners = (trainer, trainer.precision_plugin, trainer.strategy, trainer.fit_loop, scaler)
     return [
         *({"grad"} & vars(nn.Parameter).keys()),
         *(

@@ -65,12 +65,6 @@ class Combination:
         """A known difference from the run without release, which leaves that step out."""
         return self.skips_spikes and self.gradient_spike is not None and self.must_release
 
-    @property
-    def scales_a_0_d_gradient_for_torch(self):
-        ours = self.optimizer.startswith(tuple(OPTIMIZERS))
-        scales = self.mode == "inexact" and self.must_release and self.precision == "16-mixed"
-        return scales and "0-d" in self.oddities and not ours
-
 
 def draw_combination(seed):
     draw = random.Random(seed)
@@ -175,10 +169,7 @@ def check(combination, folder):
     "seed",
     [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= QUICK_SEEDS)) for seed in range(ALL_SEEDS)],
 )
-def test_combination(seed, tmp_path, request):
+def test_combination(seed, tmp_path):
     combination = draw_combination(seed)
-    if combination.scales_a_0_d_gradient_for_torch:
-        reason = "exact=False gives torch's optimizers a 0-d gradient in float64"
-        request.applymarker(pytest.mark.xfail(strict=True, raises=RuntimeError, reason=reason))
     print(combination)  # which pytest shows on a failure
     check(combination, tmp_path)

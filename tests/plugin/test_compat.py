@@ -126,9 +126,6 @@ def test_a_private_name_is_found_however_it_is_reached(private_uses, source):
     assert len(private_uses(source)) == 1
 
 
-@pytest.mark.xfail(
-    strict=True, reason="backward/handle.py and optim/parameters.py use Fabric's private names"
-)
 def test_no_other_file_reaches_into_lightning(private_uses):
     package = ROOT / "lightning_stable_opt"
     found = {

@@ -171,7 +171,7 @@ CASES = {
     ),
     "clip by value": Case(trainer=lambda: BY_VALUE),
     "clip by value in bfloat16": Case(trainer=lambda: BY_VALUE | {"precision": "bf16-true"}),
-    "clip by norm": Case(trainer=lambda: BY_NORM, defers="clipping by norm.*two_pass"),
+    "clip by norm": Case(trainer=lambda: BY_NORM, defers="clipping by norm.*exact=False"),
     "clip by norm, twice": Case({}, lambda: BY_NORM, TWICE),
     "clip by norm in bfloat16, twice": Case({}, lambda: BY_NORM | {"precision": "bf16-true"}, TWICE),
     "clip by norm with checkpointing, twice": Case({"reentrant": False}, lambda: BY_NORM, TWICE),
@@ -179,7 +179,7 @@ CASES = {
         {}, lambda: BY_NORM | {"accumulate_grad_batches": 2}, TWICE, defers="two_pass.*accumulation"
     ),
     "clip by norm, compiled, twice": Case({"compile_blocks": True}, lambda: BY_NORM, TWICE, defers="compile"),
-    "16-mixed": Case(trainer=scaled, defers="gradient scaler.*bf16-mixed"),
+    "16-mixed": Case(trainer=scaled, defers="gradient scaler.*exact=False"),
     "16-mixed, twice": Case({}, scaled, TWICE),
     "16-mixed and clip by norm, twice": Case({}, lambda: scaled(**BY_NORM), TWICE),
     "16-mixed and clip by value, twice": Case({}, lambda: scaled(**BY_VALUE), TWICE),
@@ -309,7 +309,7 @@ def combination(draw):
         scaled(**options) if precision == "16-mixed" else options | {"precision": precision}
     )
     if (precision == "16-mixed" or clip is BY_NORM) and (not two_pass or accumulate > 1):
-        case.defers = "two_pass"
+        case.defers = "must see every gradient"
     elif model["reentrant"]:
         case.defers = "use_reentrant"
     elif accumulate > 1:

@@ -13,7 +13,7 @@ from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy
 from torch.utils.data import DataLoader
 
 from lightning_stable_opt import GradientRelease, GradNormMonitor, register_gradient_release
-from lightning_stable_opt.plugin.release import savings
+from lightning_stable_opt.plugin.release import decision
 from tests.plugin.harness import QUIET, Model, dataset, fit, leftovers
 from tests.support import assert_same
 
@@ -93,7 +93,7 @@ def test_two_passes_notice_a_backward_that_cannot_be_repeated(monkeypatch):
     outcome = fit(kind(), {"two_pass": True}, gradient_clip_val=1.0)
     assert_same(outcome.weights, fit(kind(), gradient_clip_val=1.0).weights)
     assert "same gradients twice" in outcome.release.status.reason
-    monkeypatch.setattr(savings, "may_hold_gradients", lambda situation: False)
+    monkeypatch.setattr(decision, "may_hold_gradients", lambda context: False)
     with pytest.raises(RuntimeError, match="cannot be repeated"):
         fit(kind(), {"two_pass": True}, gradient_clip_val=1.0)
 

@@ -41,10 +41,10 @@ def backward(optimizer, one_pass, grads, limit=None, last=True, size=1, unscale=
         if grad is not None
     ]
     one_pass.begin(limit, {id(param) for param, _ in pairs}, unscale, last, size)
-    update = stepper_of(optimizer).begin_update(one_pass=one_pass)
+    update = stepper_of(optimizer).begin_update(one_pass)
     for param, grad in pairs:
         update.step([param], [grad])
-    update.end_backward()
+    one_pass.end_backward(update)
     update.finish()
     return update.report()
 
@@ -125,7 +125,7 @@ def test_the_clipped_norm_never_exceeds_the_limit_and_is_the_limit_where_all_gro
 def test_a_non_finite_micro_batch_leaves_the_state_sound(name, bad, state_dtype, backend, device):
     params = parameters(SHAPES, device=device)
     optimizer = OPTIMIZERS[name](params, backend=backend, skip_nonfinite=False, state_dtype=state_dtype)
-    stepper_of(optimizer).skips.quiet = True
+    stepper_of(optimizer).skips.expect()
     one_pass = OnePass(params, backend)
     for number in range(6):
         grads = gradients(number)

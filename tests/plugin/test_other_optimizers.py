@@ -73,7 +73,7 @@ def test_another_projects_class_that_passes_its_trial_is_released(name):
 )
 def test_one_that_does_not_is_deferred_and_the_trial_leaves_no_trace(kind):
     lr = 30 if kind is pytorch_optimizer.Prodigy else 0.02
-    check(Case(defers=f"needs all gradients at once.*{kind.__name__}"), partial(kind, lr=lr))
+    check(Case(defers=f"{kind.__name__} needs all gradients at once"), partial(kind, lr=lr))
 
 
 @pytest.mark.parametrize("build", [*TORCH_OPTIMIZERS.values(), partial(ScalesInPlace, lr=0.1)])

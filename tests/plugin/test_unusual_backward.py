@@ -11,7 +11,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from lightning_stable_opt.plugin.release import savings
+from lightning_stable_opt.plugin.release import decision
 from tests.plugin.harness import Model, fit
 from tests.plugin.test_exactness import BY_NORM, TWICE, Case, check
 from tests.support import TORCH_OPTIMIZERS, assert_same
@@ -88,7 +88,7 @@ def test_a_late_read_that_begins_later_is_watched_then(name):
 
 
 def test_with_no_room_to_hold_gradients_a_late_read_is_said_and_a_resume_remembers_it(monkeypatch, tmp_path):
-    monkeypatch.setattr(savings, "_SMALL", 0)
+    monkeypatch.setattr(decision, "SMALL", 0)
     kind = type("Custom", (Model,), reading_late("a Function that keeps its module"))
     stateless = fit(kind(TORCH_OPTIMIZERS["SGD"]), {})
     assert (

@@ -8,6 +8,7 @@ import pytest
 import torch
 from lightning.pytorch.utilities import grad_norm
 from torch.nn.utils import clip_grad_norm_ as shorten
+from torchmetrics.functional.image import image_gradients
 
 from tests.plugin.harness import Model, fit
 from tests.plugin.test_exactness import Case, check, halve_gradients
@@ -59,7 +60,26 @@ def clear_by_hand(module, *_):
         param.grad = None
 
 
+def log_rates(module, optimizer):
+    rates = {}
+    for number, group in enumerate(optimizer.param_groups):
+        rates[f"lr{number}"] = group["lr"]
+    module.log_dict(rates)
+
+
+def with_an_edge_loss(module, batch, batch_idx):
+    return module.loss(batch) + image_gradients(module(batch[0])[None, None])[0].abs().mean()
+
+
+def halve_rate_through_a_dictionary(module, optimizer):
+    groups = {}
+    groups["first"] = optimizer.param_groups[0]
+    groups["first"]["lr"] = 0.01
+
+
 HARMLESS = {
+    "logging the rates from a dictionary": {"on_before_optimizer_step": log_rates},
+    "a library's function of other gradients": {"training_step": with_an_edge_loss},
     "a counter": {"on_after_backward": count},
     "logging the rate": {"on_before_optimizer_step": lambda m, opt: m.log("lr", opt.param_groups[0]["lr"])},
     "a look at a layer's mode": {
@@ -174,6 +194,7 @@ SUSPECT = {
     "new moments": ("on_before_optimizer_step", later(lambda module, optimizer: optimizer.state.clear())),
     "a check that raises": ("on_before_optimizer_step", refuse_a_bad_loss),
     "at the end": ("on_train_end", lambda module: module.head.bias.grad),
+    "a new rate, indirectly": ("on_before_optimizer_step", later(halve_rate_through_a_dictionary)),
     "a new rate": ("on_before_optimizer_step", later(halve_rate)),
     "a weight before its step": (
         "on_after_backward",

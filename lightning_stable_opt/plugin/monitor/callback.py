@@ -13,6 +13,7 @@ from lightning_stable_opt.plugin import strategies
 from lightning_stable_opt.plugin.compat import Callback, callbacks_of, plain_attributes
 from lightning_stable_opt.plugin.monitor.recorder import Recorder
 from lightning_stable_opt.plugin.monitor.spikes import Spike
+from lightning_stable_opt.plugin.timeline import Timeline
 
 _KEY = "lightning_stable_opt_monitor"  # in a checkpoint
 
@@ -73,6 +74,7 @@ class GradNormMonitor(Callback):
         if stage != "fit":
             return
         strategies.refuse_unsupported(trainer)
+        Timeline.of(trainer)
         prefixes = [each._prefix for each in callbacks_of(trainer) if isinstance(each, GradNormMonitor)]
         if prefixes.count(self._prefix) > 1:
             raise ValueError(f"Two GradNormMonitor callbacks have the prefix {self._prefix!r}. Keep one.")
@@ -90,7 +92,6 @@ class GradNormMonitor(Callback):
         self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int
     ) -> None:
         if self._recorder is not None:
-            self._recorder.readings.begin_batch()
             self._recorder.detector.batches.begin(batch, batch_idx)
 
     def on_before_optimizer_step(
@@ -137,11 +138,6 @@ class GradNormMonitor(Callback):
 
     def __setstate__(self, saved: dict[str, object]) -> None:
         vars(self).update({"_saved": {}} | saved)
-
-
-def recorders_of(trainer: Trainer) -> list[Recorder]:
-    monitors = (each for each in callbacks_of(trainer) if isinstance(each, GradNormMonitor))
-    return [each._recorder for each in monitors if each._recorder is not None]
 
 
 torch.serialization.add_safe_globals([GradNormMonitor])

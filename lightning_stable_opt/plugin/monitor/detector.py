@@ -1,6 +1,5 @@
 """Keeping each step's losses and gradient norms on the device, until a logged row has them judged."""
 
-from collections.abc import Callable
 from dataclasses import asdict
 
 import numpy as np
@@ -17,7 +16,6 @@ from lightning_stable_opt.plugin.monitor.history import Histories
 from lightning_stable_opt.plugin.monitor.layers import Layers
 from lightning_stable_opt.plugin.monitor.readings import Reading
 from lightning_stable_opt.plugin.monitor.spikes import Announcer, Spike
-from lightning_stable_opt.plugin.patches import Patches
 
 _MOST_WAITING = 1000  # steps; where rows are logged seldom or never, this many are read anyway
 _UNREAD = np.zeros(0)
@@ -34,24 +32,14 @@ class Detector:
         self._gradients: list[tuple[Gradient, Tensor]] = []
         self._surveyed: set[int] = set()
         self._flushed_at = compat.logged_step(trainer)
-        self._patches = Patches()
-        self._patches.wrap(trainer.strategy, "backward", self._backward)
 
-    def _backward(
-        self, original: Callable[..., Tensor], loss: Tensor, *args: object, **kwargs: object
-    ) -> Tensor:
+    def note_loss(self, loss: Tensor, dropped: bool) -> None:
         if (number := self.batches.number_loss()) is not None:
             if number not in self._surveyed:
                 self._surveyed.add(number)
                 self._layers.learn_order(loss)
-            self._losses.append(
-                (Loss(self.batches.current, number, self._trainer.global_rank), as_number(loss))
-            )
-        return original(loss, *args, **kwargs)
-
-    def drop_latest_loss(self) -> None:
-        loss, value = self._losses.pop()
-        self._losses.append((loss._replace(dropped=True), value))
+            found = Loss(self.batches.current, number, self._trainer.global_rank, dropped=dropped)
+            self._losses.append((found, as_number(loss)))
 
     def add(self, reading: Reading) -> None:
         gradients, update = reading.gradients, reading.update
@@ -84,9 +72,6 @@ class Detector:
         self.spikes += [each.spike for each in findings]
         self._announcer.announce(findings, together)
         return gradients
-
-    def close(self) -> None:
-        self._patches.remove()
 
     def state(self) -> dict[str, object]:
         """With the steps that still wait, judged on a copy: a save on a signal must not need other ranks."""

@@ -4,19 +4,15 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-import torch
 from lightning.pytorch import Trainer
+from torch import Tensor
 from torch.optim import Optimizer
-from torch.utils.hooks import RemovableHandle
 
-from lightning_stable_opt.kernels.spec import ABS, SQUARES
 from lightning_stable_opt.optim.base import FusedOptimizer
-from lightning_stable_opt.optim.norms import measure_gradients
-from lightning_stable_opt.optim.parameters import parameters_in, unwrapped
 from lightning_stable_opt.optim.report import Report
-from lightning_stable_opt.optim.update import Update, is_releasing, stepper_of
+from lightning_stable_opt.optim.update import Stepper, Update, Wanted, is_releasing, stepper_of
 from lightning_stable_opt.plugin import compat, scaling, user_hooks
-from lightning_stable_opt.plugin.patches import Patches
+from lightning_stable_opt.plugin.timeline import Role, Run, Subscriber, Timeline
 from lightning_stable_opt.torch_private import unscales_in_its_step
 
 
@@ -31,27 +27,32 @@ class Reading(NamedTuple):
     scaled: bool  # whether a gradient scaler is at work, under which overflow is routine
 
 
-class Readings:
-    def __init__(self, trainer: Trainer, on_reading: Callable[[Reading], None]) -> None:
-        self._trainer = trainer
-        self._on_reading = on_reading
-        self._hooks: dict[Optimizer, RemovableHandle] = {}
+class Readings(Subscriber):
+    ROLE = Role.MONITOR
+
+    def __init__(
+        self, trainer: Trainer, on_reading: Callable[[Reading], None], on_loss: Callable[[Tensor, bool], None]
+    ) -> None:
+        self._trainer, self._timeline = trainer, Timeline.of(trainer)
+        self._on_reading, self._on_loss = on_reading, on_loss
         self._early: dict[Optimizer, Report] = {}
         self._last_read: dict[Optimizer, Update] = {}
         self._due: set[Optimizer] = set()
-        self._patches = Patches()
-        self._patches.wrap(trainer.precision_plugin, "clip_gradients", self._clip)
+        self._steppers: set[Stepper] = set()
+        self._timeline.subscribe(self)
 
-    def begin_batch(self) -> None:
-        """Hook the optimizers. Not once and for all, because a callback may swap them."""
+    @property
+    def wanted(self) -> Wanted:
+        return Wanted.SIZES if compat.writes_row(self._trainer) else Wanted.NORMS
+
+    def note_loss(self, loss: Tensor, rejected: bool) -> None:
+        """Also look for new steppers, because a callback may swap the optimizers."""
+        self._on_loss(loss, rejected)
         for optimizer in self._trainer.optimizers:
-            if optimizer not in self._hooks:
-                self._hooks[optimizer] = optimizer.register_step_post_hook(self._stepped)
-                if (stepper := stepper_of(optimizer)) is not None:
-                    stepper.skips.quiet = True
-                    self._last_read[optimizer] = stepper.latest
-            if (stepper := stepper_of(optimizer)) is not None:
-                stepper.measures_sizes = compat.writes_row(self._trainer)
+            if (stepper := stepper_of(optimizer)) is not None and stepper not in self._steppers:
+                self._steppers.add(stepper)
+                stepper.readers.add(self)
+                self._last_read[optimizer] = stepper.latest
 
     def before_step(self, optimizer: Optimizer) -> None:
         self._due.add(optimizer)
@@ -64,7 +65,7 @@ class Readings:
             hook.when is user_hooks.When.BEFORE_STEP or hook.name == "optimizer_step" for hook in hooks
         )
 
-    def leave_out(self, optimizer: Optimizer, gradients: Report | None) -> None:
+    def step_left_out(self, optimizer: Optimizer, gradients: Report | None) -> None:
         """For a step that `SkipSpikes` prevents. It has no gradients if its loss was the cause."""
         self._early.pop(optimizer, None)
         self._hand_on(optimizer, gradients or Report.join([]), None)
@@ -77,23 +78,13 @@ class Readings:
         return skipped
 
     def close(self) -> None:
-        self._patches.remove()
-        for optimizer, hook in self._hooks.items():
-            hook.remove()
-            if (stepper := stepper_of(optimizer)) is not None:
-                stepper.skips.quiet = stepper.measures_sizes = False
+        self._timeline.unsubscribe(self)
+        for stepper in self._steppers:
+            stepper.readers.discard(self)
 
-    def _clip(
-        self,
-        original: Callable[..., None],
-        optimizer: Optimizer,
-        clip_val: float = 0.0,
-        *args: object,
-        **kwargs: object,
-    ) -> None:
-        if clip_val > 0:
-            self._measure_early(unwrapped(optimizer))
-        original(optimizer, clip_val, *args, **kwargs)
+    def around_clip(self, run: Run, optimizer: Optimizer, algorithm: str, limit: float) -> None:
+        self._measure_early(optimizer)
+        run()
 
     def _measure_early(self, optimizer: Optimizer) -> None:
         if optimizer not in self._early and not is_releasing(optimizer):
@@ -101,17 +92,14 @@ class Readings:
 
     def _measure(self, optimizer: Optimizer) -> Report:
         backend = optimizer.backend if isinstance(optimizer, FusedOptimizer) else "auto"
-        report = measure_gradients(parameters_in(optimizer), backend)
-        scaler = scaling.scaler_of(self._trainer)
-        if scaler is not None and unscales_in_its_step(optimizer) and report.params:
+        report = self._timeline.measure(optimizer, backend)
+        if scaling.scaler_of(self._trainer) is not None and unscales_in_its_step(optimizer):
             # Lightning leaves unscaling to such an optimizer's own step.
-            scale = scaler.scale(torch.ones((), device=report.stats.device))
-            report.stats[:, ABS] /= scale
-            report.stats[:, SQUARES] /= scale.to(report.stats.dtype).square()
+            scaling.unscaled(report, self._trainer)
             report.stats.nan_to_num_(math.inf, math.inf)  # as for any step that the scaler leaves out
         return report
 
-    def _stepped(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
+    def after_arithmetic(self, optimizer: Optimizer) -> None:
         # A subclass's step fires the hook once for itself and once for its parent's.
         if optimizer not in self._due and self._trainer.lightning_module.automatic_optimization:
             return

@@ -45,7 +45,7 @@ class Recorder:
         self._l2_norms: list[Tensor] = []  # likewise undigested
         self._has_aggregates = False
         self._unwritten_step: int | None = None  # the latest, where it came after the last row
-        self.readings = Readings(trainer, self._read)
+        self.readings = Readings(trainer, self._read, self.detector.note_loss)
         ratios = {name for optimizer in trainer.optimizers if (name := ratio_name(optimizer))}
         has_updates = any(map(reports_updates, trainer.optimizers))
         tensorboard.add_layout(trainer.loggers, prefix, ratios, has_updates, bool(per_layer))
@@ -95,7 +95,6 @@ class Recorder:
     def close(self, together: bool) -> None:
         """`together` says that all ranks are here, which they need not be after an error."""
         self.readings.close()
-        self.detector.close()
         self._find_spikes(together)
         self._digest()
         self._rms_warning.flush()

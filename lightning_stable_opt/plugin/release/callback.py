@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -15,11 +16,13 @@ from lightning_stable_opt.optim.checkpoint import HALF_DONE_WARNING
 from lightning_stable_opt.plugin import sharded_resume, strategies, user_hooks
 from lightning_stable_opt.plugin.compat import Callback, callbacks_of, plain_attributes, set_callbacks
 from lightning_stable_opt.plugin.monitor.callback import GradNormMonitor
+from lightning_stable_opt.plugin.release.context import Options
 from lightning_stable_opt.plugin.release.session import Session, marking
-from lightning_stable_opt.plugin.release.situation import Options
 from lightning_stable_opt.plugin.release.status import ReleaseStatus
 
 _KEY = "lightning_stable_opt_release"  # in a checkpoint
+_MOST_COPIES = 16  # that a callback which has not trained keeps track of
+_PICKLED = "this object has not trained. It was pickled, as under ddp_spawn, and a copy keeps its own status."
 
 
 class GradientRelease(Callback):
@@ -71,11 +74,16 @@ class GradientRelease(Callback):
         self._session: Session | None = None
         self._last_status = ReleaseStatus()
         self._last_record: dict[str, object] = {}
+        self._copies: list[GradientRelease] = []
 
     @property
     def status(self) -> ReleaseStatus:
         """Whether release is on and why not, the back end, the saving, and the peak of live gradients."""
-        return self._last_status if self._session is None else self._session.reporter.status
+        if self._session is not None:
+            return self._session.reporter.status
+        # Some libraries train with a deep copy of the callbacks that they were given.
+        statuses = (self._last_status, *(each.status for each in reversed(self._copies)))
+        return next((each for each in statuses if each.backend is not None), self._last_status)
 
     @staticmethod
     @contextmanager
@@ -93,8 +101,8 @@ class GradientRelease(Callback):
         strategies.refuse_unsupported(trainer)
         if sum(isinstance(callback, GradientRelease) for callback in callbacks_of(trainer)) > 1:
             raise ValueError("The Trainer has more than one GradientRelease callback. Keep one.")
-        sharded_resume.mend_resume(trainer)
         self._close(trainer)
+        sharded_resume.mend_resume(trainer)
         self._session = Session(trainer, self._options, owner=self)
         if self._log_norms and not any(isinstance(each, GradNormMonitor) for each in callbacks_of(trainer)):
             # Ahead of the callbacks that may monitor the norms.
@@ -105,17 +113,11 @@ class GradientRelease(Callback):
         if self._session is not None:
             self._session.start()
 
-    def on_train_batch_start(
-        self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int
-    ) -> None:
-        if self._session is not None:
-            self._session.begin_batch(batch_idx)
-
     def on_before_optimizer_step(
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
     ) -> None:
         if self._session is not None:
-            self._session.before_step(optimizer)
+            self._session.before_optimizer_step(optimizer)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, *args: object, **kwargs: object
@@ -161,13 +163,26 @@ class GradientRelease(Callback):
         set_callbacks(trainer, [each for each in callbacks_of(trainer) if each is not self._monitor])
         self._session = self._monitor = None
 
+    def __deepcopy__(self, memo: dict[int, object]) -> "GradientRelease":
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        twin.__setstate__(deepcopy(self._plain_state(), memo))
+        if self.status.backend is None:
+            self._copies = [*self._copies[-_MOST_COPIES:], twin]
+        return twin
+
     def __getstate__(self) -> dict[str, object]:
+        state = self._plain_state()
+        if self._last_status.backend is None:
+            self._last_status = ReleaseStatus(reason=_PICKLED, reasons=(_PICKLED,))
+        return state
+
+    def _plain_state(self) -> dict[str, object]:
         """Plain values, so that a library can keep its callbacks in a file that loads with `weights_only`."""
         plain = {"_options": self._options._asdict(), "_last_status": asdict(self.status), "_last_record": {}}
-        return plain_attributes(self) | plain | {"_session": None, "_monitor": None}
+        return plain_attributes(self) | plain | {"_session": None, "_monitor": None, "_copies": []}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
-        vars(self).update({"_last_record": {}} | saved)
+        vars(self).update({"_last_record": {}, "_copies": []} | saved)
         options, status = saved["_options"], saved["_last_status"]
         if isinstance(options, dict):
             self._options, self._last_status = Options(**options), ReleaseStatus(**status)

@@ -6,9 +6,10 @@ from operator import is_
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from lightning_stable_opt.kernels.spec import Clipping
 from lightning_stable_opt.optim.one_pass import OnePass
 from lightning_stable_opt.plugin import compat, scaling
-from lightning_stable_opt.plugin.release.situation import Situation
+from lightning_stable_opt.plugin.release.context import StepContext
 
 
 class OnePasses:
@@ -17,29 +18,29 @@ class OnePasses:
         self._by_optimizer: dict[Optimizer, OnePass] = {}
         self._saved: dict[str, list[float]] = {}  # by parameter name, since groups may change on resume
 
-    def begin(self, situation: Situation, reached: Container[int], last: bool) -> OnePass:
-        trainer, one_pass = situation.trainer, self._for(situation)
-        limit = situation.clip[1] if situation.clip and situation.clips_by_norm else None
+    def begin(self, context: StepContext, reached: Container[int]) -> OnePass:
+        trainer, one_pass = context.trainer, self._for(context)
+        limit = context.clip[1] if context.clip and context.clips_by_norm else None
         unscale = None
         if (scaler := scaling.scaler_of(trainer)) is not None:
             unscale = scaling.unscale_on_device(scaler, trainer.strategy.root_device)
-            situation.stepper.skips.quiet = True  # overflow is routine
-        one_pass.begin(limit, reached, unscale, last, compat.micro_batches_in_step(trainer))
+            context.stepper.skips.expect()
+        size = compat.micro_batches_in_step(trainer)
+        by_value = Clipping(limit=context.clip[1] / size) if context.clip and limit is None else None
+        one_pass.begin(limit, reached, unscale, context.last, size, by_value)
         return one_pass
 
-    def _for(self, situation: Situation) -> OnePass:
+    def _for(self, context: StepContext) -> OnePass:
         """It is made anew when a callback adds parameters."""
-        params = [param for param in situation.params if not is_lazy(param)]
-        found = self._by_optimizer.get(situation.optimizer)
+        params = [param for param in context.params if not is_lazy(param)]
+        found = self._by_optimizer.get(context.optimizer)
         if found is None or len(found.params) != len(params) or not all(map(is_, found.params, params)):
             self._saved = self.state()
             # Not from the model: during a step, FSDP2 has put other tensors in the parameters' places.
-            names = self._names[situation.optimizer] = list(map(situation.stepper.names.of, params))
-            found = self._by_optimizer[situation.optimizer] = OnePass(
+            names = self._names[context.optimizer] = list(map(context.stepper.names.of, params))
+            found = self._by_optimizer[context.optimizer] = OnePass(
                 params,
-                getattr(situation.optimizer, "backend", "auto")
-                if situation.stepper.reports_updates
-                else "auto",
+                getattr(context.optimizer, "backend", "auto") if context.stepper.reports_updates else "auto",
             )
             found.load([self._saved.get(name) for name in names])
         return found

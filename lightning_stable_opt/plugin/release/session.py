@@ -1,32 +1,40 @@
-"""Gradient release for the length of one fit: it stands around Lightning's backward and decides each time."""
+"""Gradient release for one fit: for each backward it has a mode decided, and hands it the step's events."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from operator import sub
+from typing import TypeVar
 
-import torch
 import torch.distributed as dist
 from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_stable_opt.backward import aliasing, collectors, ddp, engine, graph, groups, handle
+from lightning_stable_opt.backward import collectors, ddp, graph, groups, handle
+from lightning_stable_opt.backward.guard import Guard, Use
+from lightning_stable_opt.backward.heap import Trimmer
 from lightning_stable_opt.optim import adapter
 from lightning_stable_opt.optim.parameters import unwrapped
-from lightning_stable_opt.optim.update import Stepper
+from lightning_stable_opt.optim.update import Stepper, is_releasing, stepper_of
 from lightning_stable_opt.plugin import compat, strategies
-from lightning_stable_opt.plugin.patches import Patches
-from lightning_stable_opt.plugin.release import deferral, savings
-from lightning_stable_opt.plugin.release.findings import Findings
+from lightning_stable_opt.plugin.release import decision
+from lightning_stable_opt.plugin.release.context import Options, StepContext
+from lightning_stable_opt.plugin.release.decision import Kind
 from lightning_stable_opt.plugin.release.inexact import OnePasses
-from lightning_stable_opt.plugin.release.pending import PendingSteps
-from lightning_stable_opt.plugin.release.situation import Options, Situation
+from lightning_stable_opt.plugin.release.interrupts import InterruptHold
+from lightning_stable_opt.plugin.release.mode import Mode, Resources, Route
+from lightning_stable_opt.plugin.release.observations import Observations, Problem
+from lightning_stable_opt.plugin.release.released import Released
 from lightning_stable_opt.plugin.release.status import Reporter
-from lightning_stable_opt.plugin.release.step import NewCollector, Step
-from lightning_stable_opt.plugin.user_hooks import Judge, When
+from lightning_stable_opt.plugin.release.two_pass import TwoPass
+from lightning_stable_opt.plugin.release.watched import Watched
+from lightning_stable_opt.plugin.timeline import Phase, Role, Run, Subscriber, Timeline
+from lightning_stable_opt.plugin.user_hooks import HookChecker, When
 from lightning_stable_opt.torch_private import gradient_of, set_gradient
 
+_T = TypeVar("_T")
+_MODES = {Kind.ORDINARY: Mode, Kind.WATCHED: Watched, Kind.RELEASED: Released, Kind.TWO_PASS: TwoPass}
 _marks: list[Optimizer] = []  # of the `releasing` blocks that are open
 
 
@@ -39,26 +47,28 @@ def marking(optimizer: Optimizer) -> Iterator[None]:
         _marks.pop()
 
 
-class Session:
+class Session(Subscriber):
+    ROLE = Role.RELEASE
+
     def __init__(self, trainer: Trainer, options: Options, owner: object) -> None:
-        self.reporter = Reporter()
-        self.findings = Findings()
-        self._trainer, self._options = trainer, options
-        self._patches = Patches()
-        self._pending = PendingSteps(
-            trainer, owner, options.strict, self.reporter, self.findings, self._patches
+        self._trainer, self._options, self._owner = trainer, options, owner
+        self._timeline = Timeline.of(trainer)
+        self._observations = Observations()
+        self.reporter = Reporter(options.strict, self._observations)
+        self._checker = HookChecker(trainer, options.harmless_hooks)
+        self._one_passes, self._interrupts = OnePasses(), InterruptHold()
+        self._released = Guard(self._released_gradient_used, self._is_stepping)
+        self._cleared = Guard(self._cleared_gradient_used, self._is_stepping)
+        self._resources = Resources(
+            self._timeline, self.reporter, self._released, Trimmer(), self._one_passes, self._hold_interrupts
         )
-        self._one_passes = OnePasses()
-        self._judge = Judge(trainer, options.harmless_hooks)
-        self._ddp: strategies.Unwrapped | None = None
-        self._flags_elsewhere = [0] * len(deferral.CAUSES)  # that only other ranks had at the start
+        self._modes: dict[Optimizer, Mode] = {}  # from each one's backward until its step
         self._steppers: dict[Optimizer, Stepper] = {}
         self._prepared: set[int] = set()
-        self._marked: set[Optimizer] = set()  # those whose coming step had a marked backward
-        self._begins_window = False
-        self._patches.wrap(trainer.precision_plugin, "backward", self._backward)
-        self._patches.wrap(trainer.precision_plugin, "teardown", self._teardown)
-        self._patches.wrap(trainer.strategy, "training_step", self._forward)
+        self._ddp: strategies.DDPReplacement | None = None
+        self._flags_elsewhere = [0] * len(decision.CAUSES)  # that only other ranks had at the start
+        self._batches = 0
+        self._timeline.subscribe(self)
 
     def start(self) -> None:
         """Once the optimizers exist: find what is known already, and take over from DDP's wrapper."""
@@ -69,38 +79,106 @@ class Session:
                 "every backward. Under a Trainer, use the GradientRelease callback alone."
             )
         likely = []
-        for optimizer in trainer.optimizers:
-            situation = self._situation(optimizer)
-            flags = self._on_any_rank(own := deferral.flags(situation))
+        for context in map(self._context, trainer.optimizers):
+            flags = self._on_any_rank(own := decision.flags(context))
             self._flags_elsewhere = list(map(sub, flags, own))
-            likely += [] if any(flags) else [situation]
-            if any(flags) or situation.manual:
-                flags = flags if any(flags) else deferral.also(flags, deferral.UNMARKED)
-                self.reporter.deferred(situation, deferral.explain(flags, situation))
+            likely += [] if any(flags) else [context]
+            if any(flags) or context.manual:
+                flags = flags if any(flags) else decision.also(flags, decision.UNMARKED)
+                self.reporter.deferred(context, decision.decide(context, flags).reasons)
         if likely and strategies.has_ddp_wrapper(trainer.strategy):
-            self._ddp = strategies.Unwrapped(trainer, self._patches)
+            self._ddp = strategies.DDPReplacement(trainer)
+            self._timeline.subscribe(self._ddp)
         if likely and not likely[0].manual:
             self.reporter.released(likely[0], self._ddp)
 
-    def begin_batch(self, batch_idx: int) -> None:
-        self._begins_window = batch_idx % self._trainer.accumulate_grad_batches == 0
+    def batch_start(self, batch: object) -> None:
+        self._batches += 1
+        if self._batches == 1:  # since `on_fit_start`, the user's hooks may have wrapped the optimizer
+            self.start()
 
-    def before_step(self, optimizer: Optimizer) -> None:
+    def around_forward(self, run: Callable[[], _T]) -> _T:
+        trainer = self._trainer
+        begins_window = self._timeline.batch_idx % trainer.accumulate_grad_batches == 0
+        if (
+            begins_window
+            and trainer.lightning_module.automatic_optimization
+            and not self.reporter.status.active
+        ):
+            self._clear_last_gradients(self._context(trainer.optimizers[0]))
+        return run()
+
+    def note_loss(self, loss: Tensor, rejected: bool) -> None:
+        for optimizer in self._trainer.optimizers:
+            if stepper_of(optimizer) is None:
+                self._context(optimizer)  # now, so that a monitor finds its stepper before the backward
+
+    def around_backward(self, run: Run, loss: Tensor) -> None:
+        if (optimizer := self._optimizer_to_release()) is not None:
+            self._backward(optimizer, run, loss)
+            return
+        for mode in self._modes.values():
+            mode.another_backward(loss)
+        run()
+        if self._ddp is not None:
+            self._ddp.average_others([])
+
+    def close_window(self) -> None:
+        """The earlier micro-batches must still be averaged, or stepped from the state."""
+        automatic = self._trainer.lightning_module.automatic_optimization
+        if automatic and (self._ddp is not None or self._one_passes.inside_window):
+            self._backward(self._trainer.optimizers[0], lambda: None, None)
+
+    def around_unscale(self, run: Run, optimizer: Optimizer) -> None:
+        self._modes[optimizer].unscale(run) if optimizer in self._modes else run()
+
+    def around_clip(self, run: Run, optimizer: Optimizer, algorithm: str, limit: float) -> None:
+        self._modes[optimizer].clip(run, algorithm, limit) if optimizer in self._modes else run()
+
+    def before_scaled_step(self, optimizer: Optimizer) -> None:
+        if optimizer in self._modes:
+            self._modes[optimizer].before_scaled_step()
+
+    def before_optimizer_step(self, optimizer: Optimizer) -> None:
         """Under manual optimization, notice a step that no marked backward came before."""
-        if optimizer in self._marked:
-            self._marked.remove(optimizer)
-        elif not self._trainer.lightning_module.automatic_optimization:
-            situation = self._situation(optimizer)
-            self.reporter.defer(situation, deferral.also(deferral.flags(situation), deferral.UNMARKED))
-            self.reporter.saw_gradients_on(situation.params)
+        if optimizer not in self._modes and not self._trainer.lightning_module.automatic_optimization:
+            context = self._context(optimizer)
+            flags = decision.also(decision.flags(context), decision.UNMARKED)
+            self.reporter.defer(context, decision.decide(context, flags).reasons)
+            self.reporter.saw_gradients_on(context.params)
+
+    def before_arithmetic(self, optimizer: Optimizer) -> None:
+        if (mode := self._modes.pop(optimizer, None)) is not None:
+            mode.before_step(steps=True)
+
+    def step_end(self, optimizer: Optimizer) -> None:
+        if (mode := self._modes.pop(optimizer, None)) is not None:
+            mode.before_step(steps=False)
 
     def end_batch(self) -> None:
-        self._begins_window = False
-        self._pending.interrupts.end(deliver=True)
+        self._interrupts.end(deliver=True)
 
     def end_training(self) -> None:
         if self._ddp is not None:
             self._ddp.broadcast_buffers()
+
+    def loop_end(self) -> None:
+        self._released.close()
+        self._cleared.close()
+        self._interrupts.end(deliver=False)
+        while self._modes:
+            self._modes.popitem()[1].abort()
+        for optimizer, stepper in self._steppers.items():
+            stepper.latest.abort()
+            adapter.restore(optimizer)
+        self._prepared.clear()
+
+    fit_end = loop_end
+
+    def close(self) -> None:
+        for subscriber in filter(None, (self, self._ddp)):
+            self._timeline.unsubscribe(subscriber)
+        self.fit_end()
 
     def record(self) -> dict[str, object]:
         """What a checkpoint keeps, in plain values. Our own optimizers mark a half-done step themselves."""
@@ -112,138 +190,28 @@ class Session:
             ),
             "inside_window": self._one_passes.inside_window,
             "one_pass": self._one_passes.state(),
-            "read_late": self.findings.late_names(self._trainer.lightning_module),
+            "read_late": self._observations.late_names(self._trainer.lightning_module),
         }
 
     def resume(self, record: dict) -> None:
         self._one_passes.load(record.get("one_pass", {}))
-        self.findings.had_all_gradients = not record.get("active")
-        self.findings.add_late_names(self._trainer.lightning_module, record.get("read_late", []))
-
-    def close(self) -> None:
-        self._patches.remove()
-        self._pending.close()
-        for optimizer, stepper in self._steppers.items():
-            stepper.latest.abort()
-            adapter.restore(optimizer)
-
-    def _teardown(self, original: Callable[[], None]) -> None:
-        self.close()  # reached also when the Tuner fails while it has the callbacks stripped
-        original()
-
-    def _situation(self, optimizer: Optimizer) -> Situation:
-        """This also takes on what is new, since a callback may swap optimizers or unfreeze parameters."""
         model = self._trainer.lightning_module
-        if optimizer not in self._steppers:
-            self._steppers[optimizer] = adapter.adapt(optimizer, in_trainer=True)
-            if not self._steppers[optimizer].obstacle:
-                self._pending.follow(optimizer)
-        stepper = self._steppers[optimizer]
-        situation = Situation(
-            self._trainer,
-            optimizer,
-            stepper,
-            self._options,
-            self._judge,
-            self.findings,
-            self._pending.inside_step,
+        self._observations.resume(model, record.get("read_late", []), not record.get("active"))
+
+    def _context(self, optimizer: Optimizer, inside_step: bool = True) -> StepContext:
+        """This also takes on what is new, since a callback may swap optimizers or unfreeze parameters."""
+        stepper = self._steppers.get(optimizer)
+        # In the first batch a trial that raised is repeated, since the user's hooks may have enabled it.
+        if stepper is None or stepper is not stepper_of(optimizer) or self._batches <= 1:
+            stepper = self._steppers[optimizer] = adapter.adapt(optimizer, in_trainer=True)
+        context = StepContext(
+            self._trainer, optimizer, stepper, self._options, self._checker, self._observations, inside_step
         )
-        if not self._prepared.issuperset(map(id, situation.trainable)):
-            collectors.prepare(model, optimizer, stepper)
-            self.findings.sharing_a_version = aliasing.sharing_a_version(model)
-            self.findings.units |= collectors.units_of(model, situation.params)
-            self._prepared.update(map(id, situation.trainable))
-        return situation
-
-    def _clear_last_gradients(self, situation: Situation) -> None:
-        """Lightning clears them only after the forward, when memory is at its peak."""
-        is_read = any(hook.when is When.BEFORE_CLEARING for hook in self._judge.suspects(situation.hooks))
-        if (
-            is_read
-            or self.findings.reads_last_gradients
-            or not strategies.is_supported(self._trainer.strategy)
-        ):
-            return
-        self._pending.cleared_early = True
-        for param in situation.params:
-            if gradient_of(param) is not None:
-                set_gradient(param, None)
-                self._pending.guard.add(param)
-
-    def _forward(self, original: Callable[..., object], *args: object, **kwargs: object) -> object:
-        trainer = self._trainer
-        automatic = trainer.lightning_module.automatic_optimization
-        if self._begins_window and automatic and not self.reporter.status.active:
-            self._clear_last_gradients(self._situation(trainer.optimizers[0]))
-        loss = original(*args, **kwargs)
-        if loss is None and self._one_passes.inside_window and not compat.is_accumulating(trainer):
-            self._backward(lambda _: None, torch.zeros(()))  # the earlier micro-batches must still be stepped
-        return loss
-
-    def _backward(self, original: Callable[..., None], loss: Tensor, *args: object, **kwargs: object) -> None:
-        run = partial(original, loss, *args, **kwargs)
-        self._pending.cleared_early = False
-        if (optimizer := self._optimizer_to_release()) is None:
-            for step in self._pending.steps.values():
-                step.note_another_backward(loss)
-            run()
-            if self._ddp is not None:
-                self._ddp.average_others([])
-            return
-        situation = self._situation(optimizer)
-        if self._pending.guard.discard(situation.params) and situation.manual:
-            self._pending.note_uncleared()
-        self._pending.abandon(optimizer)
-        last = not compat.is_accumulating(self._trainer)
-        if not (last or situation.frees_micro_batches):
-            run()
-            return
-        survey = situation.graph = graph.survey(loss, situation.weights)
-        situation.inside_step |= not last
-        if watched := self.findings.needs_watching(optimizer, survey):
-            self._judge.find_backward_hooks(again=self.reporter.status.active)
-        flags, new_collector, reached = self._agree(situation)
-        if any(flags):
-            self.reporter.defer(situation, flags)
-            self._one_passes.drop_windows()
-            run()
-            self.reporter.saw_gradients_on(situation.params)
-            if self._ddp is not None and last:
-                engine.drain(situation.params, new_collector(ddp.put_back))
-        else:
-            self._release(
-                Step(situation, self._pending.guard, loss, run, new_collector), last, watched, reached
-            )
-        if self._ddp is not None and last:
-            self._ddp.average_others(situation.params)
-
-    def _agree(self, situation: Situation) -> tuple[list[int], NewCollector, set[int]]:
-        """Ranks that disagreed would run different collectives, so they decide together.
-
-        Also returns the ids of the parameters that will get a gradient. A graph hides those of shards.
-        """
-        assert situation.graph is not None
-        flags = deferral.flags(situation)
-        reached = set(map(id, situation.params if situation.sharded else situation.graph.arrivals))
-        if self._ddp is not None:
-            own_code = situation.graph.has_functions or bool(self._judge.backward_hooks)
-            voters, size = self._ddp.voters, self._ddp.bucket_bytes
-            flags, order = ddp.agree(
-                flags, situation.params, voters, size, situation.graph.arrivals, situation.held, own_code
-            )
-            return flags, partial(ddp.Reducer, order, self._ddp.group), order.reached
-        bundler = partial(collectors.Bundler, units=self.findings.units)
-        if not strategies.has_ddp_wrapper(self._trainer.strategy):
-            return self._on_any_rank(flags), bundler, reached
-        flags = list(map(max, flags, self._flags_elsewhere))
-        return flags if any(flags) else deferral.also(flags, deferral.STILL_WRAPPED), bundler, reached
-
-    def _on_any_rank(self, flags: list[int]) -> list[int]:
-        strategy = self._trainer.strategy
-        if self._trainer.world_size == 1 or not strategies.is_supported(strategy):
-            return flags
-        assert dist.group.WORLD is not None
-        return groups.voters(dist.group.WORLD, strategy.root_device).largest(flags)
+        if not (stepper.has_had_hooks and self._prepared.issuperset(map(id, context.trainable))):
+            collectors.prepare(self._trainer.lightning_module, optimizer, stepper)
+            self._observations.note_parameters(self._trainer.lightning_module, context.params)
+            self._prepared.update(map(id, context.trainable))
+        return context
 
     def _optimizer_to_release(self) -> Optimizer | None:
         optimizers = self._trainer.optimizers
@@ -252,31 +220,115 @@ class Session:
         marked = [each for each in optimizers if each in _marks]
         if len(marked) > 1:
             raise RuntimeError("A backward can release for one optimizer only: do not nest releasing().")
-        if marked and marked[0] in self._pending.steps:
+        if marked and type(self._modes.get(marked[0])) in (Watched, Released):
             raise RuntimeError(
                 "A marked backward has already stepped this optimizer, and optimizer.step() has not been "
                 "called since. Mark only the last backward before each step."
             )
-        self._marked.update(marked)
         return marked[0] if marked else None
 
-    def _release(self, step: Step, last: bool, watched: bool, reached: set[int]) -> None:
-        situation, replicated = step.situation, self._ddp is not None
-        self._pending.steps[situation.optimizer] = step
-        # Shards are stepped with collectives, so no rank can wait and see by itself.
-        if watched and situation.sharded and situation.graph is not None:
-            watched = False
-            self.findings.note_watched(situation.optimizer, situation.graph)
-        may_hold = watched and savings.may_hold_gradients(situation)
-        self.reporter.released(situation, self._ddp)
-        if may_hold and not (situation.frees_micro_batches or situation.approximations):
-            step.hold(replicated)
+    def _backward(self, optimizer: Optimizer, run: Run, loss: Tensor | None) -> None:
+        last = not compat.is_accumulating(self._trainer)
+        context = self._context(optimizer, self._timeline.in_step or not last)
+        self._end_last_step(context, context.manual or (loss is not None and self._timeline.window.kept == 1))
+        if not (last or context.frees_micro_batches):
+            run()
             return
-        self._pending.hold_interrupts()
-        one_pass = self._one_passes.begin(situation, reached, last) if situation.approximations else None
-        self.reporter.saw(step.release(last, watched, may_hold, replicated, one_pass))
+        context = context.with_graph(survey := graph.survey(loss, context.weights))
+        if self._observations.needs_watching(optimizer, survey):
+            self._checker.find_backward_hooks(again=self.reporter.status.active)
+        flags, route = self._agree(context, survey)
+        decided = decision.decide(context, flags)
+        if decided.kind is not Kind.ORDINARY:
+            self.reporter.released(context, self._ddp)
+            if context.sharded:
+                self._observations.note_watched(optimizer, survey)
+        mode = self._modes[optimizer] = _MODES[decided.kind](context, decided, route, self._resources)
+        mode.backward(run, loss)
         if not last:
-            del self._pending.steps[situation.optimizer]
-            step.stop_watching()
+            del self._modes[optimizer]
+        elif self._ddp is not None:
+            self._ddp.average_others(context.params)
+
+    def _end_last_step(self, context: StepContext, begins_window: bool) -> None:
+        if (mode := self._modes.pop(context.optimizer, None)) is not None:  # its step never came
+            mode.abort()
+        if is_releasing(context.optimizer):
+            context.stepper.latest.finish()
+        self._cleared.discard(context.params)
+        if not (self._released.discard(context.params) and begins_window and mode is None):
+            return
+        # The ordinary run would add this step's gradients to the last one's.
+        what = "The last step's gradients were not cleared, and gradient release had freed them."
+        if self._timeline.batch_idx % self._trainer.accumulate_grad_batches:
+            remedy = (
+                "change accumulate_grad_batches only at a batch whose index is a multiple of the new value"
+            )
+            self.reporter.too_late(what, remedy)
+        elif self._observations.note(
+            Problem.GRADIENT_USE, "a loop that calls no zero_grad between two steps"
+        ):
+            self.reporter.too_late(what)
+
+    def _agree(self, context: StepContext, survey: graph.Survey) -> tuple[list[int], Route]:
+        """Ranks that disagreed would run different collectives, so they decide together."""
+        flags = decision.flags(context)
+        if self._ddp is not None:
+            own_code = survey.has_functions or bool(self._checker.backward_hooks)
+            facts = survey.arrivals, context.held, own_code, survey.compiled
+            flags, order = ddp.agree(flags, context.params, self._ddp.ranks, self._ddp.bucket_bytes, *facts)
+            return flags, Route(partial(self._ddp.reducer, order), order.reached, replicated=True)
+        if strategies.has_ddp_wrapper(self._trainer.strategy):
+            flags = list(map(max, flags, self._flags_elsewhere))
+            flags = flags if any(flags) else decision.also(flags, decision.STILL_WRAPPED)
         else:
-            step.watch_until_the_step()
+            flags = self._on_any_rank(flags)
+        bundler = partial(collectors.Bundler, units=self._observations.units, total=context.gradient_bytes)
+        reached = context.params if context.sharded else survey.arrivals  # a graph hides shards
+        return flags, Route(bundler, set(map(id, reached)), replicated=False)
+
+    def _on_any_rank(self, flags: list[int]) -> list[int]:
+        strategy = self._trainer.strategy
+        if self._trainer.world_size == 1 or not strategies.is_supported(strategy):
+            return flags
+        assert dist.group.WORLD is not None
+        return groups.agreement(dist.group.WORLD, strategy.root_device).largest(flags)
+
+    def _clear_last_gradients(self, context: StepContext) -> None:
+        """Lightning clears them only after the forward, when memory is at its peak."""
+        if (
+            any(hook.when is When.BEFORE_CLEARING for hook in self._checker.suspects(context.hooks))
+            or Problem.READS_LAST_GRADIENTS in self._observations.problems
+            or not strategies.is_supported(self._trainer.strategy)
+        ):
+            return
+        for param in context.params:
+            if gradient_of(param) is not None:
+                set_gradient(param, None)
+                self._cleared.add(param)
+
+    def _hold_interrupts(self) -> None:
+        if self._owner in compat.callbacks_of(self._trainer):  # else no batch end would hand one on
+            self._interrupts.begin()
+
+    def _is_stepping(self) -> bool:
+        return self._timeline.phase is Phase.STEPPING
+
+    def _released_gradient_used(self, use: Use) -> None:
+        if use.moves:
+            return
+        for mode in self._modes.values():
+            if id(use.param) in mode.context.ids:
+                mode.gradient_used(use)
+                return
+        if use.clears or gradient_of(use.param) is None:
+            self._released.discard([use.param])
+            if not use.clears:
+                self.reporter.used_freed_gradient(use.place)
+
+    def _cleared_gradient_used(self, use: Use) -> None:
+        if not use.moves:
+            self._cleared.discard([use.param])
+            if not use.clears and self._observations.note(Problem.READS_LAST_GRADIENTS, use.place):
+                what = f"Code in {use.place} reached for the last step's gradient, which had been freed."
+                self.reporter.too_late(what)

@@ -8,6 +8,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning_stable_opt.plugin import strategies
 from lightning_stable_opt.plugin.compat import Callback, callbacks_of, plain_attributes
 from lightning_stable_opt.plugin.skip.skipper import Skipper
+from lightning_stable_opt.plugin.timeline import Timeline
 
 _KEY = "lightning_stable_opt_skips"  # in a checkpoint
 
@@ -34,16 +35,11 @@ class SkipSpikes(Callback):
         strategies.refuse_unsupported(trainer)
         if sum(isinstance(callback, SkipSpikes) for callback in callbacks_of(trainer)) > 1:
             raise ValueError("The Trainer has more than one SkipSpikes callback. Keep one.")
+        Timeline.of(trainer)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._close()
         self._skipper = Skipper(trainer, self._saved if trainer.global_step else {})
-
-    def on_train_batch_start(
-        self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int
-    ) -> None:
-        if self._skipper is not None:
-            self._skipper.begin_batch(batch, batch_idx)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: object, batch: object, batch_idx: int

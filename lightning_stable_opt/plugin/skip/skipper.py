@@ -1,10 +1,6 @@
-"""The work of `SkipSpikes` during one fit: it stands around Lightning's backward and optimizer step.
-
-Lightning's own way to skip, a loss of None, is refused with several ranks, and still steps the optimizer.
-"""
+"""The work of `SkipSpikes` during one fit: it judges each loss, and each gradient that is known in time."""
 
 import math
-from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
@@ -13,120 +9,57 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_stable_opt._messages import inform, warn
-from lightning_stable_opt.kernels.spec import ABS, SQUARES
-from lightning_stable_opt.optim import adapter
-from lightning_stable_opt.optim.norms import measure_gradients
-from lightning_stable_opt.optim.parameters import parameters_in, unwrapped
+from lightning_stable_opt.kernels.spec import SQUARES
 from lightning_stable_opt.optim.report import Report
-from lightning_stable_opt.optim.update import is_releasing
-from lightning_stable_opt.plugin import compat, scaling, strategies
+from lightning_stable_opt.plugin import scaling, strategies
 from lightning_stable_opt.plugin.monitor.batches import Batches, as_number
-from lightning_stable_opt.plugin.monitor.callback import recorders_of
 from lightning_stable_opt.plugin.monitor.history import IN_A_ROW, Histories, LossHistory, NormHistory
 from lightning_stable_opt.plugin.monitor.layers import Layers
-from lightning_stable_opt.plugin.patches import Patches
 from lightning_stable_opt.plugin.skip import undoing
+from lightning_stable_opt.plugin.timeline import Role, Run, Subscriber, Timeline
 
 
-class _LeaveOut(Exception):
-    """Raised from the closure, it ends any optimizer's step before that has counted or changed anything."""
+class Skipper(Subscriber):
+    ROLE = Role.SKIP
 
-    def __init__(self, loss: object, gradients: Report | None) -> None:
-        self.loss, self.gradients = loss, gradients
-
-
-class Skipper:
     def __init__(self, trainer: Trainer, saved: dict) -> None:
         self.count: int = saved.get("count", 0)
-        self._trainer = trainer
+        self._trainer, self._timeline = trainer, Timeline.of(trainer)
         self._batches = Batches(trainer)
         self._histories = Histories(saved)
         self._layers = Layers(trainer.lightning_module, saved.get("layers", ()))
         self._statistics = undoing.RunningStatistics(trainer.lightning_module)
-        self._kept = self._dropped = 0  # backwards for the coming step
-        self._stepped = False  # whether the next backward begins another step
-        self._searching = False  # whether an optimizer is trying other weights on the same batch
-        self._patches = Patches()
-        # Innermost, so that the monitor sees every loss, and release sees a step that ended without moving.
-        self._patches.wrap_innermost(trainer.strategy, "backward", self._backward)
-        self._patches.wrap_innermost(trainer.precision_plugin, "optimizer_step", self._optimizer_step)
+        self._timeline.subscribe(self)
 
-    def begin_batch(self, batch: object, batch_idx: int) -> None:
-        self._batches.begin(batch, batch_idx)
+    def batch_start(self, batch: object) -> None:
+        self._batches.begin(batch, self._timeline.batch_idx)
         self._statistics.save()
-        self._forget_last_step()
 
     def close(self) -> None:
-        self._patches.remove()
+        self._timeline.unsubscribe(self)
 
     def state(self) -> dict[str, object]:
         layers = list(self._layers.numbers)
         return {"version": 1, "count": self.count, "layers": layers, **self._histories.state()}
 
-    def _forget_last_step(self) -> None:
-        if self._stepped:
-            self._kept, self._dropped, self._stepped = 0, 0, False
+    def rejects_loss(self, loss: Tensor) -> bool:
+        # An optimizer that tries other weights on the same batch is judged at its start only.
+        number = None if self._timeline.window.evaluations else self._batches.number_loss()
+        return number is not None and self._is_bad_loss(self._histories.losses[number], loss)
 
-    def _backward(
-        self,
-        original: Callable[..., Tensor],
-        loss: Tensor,
-        optimizer: Optimizer | None,
-        *args: object,
-        **kwargs: object,
-    ) -> Tensor:
-        self._forget_last_step()
-        for each in self._trainer.optimizers:
-            adapter.skip_nonfinite(each)
-        number = None if self._searching else self._batches.number_loss()
-        if number is None or not self._is_bad_loss(self._histories.losses[number], loss):
-            self._kept += 1
-            return original(loss, optimizer, *args, **kwargs)
-        self._dropped += 1
-        trainer, model = self._trainer, self._trainer.lightning_module
-        for recorder in recorders_of(trainer):
-            recorder.detector.drop_latest_loss()
-        if strategies.has_ddp_wrapper(trainer.strategy):
+    def drop_backward(self, run: Run) -> None:
+        model = self._trainer.lightning_module
+        if strategies.has_ddp_wrapper(self._trainer.strategy):
             # Its reducer has been told to expect this backward, in which it also averages the earlier ones.
             with undoing.zero_gradients(model):
-                original(loss, optimizer, *args, **kwargs)
+                run()
         else:
             undoing.reshard(model)
-            if self._kept and not compat.is_accumulating(trainer):
-                # Release averages and steps the earlier micro-batches in the last backward, so give it one.
-                original(torch.zeros((), device=loss.device, requires_grad=True), optimizer)
         self._statistics.restore()
-        return loss.detach()
 
-    def _optimizer_step(
-        self,
-        original: Callable[..., object],
-        optimizer: Optimizer,
-        *,
-        closure: Callable[[], object],
-        **kwargs: object,
-    ) -> object:
-        optimizer_itself = unwrapped(optimizer)
-
-        def judged_closure() -> object:
-            loss = closure()
-            if not self._searching:
-                self._searching = True
-                if self._dropped and not self._kept:
-                    raise _LeaveOut(loss, None)
-                if (gradients := self._bad_gradients(optimizer_itself)) is not None:
-                    self._statistics.restore()
-                    raise _LeaveOut(loss, gradients)
-            return loss
-
-        try:
-            return original(optimizer, closure=judged_closure, **kwargs)
-        except _LeaveOut as left_out:
-            for recorder in recorders_of(self._trainer):
-                recorder.readings.leave_out(optimizer_itself, left_out.gradients)
-            return left_out.loss
-        finally:
-            self._searching, self._stepped = False, True
+    def step_left_out(self, optimizer: Optimizer, gradients: Report | None) -> None:
+        if gradients is not None:
+            self._statistics.restore()
 
     def _is_bad_loss(self, history: LossHistory, loss: Tensor) -> bool:
         batch = self._batches.current
@@ -143,16 +76,8 @@ class Skipper:
             self._count(what, "loss", history, IN_A_ROW * batch.micro_batches)
         return is_bad
 
-    def _bad_gradients(self, optimizer: Optimizer) -> Report | None:
-        """Their unscaled norms, if the gradients are still held and are a spike."""
-        if is_releasing(optimizer):
-            return None
-        report = measure_gradients(parameters_in(optimizer))
-        if not report.params:
-            return None
-        if (scaler := scaling.scaler_of(self._trainer)) is not None:
-            report.stats[:, ABS] *= (factor := scaling.unscale_factor(scaler))
-            report.stats[:, SQUARES] *= factor**2
+    def rejects_gradients(self, optimizer: Optimizer, gradients: Report) -> bool:
+        report, scaler = gradients, scaling.scaler_of(self._trainer)
         squares = report.stats[:, SQUARES].cpu().double().numpy()
         norms = self._layers.norms(self._layers.layout(report.params), squares)
         history, batch = (
@@ -163,12 +88,12 @@ class Skipper:
         overflowed = scaler is not None and not math.isfinite(squares.sum())
         is_bad = self._largest_over_ranks(not overflowed and history.is_spike(norms, batch.slack))[0] > 0
         if overflowed and not is_bad:
-            return None
+            return False
         history.note(norms, is_bad)
         if is_bad:
             what = f"step {batch.step}: its gradient's norm was {math.sqrt(squares.sum()):.4g}"
             self._count(what, "gradient", history, IN_A_ROW)
-        return report if is_bad else None
+        return is_bad
 
     def _largest_over_ranks(self, *values: float) -> list[float]:
         if self._trainer.world_size == 1:

@@ -1,4 +1,4 @@
-"""The first of two backwards: it finds the global norm, and any overflow, while keeping no gradient."""
+"""Running one backward twice: measuring it while keeping no gradient, and undoing its side effects."""
 
 import math
 import random
@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_stable_opt.backward import engine
-from lightning_stable_opt.backward.collectors import Bundler
+from lightning_stable_opt.backward.collectors import Bundler, collect
 from lightning_stable_opt.kernels.layout import is_dense
+from lightning_stable_opt.kernels.spec import ABS, COLUMNS, SQUARES, stats_dtype
+from lightning_stable_opt.optim.report import Report
 from lightning_stable_opt.torch_private import members_of, norms_of
 
 _LARGEST_BUFFER = 2**20  # elements; larger ones are tables and masks, which a forward only reads
@@ -19,8 +20,11 @@ _LARGEST_BUFFER = 2**20  # elements; larger ones are tables and masks, which a f
 class Measurement:
     """A sink that does torch's own arithmetic for clipping and unscaling, so that the bits are the same."""
 
-    def __init__(self, unscale: float | None) -> None:
-        self._unscale = unscale
+    def __init__(self, unscale: float | None, with_report: bool = False) -> None:
+        """Unless it is `with_report`, the L1 norms of its report are NaN."""
+        self._unscale, self._with_report = unscale, with_report
+        self._params: list[Tensor] = []
+        self._l1_norms: list[Tensor] = []
         self._norms: dict[int, Tensor] = {}
         self._extremes: list[Tensor] = []
 
@@ -30,6 +34,18 @@ class Measurement:
             self._extremes += [extreme for grad in grads if grad.numel() for extreme in grad.aminmax()]
             grads = [grad * self._unscale for grad in grads]
         self._norms.update(zip(map(id, params), norms_of(grads), strict=True))
+        self._params += params
+        self._l1_norms += norms_of(grads, 1) if self._with_report else ()
+
+    def report(self) -> Report:
+        device = self._params[0].device if self._params else torch.device("cpu")
+        stats = torch.zeros(len(self._params), COLUMNS, dtype=stats_dtype(device), device=device)
+        stats[:, ABS] = math.nan
+        for column, norms in (ABS, self._l1_norms), (SQUARES, [self._norms[id(p)] for p in self._params]):
+            if norms:
+                stats[:, column] = torch.stack([norm.to(stats) for norm in norms])
+        stats[:, SQUARES].square_()
+        return Report(self._params, stats)
 
     def overflowed(self) -> bool:
         device = self._extremes[0].device if self._extremes else None
@@ -41,23 +57,8 @@ class Measurement:
     def is_norm_of(self, param: Tensor, grad: Tensor) -> bool:
         # A GPU's atomic additions may come in another order.
         found, slack = self._norms.get(id(param)), 0 if grad.is_cpu else 1e-2
+        grad = grad if self._unscale is None else grad * self._unscale
         return found is not None and bool(norms_of([grad])[0].isclose(found, slack, 0, equal_nan=True))
-
-
-def clip_factor(norm: Tensor, max_norm: float) -> float:
-    """What `clip_grad_norm_` multiplies by."""
-    return float((max_norm / (norm + 1e-6)).clamp(max=1.0))
-
-
-def check_repeated(first: Tensor, second: Tensor) -> None:
-    """Raise if the two backwards' norms differ by more than low precision explains."""
-    before, after = float(first), float(second)
-    if math.isfinite(before) and not math.isclose(before, after, rel_tol=0.05, abs_tol=1e-6):
-        raise RuntimeError(
-            f"With two_pass=True the gradient norm was {before:.4g} in the first backward and {after:.4g} in "
-            "the second. Some operation's backward cannot be repeated, as when a fused kernel overwrites "
-            "what it saved. This step is spoilt: resume from a checkpoint with two_pass=False."
-        )
 
 
 def snapshot(
@@ -102,7 +103,7 @@ def _may_change(value: object) -> bool:
 
 
 def repeats_exactly(
-    backward: Callable[[], None],
+    backward: Callable[[], object],
     params: Sequence[Tensor],
     undo: Callable[[], None],
     redo: Callable[[], None],
@@ -115,7 +116,7 @@ def repeats_exactly(
         param.grad = None
     undo()
     try:
-        engine.collect(backward, params, Bundler(again), held)
+        collect(backward, params, Bundler(again), held)
     except torch.OutOfMemoryError:
         raise
     except RuntimeError:  # as selective checkpointing does

@@ -1,21 +1,25 @@
 """The facts about one step that decide whether, and how, it is released."""
 
+import copy
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 from lightning.pytorch import Trainer
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from lightning_stable_opt.backward import repeating
 from lightning_stable_opt.backward.aliasing import Extents
-from lightning_stable_opt.backward.collectors import sparse_embedding
+from lightning_stable_opt.backward.collectors import gradient_bytes, sparse_embedding
 from lightning_stable_opt.backward.graph import Survey
 from lightning_stable_opt.optim import shards
 from lightning_stable_opt.optim.parameters import parameters_in
 from lightning_stable_opt.optim.update import Stepper
-from lightning_stable_opt.plugin import scaling, user_hooks
-from lightning_stable_opt.plugin.release.findings import Findings
+from lightning_stable_opt.plugin import compat, scaling, user_hooks
+from lightning_stable_opt.plugin.release.observations import Observations
 
 
 class Options(NamedTuple):
@@ -28,24 +32,24 @@ class Options(NamedTuple):
     exact: bool = True
 
 
-@dataclass
-class Situation:
+@dataclass(frozen=True)
+class StepContext:
     """It is made anew for each step, since callbacks change a running Trainer."""
 
     trainer: Trainer
     optimizer: Optimizer
     stepper: Stepper
     options: Options
-    judge: user_hooks.Judge
-    findings: Findings
+    checker: user_hooks.HookChecker
+    observations: Observations
     inside_step: bool = True  # whether the closure was left to the optimizer's step to call
-    graph: Survey | None = None  # None before training starts
+    graph: Survey | None = None  # None outside backward
 
     @property
     def manual(self) -> bool:
         return not self.trainer.lightning_module.automatic_optimization
 
-    @property
+    @cached_property
     def clip(self) -> tuple[str, float] | None:
         """The Trainer's clipping: "norm" or "value", and the limit."""
         if (limit := self.trainer.gradient_clip_val or 0) <= 0:
@@ -56,7 +60,7 @@ class Situation:
     def clips_by_norm(self) -> bool:
         return self.clip is not None and self.clip[0] == "norm"
 
-    @property
+    @cached_property
     def scaled(self) -> bool:
         return scaling.scaler_of(self.trainer) is not None
 
@@ -68,6 +72,11 @@ class Situation:
     @property
     def accumulates(self) -> bool:
         return self.trainer.accumulate_grad_batches > 1
+
+    @cached_property
+    def last(self) -> bool:
+        """Whether a step follows this backward."""
+        return not compat.is_accumulating(self.trainer)
 
     @property
     def accumulates_in_moments(self) -> bool:
@@ -101,23 +110,33 @@ class Situation:
     def frees_micro_batches(self) -> bool:
         return self.accumulates and bool(self.approximations or self.options.optimizer_accumulation)
 
-    @property
-    def inexact_remedy(self) -> str:
-        """How to release in one backward, whatever the clipping, scaling and accumulation."""
-        switch = "GradientRelease(exact=False)"
-        if self.options.two_pass or self.options.optimizer_accumulation:
-            switch += " in place of " + ("two_pass" if self.options.two_pass else "optimizer_accumulation")
-        if obstacle := self.obstacle_to_accumulating:
-            return f"{switch} can accumulate in the optimizer's state, but {obstacle}."
-        return f"{switch} releases all the same, and trains about as well, though not bit for bit."
+    def with_graph(self, graph: Survey | None) -> "StepContext":
+        """A copy that keeps what has been worked out and does not depend on the graph."""
+        context = copy.copy(self)
+        vars(context).update(graph=graph)
+        vars(context).pop("held", None)
+        return context
 
     @cached_property
     def params(self) -> list[Tensor]:
         return parameters_in(self.optimizer)
 
     @cached_property
+    def ids(self) -> set[int]:
+        return set(map(id, self.params))
+
+    @cached_property
+    def sized(self) -> list[Tensor]:
+        """Without those of lazy modules that have not run yet."""
+        return [param for param in self.params if not is_lazy(param)]
+
+    @cached_property
     def trainable(self) -> list[Tensor]:
         return [param for param in self.params if param.requires_grad]
+
+    @cached_property
+    def gradient_bytes(self) -> int:
+        return sum(map(gradient_bytes, self.trainable))
 
     @cached_property
     def sharded(self) -> bool:
@@ -125,7 +144,7 @@ class Situation:
 
     @cached_property
     def weights(self) -> Extents:
-        return self.findings.extents_of(self.trainable)
+        return self.observations.extents_of(self.trainable)
 
     @cached_property
     def hooks(self) -> list[user_hooks.Hook]:
@@ -133,13 +152,18 @@ class Situation:
 
     def unvouched(self, *names: str) -> list[user_hooks.Hook]:
         """The user's hooks of these names that are not declared harmless."""
-        return [hook for hook in self.hooks if hook.name in names and not self.judge.is_vouched_for(hook)]
+        return [hook for hook in self.hooks if hook.name in names and not self.checker.is_vouched_for(hook)]
 
     @cached_property
     def held(self) -> set[int]:
         """The ids of the parameters whose gradients must wait until backward ends."""
-        return self.findings.read_late | (self.graph.read_late if self.graph else set())
+        return self.observations.read_late | (self.graph.read_late if self.graph else set())
 
     def names_in_training_step(self) -> set[str]:
         hooks = (hook for hook in self.hooks if hook.name == "training_step")
-        return {name for hook in hooks for name in self.judge.reach(hook).attributes}
+        return {name for hook in hooks for name in self.checker.reach(hook).attributes}
+
+    def snapshot(self) -> Callable[[], None]:
+        """Returns what undoes the side effects of the backward to come."""
+        device = self.trainer.strategy.root_device
+        return repeating.snapshot(self.trainer.lightning_module, device, self.observations.generators)

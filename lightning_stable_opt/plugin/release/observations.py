@@ -2,34 +2,48 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from enum import Enum, auto
 
 import torch
 from torch import Tensor
 
-from lightning_stable_opt.backward.aliasing import Extents
+from lightning_stable_opt.backward.aliasing import Extents, sharing_a_version
+from lightning_stable_opt.backward.collectors import units_of
 from lightning_stable_opt.backward.graph import Survey
-from lightning_stable_opt.backward.heap import Trimmer
 from lightning_stable_opt.optim.parameters import plain_name
 
 _MOST_WATCHES = 8  # a graph that grows with its input would otherwise be watched again and again
 
 
+class Problem(Enum):
+    GRADIENT_USE = auto()  # with the code that reached for a gradient
+    EARLY_USE = auto()  # with what was used between backward and the step
+    IN_PARTS = auto()  # with a parameter whose gradient is not final when it first arrives
+    UNREPEATABLE = auto()  # a second backward gave other gradients
+    READS_LAST_GRADIENTS = auto()  # so they may not be cleared ahead of the forward
+
+
 @dataclass
-class Findings:
+class Observations:
+    problems: dict[Problem, str] = field(default_factory=dict)
     read_late: set[int] = field(default_factory=set)  # ids of weights that must wait until backward ends
-    gradient_use: str = ""  # the code that reached for a gradient
-    early_use: str = ""  # what was used between backward and the step
-    in_parts: str = ""  # a parameter whose gradient is not final when it first arrives
-    unrepeatable: bool = False  # a second backward gave other gradients
-    reads_last_gradients: bool = False  # so that they may not be cleared ahead of the forward
     generators: set[torch.Generator] = field(default_factory=set)  # that backward draws from
     sharing_a_version: set[int] = field(default_factory=set)
     units: dict[int, list[Tensor]] = field(default_factory=dict)  # of FSDP2, by each parameter's id
-    trimmer: Trimmer = field(default_factory=Trimmer)  # knows how much memory a backward needs
-    had_all_gradients: bool = False  # the run that is resumed did, so there is room for them
+    had_all_gradients: bool = False  # the resumed run held them, so one watched step fits in memory
     _extents: dict[str, tuple[list[int], Extents]] = field(default_factory=dict)
     _watched: dict[int, Counter[str]] = field(default_factory=dict)  # by optimizer
     _watches: int = 0
+
+    def note(self, problem: Problem, detail: str) -> bool:
+        """Returns whether the problem is new."""
+        is_new = problem not in self.problems
+        self.problems.setdefault(problem, detail)
+        return is_new
+
+    def note_parameters(self, model: torch.nn.Module, params: list[Tensor]) -> None:
+        self.sharing_a_version = sharing_a_version(model)
+        self.units |= units_of(model, params)
 
     def needs_watching(self, optimizer: object, graph: Survey) -> bool:
         """The first step does, and one whose graph hides more than any that was watched."""
@@ -54,8 +68,9 @@ class Findings:
     def late_names(self, model: torch.nn.Module) -> list[str]:
         return [name for name, param in _named(model) if id(param) in self.read_late]
 
-    def add_late_names(self, model: torch.nn.Module, names: list[str]) -> None:
-        self.read_late.update(id(param) for name, param in _named(model) if name in names)
+    def resume(self, model: torch.nn.Module, read_late: list[str], had_all_gradients: bool) -> None:
+        self.read_late.update(id(param) for name, param in _named(model) if name in read_late)
+        self.had_all_gradients = had_all_gradients
 
 
 def _named(model: torch.nn.Module) -> list[tuple[str, Tensor]]:

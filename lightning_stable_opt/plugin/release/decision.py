@@ -1,0 +1,226 @@
+"""How a step is taken: its mode, and every cause that keeps it from release. Nothing here has an effect."""
+
+from collections.abc import Callable, Iterable
+from enum import Enum, auto
+from typing import NamedTuple
+
+from lightning_stable_opt._messages import qualified_name
+from lightning_stable_opt.backward.collectors import LATE_ARRIVAL, arrives_too_late, sparse_embedding
+from lightning_stable_opt.optim.parameters import innermost
+from lightning_stable_opt.plugin import strategies, user_hooks
+from lightning_stable_opt.plugin.release.context import StepContext
+from lightning_stable_opt.plugin.release.observations import Problem
+from lightning_stable_opt.torch_private import is_compiled
+
+SMALL = 16 * 2**20  # bytes of gradients that any run has room for
+
+
+class Kind(Enum):
+    ORDINARY = auto()
+    WATCHED = auto()
+    RELEASED = auto()
+    TWO_PASS = auto()
+
+
+class Decision(NamedTuple):
+    kind: Kind
+    reasons: tuple[str, ...] = ()  # for an ordinary step, each with its remedy
+    watches: bool = False  # whether every operator of the backward is watched
+    has_room: bool = False  # for all of a watched backward's gradients
+
+
+class Cause(NamedTuple):
+    applies: Callable[[StepContext], object]  # true, or a text for the {} in `message`
+    message: str  # the cause, then the remedy; {inexact} stands for `inexact_remedy`
+
+
+def _name(thing: object) -> str:
+    return qualified_name(type(thing))
+
+
+def _listed(hooks: Iterable[user_hooks.Hook]) -> str:
+    return ", ".join(dict.fromkeys(map(str, hooks)))
+
+
+def _wrapped(c: StepContext) -> bool:
+    return strategies.has_ddp_wrapper(c.trainer.strategy)
+
+
+def _obstacle_to_two_passes(c: StepContext) -> str:
+    if not (c.options.two_pass and c.needs_two_passes) or c.accumulates_in_moments:
+        return ""
+    obstacles = {
+        "gradient accumulation": c.accumulates or (c.graph and any(p.grad is not None for p in c.params)),
+        "manual optimization": c.manual,
+        "torch.compile": c.graph and c.graph.compiled,
+        "sharded parameters": c.sharded,
+        "a backward method of the module's own": c.unvouched("backward"),
+        "code that does not give the same gradients twice": Problem.UNREPEATABLE in c.observations.problems,
+    }
+    return " and ".join(name for name, applies in obstacles.items() if applies)
+
+
+def _lacks_two_passes(c: StepContext) -> bool:
+    return c.needs_two_passes and not (c.options.two_pass or c.accumulates_in_moments)
+
+
+UNMARKED = Cause(
+    lambda c: c.manual and _wrapped(c) and "releasing" not in c.names_in_training_step(),
+    "with manual optimization it cannot know which backward is a step's last. Mark that one: "
+    "`with GradientRelease.releasing(optimizer): self.manual_backward(loss)`.",
+)
+STILL_WRAPPED = Cause(
+    lambda c: False,  # given only where no other cause is left to explain it
+    "DDP's wrapper is still in place, because another cause held at the start. Call fit again.",
+)
+CAUSES = (
+    Cause(
+        lambda c: c.stepper.obstacle and f"{_name(c.optimizer)} {c.stepper.obstacle}",
+        "the optimizer {}. Release works with StableAdamW, LARS and every class of torch.optim but LBFGS.",
+    ),
+    Cause(
+        lambda c: is_compiled(innermost(c.optimizer).step),
+        "optimizer.step is compiled, and release would step uncompiled, which rounds otherwise. Leave the "
+        "step uncompiled; torch's optimizers take fused=True in its place.",
+    ),
+    Cause(
+        lambda c: not strategies.is_supported(c.trainer.strategy) and _name(c.trainer.strategy),
+        'the strategy ({}) is unknown to it. Use one device, strategy="ddp" or ModelParallelStrategy.',
+    ),
+    Cause(
+        lambda c: (
+            user_hooks.is_custom_precision(c.trainer.precision_plugin) and _name(c.trainer.precision_plugin)
+        ),
+        "the precision plugin ({}) has its own backward, clipping or step. Use Trainer(precision=...).",
+    ),
+    Cause(
+        lambda c: strategies.needs_ddp_wrapper(c.trainer.strategy),
+        "DDP has a communication hook (ddp_comm_hook), ignored parameters or mixed precision of its own. "
+        "Use DDP without them.",
+    ),
+    Cause(
+        lambda c: _wrapped(c) and sparse_embedding(c.trainer.lightning_module, c.optimizer) is not None,
+        "only DDP's wrapper can average sparse gradients. Build the embeddings with sparse=False.",
+    ),
+    Cause(
+        lambda c: _wrapped(c) and "no_sync" in c.names_in_training_step(),
+        "training_step calls no_sync() on DDP's wrapper. Use self.trainer.strategy.block_backward_sync().",
+    ),
+    Cause(lambda c: c.sharded and arrives_too_late(c.trainable), LATE_ARRIVAL),
+    UNMARKED,
+    Cause(
+        lambda c: _listed(c.checker.suspects(c.hooks)),
+        "code in {0} may use gradients, or act between backward and the step, when release has already moved "
+        "the weights. If it does neither in this run, pass GradientRelease(harmless_hooks={hooks}). A later "
+        "use of a gradient is still reported. GradNormMonitor logs the norms without such code.",
+    ),
+    Cause(
+        lambda c: not (c.inside_step or c.manual) and _listed(c.unvouched("optimizer_step")),
+        "{} calls the closure itself, and may then change or skip the step. Do your work before or after "
+        "optimizer.step(closure=closure). To skip a step, return None from training_step.",
+    ),
+    Cause(
+        lambda c: c.observations.problems.get(Problem.GRADIENT_USE),
+        "code in {} uses a gradient that release would have freed. Remove that code; GradNormMonitor logs "
+        "the norms without it.",
+    ),
+    Cause(
+        lambda c: c.observations.problems.get(Problem.EARLY_USE),
+        "{} between backward and the step, when release has already moved the weights. Do that before "
+        "backward or after the step, as in on_train_batch_start or on_train_batch_end.",
+    ),
+    Cause(
+        lambda c: c.observations.problems.get(Problem.IN_PARTS),
+        "the gradient of {} arrives in several parts, or with create_graph=True. Call backward once, on "
+        "the sum of the losses; under manual optimization, mark the last one.",
+    ),
+    Cause(
+        lambda c: c.weights.overlap(),
+        "two parameters share their memory, so stepping one would change the other's gradient. Tie them as "
+        "one parameter (b.weight = a.weight), not through .data.",
+    ),
+    Cause(
+        lambda c: c.accumulates_in_moments and not c.stepper.can_step_moments_only,
+        "optimizer_accumulation=True needs StableAdamW, and this optimizer has no such rule. {inexact}",
+    ),
+    Cause(
+        lambda c: c.accumulates_in_moments and (c.clip is not None or c.scaled),
+        "optimizer_accumulation=True never holds the whole gradient, which clipping and a gradient scaler "
+        "need. {inexact}",
+    ),
+    Cause(
+        _obstacle_to_two_passes,
+        "{needs} must see every gradient before any step, and two_pass=True cannot repeat a backward "
+        "with {}. {inexact}",
+    ),
+    Cause(
+        lambda c: c.scaled and _lacks_two_passes(c),
+        "the gradient scaler of 16-mixed precision must see every gradient before any step. {inexact}",
+    ),
+    Cause(
+        lambda c: c.clips_by_norm and _lacks_two_passes(c),
+        "clipping by norm (gradient_clip_val) must see every gradient before any step. {inexact}",
+    ),
+    Cause(
+        lambda c: c.graph is not None and c.graph.reentrant,
+        "reentrant activation checkpointing may deliver a shared weight's gradient in parts. Pass "
+        "use_reentrant=False to checkpoint().",
+    ),
+    STILL_WRAPPED,
+)
+
+
+def flags(context: StepContext) -> list[int]:
+    """1 for each cause that applies. Ranks combine theirs, so that they decide alike."""
+    return [int(bool(cause.applies(context))) for cause in CAUSES]
+
+
+def also(flags: list[int], cause: Cause) -> list[int]:
+    return [int(flag or each is cause) for flag, each in zip(flags, CAUSES, strict=True)]
+
+
+def decide(context: StepContext, flags: list[int]) -> Decision:
+    """`flags` are those of all ranks."""
+    if any(flags):
+        causes = (cause for flag, cause in zip(flags, CAUSES, strict=True) if flag)
+        return Decision(Kind.ORDINARY, tuple(_explain(cause, context) for cause in causes))
+    kind = Kind.TWO_PASS if context.needs_two_passes else Kind.RELEASED
+    # Shards are stepped with collectives, so no rank can wait and see by itself.
+    graph = None if context.sharded else context.graph
+    if graph is None or not context.observations.needs_watching(context.optimizer, graph):
+        return Decision(kind)
+    has_room = may_hold_gradients(context)
+    is_exact = not (context.frees_micro_batches or context.approximations)
+    return Decision(Kind.WATCHED if has_room and is_exact else kind, (), True, has_room)
+
+
+def may_hold_gradients(context: StepContext) -> bool:
+    """Whether a step can keep all its gradients without raising the run's peak of memory."""
+    return (
+        context.gradient_bytes <= SMALL
+        or (context.accumulates and not context.frees_micro_batches)
+        or context.observations.had_all_gradients
+        or context.stepper.state_to_come() >= 1
+    )
+
+
+def inexact_remedy(context: StepContext) -> str:
+    """How to release in one backward, whatever the clipping, scaling and accumulation."""
+    options, obstacle = context.options, context.obstacle_to_accumulating
+    if not options.exact:
+        return f"exact=False would accumulate in the optimizer's state, but {obstacle}."
+    switch = "GradientRelease(exact=False)"
+    if options.two_pass or options.optimizer_accumulation:
+        switch += " in place of " + ("two_pass" if options.two_pass else "optimizer_accumulation")
+    if obstacle:
+        return f"{switch} can accumulate in the optimizer's state, but {obstacle}."
+    return f"Use {switch}, which trains about as well, though not bit for bit."
+
+
+def _explain(cause: Cause, context: StepContext) -> str:
+    return cause.message.format(
+        cause.applies(context) or "that of another rank",
+        inexact=inexact_remedy(context),
+        hooks=list(dict.fromkeys(map(str, context.checker.suspects(context.hooks)))) or "[...]",
+        needs="clipping by norm" if context.clips_by_norm else "the gradient scaler of 16-mixed precision",
+    )

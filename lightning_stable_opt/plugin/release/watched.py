@@ -1,0 +1,105 @@
+"""The mode of a step that needs watching, where there is room for all its gradients.
+
+They stay until the optimizer's step, so whatever is found can still be deferred exactly. They are then freed
+one by one as state is created.
+"""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from lightning_stable_opt import torch_private
+from lightning_stable_opt._messages import warn
+from lightning_stable_opt.backward import collectors, repeating
+from lightning_stable_opt.backward.graph import survey
+from lightning_stable_opt.backward.guard import Use
+from lightning_stable_opt.plugin.release import decision
+from lightning_stable_opt.plugin.release.mode import Mode
+from lightning_stable_opt.plugin.release.observations import Problem
+from lightning_stable_opt.plugin.release.watching import BackwardWatcher, HookWatcher
+from lightning_stable_opt.plugin.timeline import Phase, Run
+
+
+class Watched(Mode):
+    def backward(self, run: Run, loss: Tensor | None) -> None:
+        context, guard = self.context, self._resources.guard
+        self._hooks, watcher = HookWatcher(context), BackwardWatcher(context, self._route.replicated)
+
+        def note_complete(param: Tensor) -> None:
+            guard.add(param)
+            watcher.note_complete(param)
+
+        undo = None
+        if context.needs_two_passes and loss is not None:
+            run, undo = partial(torch.autograd.backward, loss, retain_graph=True), context.snapshot()
+        with collectors.hooked(context.sized, note_complete):
+            watcher.run(run, loss)
+        watcher.conclude(stepped=False)
+        if undo is not None and loss is not None:
+            guard.discard(context.sized)
+            self._rehearse(loss, undo, watcher)
+        self._average()
+        for param in context.sized:
+            guard.add(param)
+        self._hooks.start()
+
+    def _rehearse(self, loss: Tensor, undo: Run, watcher: BackwardWatcher) -> None:
+        """See whether a second backward gives the first one's gradients."""
+        context = self.context
+        context.observations.generators.update(watcher.generators)
+
+        def undo_all() -> None:
+            undo()
+            for generator, state in watcher.generators.items():
+                generator.set_state(state)
+
+        again = partial(torch.autograd.backward, loss, inputs=[p for p in context.sized if p.requires_grad])
+        if not repeating.repeats_exactly(again, context.sized, undo_all, context.snapshot(), context.held):
+            context.observations.note(Problem.UNREPEATABLE, "")
+            if hooks := ", ".join(hook.owner for hook in context.checker.backward_hooks):
+                warn(
+                    f"To try two_pass=True, the first backward ran twice, with its hooks ({hooks}). "
+                    "If they keep state, this run differs from an ordinary one: start it without two_pass."
+                )
+
+    def another_backward(self, loss: Tensor) -> None:
+        context = self.context
+        for leaf in survey(loss, context.weights).arrivals:
+            if id(leaf) in context.ids:
+                context.observations.note(Problem.IN_PARTS, context.stepper.names.describe(leaf))
+
+    def gradient_used(self, use: Use) -> None:
+        observations = self.context.observations
+        self._resources.guard.discard([use.param])
+        if self._resources.timeline.phase is Phase.BACKWARD:
+            observations.read_late.add(id(use.param))
+        else:
+            observations.note(Problem.GRADIENT_USE, use.place)
+            observations.note(Problem.READS_LAST_GRADIENTS, use.place)
+
+    def clip(self, run: Run, algorithm: str, limit: float) -> None:
+        if (algorithm, limit) != self.context.clip:
+            self.context.observations.note(Problem.GRADIENT_USE, "a call of clip_gradients")
+        with torch_private.unobserved():
+            run()
+
+    def before_step(self, steps: bool) -> None:
+        self._hooks.conclude()
+        # Without the graph, since the gradients that are now on the parameters are this step's own.
+        context, reporter = self.context.with_graph(None), self._resources.reporter
+        if reasons := decision.decide(context, decision.flags(context)).reasons:
+            self._resources.guard.discard(context.params)
+            reporter.saw_gradients_on(context.params)
+            reporter.defer(context, reasons)
+            return
+        if steps:
+            self._resources.hold_interrupts()
+            collectors.drain(context.sized, collectors.Bundler(context.stepper.begin_update().step))
+        else:
+            for param in context.params:
+                param.grad = None
+        reporter.speak(context)
+
+    def abort(self) -> None:
+        self._hooks.stop()
