@@ -40,6 +40,8 @@ def mend_resume(trainer: Trainer) -> None:
 
 
 class _Loading:
+    """The strategy's loading in two stages. Each method stands around one of the strategy's."""
+
     def __init__(self, strategy: Strategy) -> None:
         self._strategy = strategy
         self._path: Path | None = None  # of a checkpoint whose optimizers are still to be loaded

@@ -1,5 +1,6 @@
 """The mixin in child processes, and under the strategy that restores its optimizer early."""
 
+import inspect
 import os
 import pickle
 from pathlib import Path
@@ -96,6 +97,22 @@ def test_an_ordinary_checkpoint_resumes_under_model_parallel(fit_sharded, groups
     )
     for ours, theirs in zip(resumed.parameters(), whole.parameters(), strict=True):
         torch.testing.assert_close(ours.full_tensor(), theirs, rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize("hook", ["on_fit_start", "on_load_checkpoint", "on_train_batch_end"])
+def test_a_failed_resume_leaves_the_strategy_as_it_was(fit_sharded, hook, tmp_path):
+    def fail(module, *_):
+        trainers.append(module.trainer)
+        raise InterruptedError
+
+    trainers, path, plain = [], tmp_path / "c.ckpt", ("gradient_release=false", "grad_norms=false")
+    fit_sharded(*plain, sharded_file=False, callbacks=[SaveAfterEpoch(path)])
+    with mock.patch.object(Sharded, hook, fail), pytest.raises(InterruptedError):
+        fit_sharded(*plain, sharded_file=False, ckpt_path=path)
+    (trainer,) = trainers
+    assert len(trainer.optimizers) == 1
+    for owner in (trainer, trainer.fit_loop, trainer.strategy, trainer.precision_plugin):
+        assert not [name for name in vars(owner) if inspect.isfunction(getattr(type(owner), name, None))]
 
 
 def test_shards_merged_into_one_file_resume(fit_sharded, tmp_path):
