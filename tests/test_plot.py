@@ -116,6 +116,35 @@ def test_half_written_files_give_what_is_whole_in_them(logger, tmp_path):
     assert main(["plot", str(tmp_path), "--output", str(tmp_path / "run.png")]) == 0
 
 
+TABLE = "g/l2_norm,step,train_loss\r\n9.5e-05,4,1.5\r\n0.125,9,\r\n75.5,1400,6.5\r\n"
+SEMICOLONS = TABLE.replace(",", ";").replace(".", ",")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        SEMICOLONS,
+        "sep=;\r\n" + SEMICOLONS,
+        "Run 3, every step\r\n;;\r\n" + SEMICOLONS + ";;\r\nTotal;;8\r\n",
+        TABLE.replace(",", "\t").encode("utf-16"),
+        TABLE.replace(",", ", ").encode("utf-8-sig"),
+        "".join('"' + line.replace(";", '","') + '"\r' for line in SEMICOLONS.split()),
+        TABLE.rstrip(),
+        TABLE + "3.5,14",
+    ],
+    ids=lambda _: "",
+)
+def test_a_table_that_a_spreadsheet_saved_gives_the_same_numbers(content, tmp_path):
+    (tmp_path / "metrics.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
+    expected = {"g/l2_norm": {4: 9.5e-05, 9: 0.125, 1400: 75.5}, "train_loss": {4: 1.5, 1400: 6.5}}
+    assert latest_run(tmp_path).series == expected
+
+
+def test_a_step_that_is_half_written_replaces_no_earlier_one(tmp_path):
+    (tmp_path / "metrics.csv").write_text("g/l2_norm,step\n1.0,4\n2.0,39\n3.0,4")
+    assert latest_run(tmp_path).series == {"g/l2_norm": {4: 1, 39: 2}}
+
+
 def test_the_latest_run_with_norms_is_chosen_and_panels_follow_its_optimizer(tmp_path):
     loggers = [CSVLogger(tmp_path, version=number) for number in range(3)]
     log_a_run(loggers[0])
@@ -135,6 +164,9 @@ def test_the_latest_run_with_norms_is_chosen_and_panels_follow_its_optimizer(tmp
         (None, "absent", "x.png", "does not exist"),
         (None, ".", "x.png", "no metrics.csv"),
         ("step,loss\n0,1\n", ".", "x.png", "no gradient norms"),
+        ("Schritt,g/l2_norm\n0,1\n", ".", "x.png", "a column named step"),
+        ("step;g/l2_norm\n1.400;0,5\n", ".", "x.png", "'1.400' in the column step"),
+        ('step,g/l2_norm\n1,0.5\n2,"1,234"\n', ".", "x.png", "'1,234' in the column g/l2_norm"),
         ("\x00\xff not a table", ".", "x.png", "error:"),
         ("step,g/l2_norm\n0,1\n1,", ".", "x.docx", "cannot write"),
     ],

@@ -1,5 +1,6 @@
 """Drawing a logged run. matplotlib and TensorBoard are extras, imported only when they are needed."""
 
+import csv
 from pathlib import Path
 
 from lightning_stable_opt.plot.logs import INSTALL, PlotError, latest_run
@@ -9,7 +10,10 @@ __all__ = ["PlotError", "plot"]
 
 def plot(logdir: Path, output: Path, spike_threshold: float) -> Path:
     """Draw the latest run under `logdir` that has gradient norms, and return its folder."""
-    run = latest_run(logdir)
+    try:
+        run = latest_run(logdir)
+    except (OSError, csv.Error) as error:
+        raise PlotError(f"cannot read {logdir}: {error}") from error
     try:
         from lightning_stable_opt.plot.figure import draw
     except ImportError as error:

@@ -1,13 +1,17 @@
 """Finding and reading what Lightning's CSV and TensorBoard loggers wrote."""
 
 import csv
+import io
 import json
+import re
 from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
 Series = dict[int, float]  # by step
 INSTALL = "Install this package's plot extra, or: pip install matplotlib tensorboard"
+# The first line with a column named step. The delimiter is what stands before that word, or after it.
+_HEADER = re.compile(r'(?im)^(?:.*([,;\t|]) *"?step"? *(?=\1|$)| *"?step"? *([,;\t|]))')
 
 
 class PlotError(Exception):
@@ -53,24 +57,41 @@ def latest_run(logdir: Path) -> LoggedRun:
             prefix = key.removesuffix("/l2_norm")
             return LoggedRun(folder, prefix, series, _read_spikes(folder), _read_labels(folder))
     raise PlotError(
-        f"the logs in {logdir} hold no gradient norms. Train with GradientRelease or GradNormMonitor, for at "
-        "least the Trainer's log_every_n_steps."
+        f"the logs in {logdir} hold no gradient norms: no key ending in /l2_norm has a value. Train with "
+        "GradientRelease or GradNormMonitor, for at least the Trainer's log_every_n_steps."
     )
 
 
 def _read_csv(file: Path) -> dict[str, Series]:
+    """As Lightning wrote it, or as a spreadsheet saved it again."""
+    text = _text_of(file)
+    if not (header := _HEADER.search(text)):
+        if "l2_norm" in text or file.suffix != ".csv":
+            raise PlotError(f"{file} is not a CSV table with a column named step.")
+        return {}
+    lines = io.StringIO(text[header.start() :])
+    names, *rows = csv.reader(lines, delimiter=header[1] or header[2], skipinitialspace=True)
+    keys = ["step" if name.strip().lower() == "step" else name.strip() for name in names]
+    point = "." if any("." in cell and _number(cell) for row in rows for cell in row) else ","
     series: dict[str, Series] = defaultdict(dict)
-    try:
-        with file.open(newline="", encoding="utf-8-sig", errors="replace") as text:
-            # A line that is still being written may end in the middle of a number.
-            for row in csv.DictReader(line for line in text if line.endswith(("\n", "\r"))):
-                if (step := _step(_number(row.pop("step", None)))) is None:
-                    continue
-                for key, cell in row.items():
-                    if (value := _number(cell)) is not None:
-                        series[key][step] = value
-    except (OSError, csv.Error) as error:
-        raise PlotError(f"cannot read {file}: {error}") from error
+    latest = 0
+    for row in rows:
+        cells = dict(zip(keys, map(str.strip, row), strict=False))
+        numbers = {key: _number(cell.replace(point, ".")) for key, cell in cells.items()}
+        if re.fullmatch(r"\d+[.,]\d{3}", cells.get("step", "")):
+            numbers["step"] = None  # 1,000 and 1.000 are surely not step 1.
+        odd = [key for key, cell in cells.items() if numbers[key] is None and re.match(r"\W*\d", cell)]
+        step = _step(numbers.pop("step", None))
+        if row is rows[-1] and text[-1] != "\n" and (odd or len(row) < len(keys) or (step or 0) < latest):
+            break  # It is still being written.
+        if key := next((key for key in odd if re.search("^step$|norm|loss", key)), None):
+            raise PlotError(
+                f"{file}: {cells[key]!r} in the column {key} is not a plain number. Save the table without "
+                "thousands separators or units, and with one kind of decimal mark."
+            )
+        for key, value in numbers.items():
+            if step is not None and value is not None:
+                series[key][step], latest = value, step
     return dict(series)
 
 
@@ -105,12 +126,8 @@ def _read_labels(folder: Path) -> dict[str, str]:
 
 
 def _text_of(file: Path) -> str:
-    try:
-        return file.read_text("utf-8", errors="replace")
-    except FileNotFoundError:
-        return ""
-    except OSError as error:
-        raise PlotError(f"cannot read {file}: {error}") from error
+    raw = file.read_bytes() if file.exists() else b""
+    return io.TextIOWrapper(io.BytesIO(raw), json.detect_encoding(raw), errors="replace").read()
 
 
 def _json_object(text: str) -> dict[str, object]:
