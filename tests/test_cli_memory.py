@@ -13,13 +13,12 @@ from tests.plugin.harness import QUIET
 from tests.support import ROOT, peek
 
 FILE = str(ROOT / "configs" / "stableadamw.yaml")
-UNITS = {"B": 1, "kB": 1e3, "MB": 1e6, "GB": 1e9, "TB": 1e12}
 
 
 def table_in(text):
     """Each row's bytes without and with release."""
-    rows = re.findall(r"^  (\w+) +([\d.]+) (\w?B) +([\d.]+) (\w?B)$", text, re.MULTILINE)
-    return {name: (float(a) * UNITS[x], float(b) * UNITS[y]) for name, a, x, b, y in rows}
+    rows = re.findall(r"^  (\w+) +([\d.]+) MiB +([\d.]+) MiB$", text.replace(",", ""), re.MULTILINE)
+    return {name: (float(a) * 2**20, float(b) * 2**20) for name, a, b in rows}
 
 
 class Net(OptimizerConfigMixin, L.LightningModule):
@@ -50,7 +49,7 @@ def test_the_table_is_what_a_fit_holds(file, precision, overrides, capsys):
     sizes = ["--parameters", str(6 * 256**2), "--largest", str(256**2), "--precision", precision]
     assert main(["check", path, *overrides, *sizes]) == 0
     printed = table_in(out := capsys.readouterr().out)
-    assert "Activations come on top" in out
+    assert "Activations are not counted" in out
     for column, release in enumerate((False, True)):
         net = Net(load_config(path, [*overrides, f"gradient_release={release}"]))
         trainer = L.Trainer(**QUIET | {"max_steps": 2, "devices": 1, "precision": precision})
@@ -95,6 +94,14 @@ def test_bad_options(options, message, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["check", FILE, *options])
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("release", "asks"), [("true", True), ("{exact: false}", False), ("{two_pass: true}", False)]
+)
+def test_it_asks_for_no_setting_that_the_file_has_or_cannot_take(release, asks, capsys):
+    assert main(["check", FILE, f"gradient_release={release}", "--parameters", "1M"]) == 0
+    assert ("needs exact: false" in " ".join(capsys.readouterr().out.split())) == asks
 
 
 def test_a_group_with_other_state_is_named(tmp_path, capsys):

@@ -1,5 +1,6 @@
 """From the dataclasses to torch objects for a model: each entry's optimizer, and its scheduler."""
 
+import re
 from dataclasses import replace
 
 import torch
@@ -10,10 +11,15 @@ from torch.optim.optimizer import StateDict
 
 from lightning_stable_opt._messages import inform, warn
 from lightning_stable_opt.backward.collectors import sparse_embedding
-from lightning_stable_opt.config.classes import default_of
+from lightning_stable_opt.config.classes import arguments_of
 from lightning_stable_opt.config.curves import Curve, CurveScheduler
 from lightning_stable_opt.config.errors import ConfigError, first_few, first_line
-from lightning_stable_opt.config.groups import assign_entries, build_groups, names_by_parameter
+from lightning_stable_opt.config.groups import (
+    assign_entries,
+    build_groups,
+    embedding_parameters,
+    names_by_parameter,
+)
 from lightning_stable_opt.config.scheduler_classes import (
     announce,
     counted_in_steps,
@@ -22,17 +28,19 @@ from lightning_stable_opt.config.scheduler_classes import (
     rates_of,
 )
 from lightning_stable_opt.config.schema import Config, NamedSchedule, OptimizerConfig, RunLength, Schedule
+from lightning_stable_opt.config.unread import mentions
 from lightning_stable_opt.optim.base import FusedOptimizer
 from lightning_stable_opt.optim.checks import Group
 from lightning_stable_opt.optim.combined import ENTRY, Combined
 
 _SOLO_LEARN_BATCH = 256
+_TABLES = "*emb, *embed*, table, codebook"  # words in the name of a bare parameter that is looked up
 
 
 def build_optimizers(config: Config, module: nn.Module, run: RunLength, as_one: bool) -> list[Optimizer]:
     """An optimizer for each entry. With `as_one`, several are joined in a `Combined`."""
     if not config.optimizers:
-        optimizer = _build_for(module, config.optimizer, build_groups(config.optimizer, module), run)
+        optimizer = build_optimizer(config.optimizer, build_groups(config.optimizer, module), run, module)
         if config.optimizer.filter_bias_norm_wd and isinstance(optimizer, Optimizer):
             optimizer.register_load_state_dict_pre_hook(_reorder_modernbert_groups)
         return [optimizer]
@@ -48,7 +56,7 @@ def build_optimizers(config: Config, module: nn.Module, run: RunLength, as_one: 
             is_default = label.partition("/")[0] in ("default", "default_no_decay", "default_1d")
             group["name"] = entry.name + (label.removeprefix("default") if is_default else f"/{label}")
             group[ENTRY] = entry.name
-        part = parts[entry.name] = _build_for(module, entry.optimizer, groups, run)
+        part = parts[entry.name] = build_optimizer(entry.optimizer, groups, run, module)
         if isinstance(part, FusedOptimizer) and (weight := sparse_embedding(module, part)) is not None:
             raise ConfigError(
                 f"{entry.where}: {type(part).__name__} cannot step the sparse gradient of "
@@ -62,21 +70,27 @@ def build_optimizers(config: Config, module: nn.Module, run: RunLength, as_one: 
         raise ConfigError(f"{config.source}: optimizers: {error}.") from None
 
 
-def _build_for(module: nn.Module, config: OptimizerConfig, groups: list[Group], run: RunLength) -> Optimizer:
-    """Muon's own refusal gives only the shape of a tensor."""
-    others = [param for group in groups for param in group["params"] if param.ndim != 2]
+def _check_muon(module: nn.Module, config: OptimizerConfig, groups: list[Group]) -> None:
+    """Muon is for the matrices of hidden layers. torch's refusal of other tensors gives only their shape."""
+    names, embeddings = names_by_parameter(module), embedding_parameters(module)
+    given = {names[p][0]: p for group in groups if group.get("use_muon", True) for p in group["params"]}
+    others = [name for name, param in given.items() if param.ndim != 2]
     if others and config.target is getattr(torch.optim, "Muon", None):
-        names = names_by_parameter(module)
         raise ConfigError(
-            f"{config.where}: Muon takes only matrices, not {first_few((names[p][0] for p in others), 3)}. "
-            "Make it an entry of 'optimizers' with 'ndim: 2', and let a later entry take the rest."
+            f"{config.where}: Muon takes only matrices, not {first_few(others, 3)}. Make it an entry of "
+            "'optimizers' with 'ndim: 2', and let a later entry take the rest."
         )
-    return build_optimizer(config, groups, run)
+    if tables := [n for n, p in given.items() if p in embeddings or mentions(n.split(".")[-1], _TABLES)]:
+        patterns = list(dict.fromkeys(re.sub(r"\.\d+\.", ".*.", name) for name in tables))
+        warn(
+            f"{config.where}: Muon does not suit embeddings and lookup tables: {first_few(tables, 3)}. "
+            f"Put this entry first in 'optimizers': tables: {{match: {patterns}, optimizer: {{name: adamw}}}}"
+        )
 
 
 def with_rate(config: OptimizerConfig, rate: float) -> OptimizerConfig:
     """With this `lr`, not to be scaled by the batch size. Groups keep their proportion to it."""
-    factor = rate / (default_of(config, "lr") or rate)
+    factor = rate / (arguments_of(config).get("lr") or rate)
     groups = tuple(
         replace(group, arguments={**group.arguments, "lr": factor * own})
         if isinstance(own := group.arguments.get("lr"), int | float)
@@ -86,11 +100,15 @@ def with_rate(config: OptimizerConfig, rate: float) -> OptimizerConfig:
     return replace(config, arguments={**config.arguments, "lr": rate}, groups=groups, batch_size=None)
 
 
-def build_optimizer(config: OptimizerConfig, groups: list[Group], run: RunLength) -> Optimizer:
+def build_optimizer(
+    config: OptimizerConfig, groups: list[Group], run: RunLength, module: nn.Module | None = None
+) -> Optimizer:
+    if module is not None and "muon" in config.target.__name__.lower():
+        _check_muon(module, config, groups)
     arguments = dict(config.arguments)
     if config.batch_size is not None:
         scale = config.batch_size * run.world_size * run.accumulation / _SOLO_LEARN_BATCH
-        arguments["lr"] = default_of(config, "lr") * scale
+        arguments["lr"] = arguments_of(config)["lr"] * scale
         groups = [{**group, "lr": group["lr"] * scale} if "lr" in group else group for group in groups]
         rates = {entry.name: entry.arguments.get("lr") for entry in config.groups}
         others = "".join(

@@ -1,6 +1,5 @@
 """What the `check` command prints: a configuration in words, its learning rates, and its memory."""
 
-import inspect
 import math
 import textwrap
 import warnings
@@ -14,9 +13,10 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from lightning_stable_opt.backward.ddp import BUCKET_BYTES
 from lightning_stable_opt.config import unread
 from lightning_stable_opt.config.build import build_optimizer, build_scheduler
-from lightning_stable_opt.config.classes import error_of, keywords_of, stand_in_parameter
+from lightning_stable_opt.config.classes import arguments_of, error_of, stand_in_parameter
 from lightning_stable_opt.config.curves import SHAPES, CurveScheduler
 from lightning_stable_opt.config.errors import ConfigError
+from lightning_stable_opt.config.scheduler_classes import MOST_STEPS_AHEAD, rates_of, warn_if_erased
 from lightning_stable_opt.config.schema import (
     FLAGS,
     ClassSchedule,
@@ -27,12 +27,11 @@ from lightning_stable_opt.config.schema import (
     RunLength,
     Schedule,
 )
+from lightning_stable_opt.config.source.section import is_number
 from lightning_stable_opt.optim.base import FusedOptimizer
 
 _ASSUMED_STEPS = 10_000
 _ASSUMED_EPOCH_STEPS = 100
-# A scheduler class can only be asked by stepping it.
-_MOST_REPLAYED = 100_000
 # By Lightning's names: the dtype of weights and gradients.
 PRECISIONS = {
     "32-true": torch.float32,
@@ -71,6 +70,19 @@ def summarise(config: Config, steps: int | None = None, epoch_steps: int | None 
     return "\n".join(lines)
 
 
+def in_effect(entry: Entry, optimizer: Optimizer) -> str:
+    """One line for the log. It reads the groups, since a checkpoint or the finder may have changed them."""
+    groups = [{**group, "lr": group.get("initial_lr", group.get("lr"))} for group in optimizer.param_groups]
+    settings = {}
+    for key in (key for key in optimizer.defaults if key in groups[0]):
+        values = [float(v) if torch.is_tensor(v := group.get(key)) and not v.ndim else v for group in groups]
+        numbers = sorted(filter(is_number, values))
+        ends = [f"{number:g}" for number in numbers[:1] + numbers[-1:]]
+        settings[key] = " to ".join(dict.fromkeys(ends)) or " or ".join(dict.fromkeys(map(str, values)))
+    name = type(optimizer).__name__ + (f" as {entry.name}" if entry.name else "")
+    return f"Training with {name}: {_settings(settings)}. Scheduler: {_schedule_line(entry.scheduler)}."
+
+
 def _entry_line(entry: Entry) -> str:
     taken = "the rest" if entry.patterns == ("*",) else ", ".join(entry.patterns)
     ndim = f", with ndim {' or '.join(map(str, entry.ndim))}" if entry.ndim else ""
@@ -82,18 +94,16 @@ def _settings(arguments: Mapping[str, object]) -> str:
 
 
 def _optimizer_lines(config: OptimizerConfig) -> list[str]:
-    defaults = {name: parameter.default for name, parameter in keywords_of(config.target).items()}
-    defaults.pop("gradient_release", None)  # It has a line of its own.
-    arguments = {**defaults, **config.arguments}
     lines = [f"optimizer: {config.target.__name__}"]
-    lines += [f"  {key}: {value}" for key, value in arguments.items() if value is not inspect.Parameter.empty]
+    # `gradient_release` has a line of its own.
+    lines += [f"  {key}: {value}" for key, value in arguments_of(config).items() if key != "gradient_release"]
     if config.filter_bias_norm_wd:
         lines.append("  biases and 1-D tensors: weight_decay=0.0")
     if config.vector_arguments:
         lines.append(f"  1-D tensors: {_settings(config.vector_arguments)}")
     if config.layer_decay != 1:
-        stack = ", ".join(config.layer_stack) or "the model's stack"
-        lines.append(f"  layer_decay: {config.layer_decay} for each block of {stack}, from the top down")
+        stack = " beside ".join(map(", then ".join, (config.layer_stack, *config.parallel_stacks)))
+        lines.append(f"  layer_decay: {config.layer_decay} for each block down {stack or 'the stack'}")
     for entry in config.groups:
         own = dict(entry.arguments)
         if entry.filter_bias_norm_wd != config.filter_bias_norm_wd:
@@ -164,6 +174,8 @@ def _rate_lines(schedule: Schedule | None, optimizer: Optimizer, run: RunLength)
         return [row("every step")]
     if isinstance(schedule, ClassSchedule) and schedule.has_group_lists:
         return ["  depends on the model, because the scheduler has a value for each parameter group"]
+    if isinstance(schedule, ClassSchedule):
+        warn_if_erased(schedule, [(optimizer, rates_of(optimizer))], run)
     scheduler = build_scheduler(schedule, optimizer, run)
     if isinstance(schedule, ClassSchedule) and isinstance(scheduler, ReduceLROnPlateau):
         return [row("at first"), f"  then it depends on {schedule.monitor}"]
@@ -182,7 +194,7 @@ def _rate_lines(schedule: Schedule | None, optimizer: Optimizer, run: RunLength)
 
     assert isinstance(schedule, ClassSchedule) and run.total_steps is not None
     total = math.ceil(run.total_steps / (run.epoch_steps[0] if schedule.interval == "epoch" else 1))
-    last = min(total, _MOST_REPLAYED) - 1
+    last = min(total, MOST_STEPS_AHEAD) - 1
     shown = {0, min(1, last), last // 10, last // 4, last // 2, 3 * last // 4, last}
     for t in range(last + 1):
         if t and t % schedule.frequency == 0 and (problem := error_of(scheduler.step)):
@@ -224,8 +236,8 @@ def describe_memory(config: Config, setup: MemorySetup) -> str:
     }
 
     where = f"each of {setup.devices} devices under {setup.strategy}" if setup.devices > 1 else "one device"
-    gathered = ", as do the one or two units that FSDP2 has gathered" if shards > 1 else ""
-    notes = [f"Activations come on top{gathered}.", f"State takes {rate:.3g} bytes a parameter."]
+    gathered = ", nor are the one or two units that FSDP2 has gathered" if shards > 1 else ""
+    notes = [f"Activations are not counted{gathered}.", f"State takes {rate:.3g} bytes a parameter."]
     for entry in config.entries:
         if rates[entry.name] != rate:
             notes.append(
@@ -239,7 +251,9 @@ def describe_memory(config: Config, setup: MemorySetup) -> str:
         notes.append(f"The largest {unit} is assumed to have {largest:,} elements (--largest).")
     if replicated:
         notes.append("Without release, DDP's buckets are a second copy of the gradients.")
-    notes.append("Release under clipping by norm, accumulation or 16-mixed needs exact: false.")
+    chosen = config.gradient_release.arguments
+    if chosen.get("exact", True) and not (chosen.get("two_pass") or chosen.get("optimizer_accumulation")):
+        notes.append("Release under clipping by norm, accumulation or 16-mixed needs exact: false.")
     return "\n".join(
         [
             f"memory on {where}, for {setup.parameters:,} parameters in {setup.precision}:",
@@ -276,8 +290,4 @@ def _bytes_in(value: object) -> int:
 
 
 def _size(count: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if count < 1000:
-            return f"{count:.2f} {unit}"
-        count /= 1000
-    return f"{count:,.2f} TB"
+    return f"{count / 2**20:,.{3 if count < 2**23 else 1}f} MiB"

@@ -47,9 +47,10 @@ def classes_in(module: ModuleType, base: type) -> dict[str, type]:
     }
 
 
-def optimizer_names() -> list[str]:
-    """Ours come last, and so take the names that torch has too."""
-    return [*classes_in(torch.optim, torch.optim.Optimizer), *NAMED_OPTIMIZERS]
+def optimizers_by_name() -> dict[str, type]:
+    """By folded names. Ours take those that torch has too."""
+    known = classes_in(torch.optim, torch.optim.Optimizer) | {k: v for k, (v, _) in NAMED_OPTIMIZERS.items()}
+    return {folded(name): target for name, target in known.items()}
 
 
 def find_class(section: Section, key: str, base: type, home: ModuleType) -> type:
@@ -94,10 +95,10 @@ def takes_any_keyword(target: type) -> bool:
     return any(p.kind is p.VAR_KEYWORD for p in inspect.signature(target).parameters.values())
 
 
-def default_of(config: OptimizerConfig, key: str) -> Any:
-    """The value that a parameter in no special group gets; None if the class does not show it."""
-    parameter = keywords_of(config.target).get(key)
-    return config.arguments.get(key, parameter.default if parameter else None)
+def arguments_of(config: OptimizerConfig) -> dict[str, Any]:
+    """What a parameter in no special group gets: the file's values, and the class's defaults for the rest."""
+    keywords = keywords_of(config.target).values()
+    return {each.name: each.default for each in keywords if each.default is not each.empty} | config.arguments
 
 
 def stand_in_parameter() -> torch.nn.Parameter:

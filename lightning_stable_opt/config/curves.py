@@ -11,6 +11,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from lightning_stable_opt._messages import warn
 from lightning_stable_opt.config.schema import Duration, NamedSchedule, RunLength, endless_run
+from lightning_stable_opt.optim.checks import Group
 
 
 class Shape(NamedTuple):
@@ -106,6 +107,11 @@ class Curve:
         return max(0.0, (rate - self.rate(0.0, t)) / slope) if slope > 0 else rate
 
 
+def set_rate(group: Group, rate: float) -> None:
+    """A rate that is a tensor stays one: torchao's optimizers and captured CUDA graphs depend on that."""
+    group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate
+
+
 class CurveScheduler(LRScheduler):
     """Sets each group's rate from a `Curve`. Unlike `LambdaLR`, it lets groups be added on the way."""
 
@@ -123,11 +129,11 @@ class CurveScheduler(LRScheduler):
         groups = self.optimizer.param_groups
         if any("initial_lr" not in group for group in groups):
             for group in groups[: self._first_added]:
-                group.setdefault("initial_lr", group["lr"])  # Restored from a run with no scheduler.
+                group.setdefault("initial_lr", float(group["lr"]))  # Restored from a run with no scheduler.
             self._adopt_added_groups(t)
         self._last_lr = self._rates()
         for group, rate in zip(groups, self._last_lr, strict=True):
-            group["lr"] = rate
+            set_rate(group, float(rate))
 
     def state_dict(self) -> dict[str, object]:
         # The peaks are in the optimizer's groups, and the curve is made anew from the configuration.
@@ -143,11 +149,12 @@ class CurveScheduler(LRScheduler):
     def _adopt_added_groups(self, t: int) -> None:
         """A fine-tuning callback gives the rate for now, so the curve is scaled to pass through it."""
         for group in self.optimizer.param_groups[self._first_added :]:
-            is_new = "initial_lr" not in group
-            if is_new and group["lr"] == 0:
+            is_new, rate = "initial_lr" not in group, float(group["lr"])
+            if is_new and rate == 0:
                 warn(
                     "A parameter group was added with a learning rate of 0, and will not train. If the rate "
                     "was derived from another group's at the start of warm-up, pass lr= when adding it."
                 )
-            if is_new or group["lr"] != self.curve.rate(group["initial_lr"], t):
-                group["initial_lr"] = self.curve.peak_for(group["lr"], t)
+            # A tensor has rounded the rate that it was given.
+            if is_new or not math.isclose(rate, self.curve.rate(float(group["initial_lr"]), t), rel_tol=1e-6):
+                group["initial_lr"] = self.curve.peak_for(rate, t)

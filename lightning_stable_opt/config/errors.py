@@ -5,6 +5,8 @@ import reprlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+import yaml
+
 KeyPath = tuple[str | int, ...]
 
 _short = reprlib.Repr()
@@ -81,8 +83,13 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     longer = [each for each in choices if len(word) > 3 and len(stem) > 2 and folded(each).startswith(stem)]
     matches = [each for each in choices if each == OTHER_NAMES.get(folded(word))]
     matches = matches or sorted(longer, key=lambda each: len(folded(each)))[:3]
-    quoted = [f"'{each}'" for each in matches or [nearest(word, choices, 0.6) or ""] if each]
+    quoted = [f"'{each}'" for each in matches or [nearest(word, choices, 0.8) or ""] if each]
     return f" Did you mean {' or '.join(quoted)}?" if quoted else ""
+
+
+def as_yaml(block: dict) -> str:
+    """Lines to paste, for the end of a message."""
+    return "\n\n" + yaml.safe_dump(block, sort_keys=False, default_flow_style=None, allow_unicode=True)
 
 
 def first_few(names: Iterable[str], most: int) -> str:

@@ -1,13 +1,16 @@
 """Dividing a model's parameters: among the entries of `optimizers`, then into groups, then by depth."""
 
+import math
+import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
+from itertools import takewhile
 
 from torch import nn
 
 from lightning_stable_opt._messages import inform, warn
-from lightning_stable_opt.config.classes import default_of
+from lightning_stable_opt.config.classes import arguments_of
 from lightning_stable_opt.config.errors import ConfigError, did_you_mean, first_few
 from lightning_stable_opt.config.schema import Entry, GroupConfig, OptimizerConfig
 from lightning_stable_opt.optim.checks import Group
@@ -22,6 +25,11 @@ def names_by_parameter(module: nn.Module) -> _Names:
     for name, parameter in module.named_parameters(remove_duplicate=False):
         names.setdefault(parameter, []).append(plain_name(name))
     return names
+
+
+def embedding_parameters(model: nn.Module) -> set[nn.Parameter]:
+    tables = (each for each in model.modules() if isinstance(each, nn.Embedding))
+    return {param for table in tables for param in table.parameters()}
 
 
 def assign_entries(entries: Sequence[Entry], module: nn.Module) -> dict[nn.Parameter, str]:
@@ -108,7 +116,7 @@ def _split_by_depth(config: OptimizerConfig, module: nn.Module, groups: list[Gro
     depths, top = _depths(config, module, {param for group in groups for param in group["params"]})
     split = []
     for group in groups:
-        rate = group.get("lr", default_of(config, "lr"))
+        rate = group.get("lr", arguments_of(config)["lr"])
         for depth in sorted({depths[param] for param in group["params"]}, reverse=True):
             place = "" if depth == top else "/input" if depth < 0 else f"/block_{depth}"
             params = [param for param in group["params"] if depths[param] == depth]
@@ -136,29 +144,50 @@ def _require_match(entry: GroupConfig | Entry, by_parameter: _Names) -> None:
 def _depths(
     config: OptimizerConfig, model: nn.Module, trained: Collection[nn.Parameter]
 ) -> tuple[dict[nn.Parameter, int], int]:
-    """Each parameter's depth, and L: -1 before the stack, i in block i, and L after it."""
-    stacks = _named_stacks(config, model) if config.layer_stack else _find_stack(config, model, trained)
-    blocks = [block for stack in stacks.values() for block in stack]
-    found = {param: depth for depth, block in enumerate(blocks) for param in block.parameters()}
-    top = max(found.values())
-    # An embedding feeds the stack, even where it was defined after it.
-    inputs = {
-        param for each in model.modules() if isinstance(each, nn.Embedding) for param in each.parameters()
-    }
-    outside: dict[int, dict[str, None]] = {-1: {}, len(blocks): {}}
-    depth = -1
-    for name, param in model.named_parameters():
-        if param in found:
-            depth = len(blocks) if found[param] == top else found[param]
-            continue
-        found[param] = -1 if param in inputs and depth == len(blocks) else depth
-        outside.get(found[param], {})[plain_name(name).rpartition(".")[0] or name] = None
+    """Each parameter's depth, and L: -1 before the stack, i in block i, and L after it.
+
+    Of parallel towers, the tallest gives L, and the tops of the others are level with its top.
+    """
+    named = (_named_stacks(config, chain, model) for chain in (config.layer_stack, *config.parallel_stacks))
+    towers = list(named) if config.layer_stack else [_find_stack(config, model, trained)]
+    chains = [[block for stack in tower.values() for block in stack] for tower in towers]
+    top = max(map(len, chains))
+    by_tower = [_depths_in(blocks, model, top) for blocks in chains]
+    found: dict[nn.Parameter, int] = {}
+    outside: dict[str, dict[str, None]] = {"before": {}, "after": {}}
+    for param, (name, *_) in names_by_parameter(model).items():
+        # Of several towers, it belongs to one that holds it, or else whose name begins most like its own.
+        fit = [
+            (own[param][1] == "in", max(_common_words(name, stack) for stack in tower))
+            for own, tower in zip(by_tower, towers, strict=True)
+        ]
+        places = [own[param] for own, each in zip(by_tower, fit, strict=True) if each == max(fit)]
+        is_temperature = len(places) > 1 and math.prod(param.size()) == 1
+        found[param], side = (top, "after") if is_temperature else max(places)
+        outside.get(side, {})[name.rpartition(".")[0] or name] = None
     before, after = (first_few(names, 8) or "nothing" for names in outside.values())
-    inform(
-        f"layer_decay: {len(blocks)} blocks in {', '.join(name or 'the model' for name in stacks)}. "
-        f"Before them: {before}. After them, at the full rate: {after}."
-    )
-    return found, len(blocks)
+    stacks = [", then ".join(name or "the model" for name in tower) for tower in towers]
+    listed = " beside ".join(f"{len(c)} blocks in {names}" for c, names in zip(chains, stacks, strict=True))
+    inform(f"layer_decay: {listed}. Before them: {before}. After them, at the full rate: {after}.")
+    return found, top
+
+
+def _depths_in(blocks: list[nn.Module], model: nn.Module, top: int) -> dict[nn.Parameter, tuple[int, str]]:
+    """Depth, and whether before, in, between or after the blocks, by the order of the model's parameters."""
+    first, inputs = top - len(blocks), embedding_parameters(model)
+    found = {p: (depth, "in") for depth, block in enumerate(blocks, first) for p in block.parameters()}
+    last, place = max(found.values()), (first - 1, "before")
+    for param in model.parameters():
+        if param in found:
+            place = (top, "after") if found[param] == last else (found[param][0], "between")
+        else:  # An embedding feeds the stack, even where it was defined after it.
+            found[param] = (first - 1, "before") if param in inputs and place[0] == top else place
+    return found
+
+
+def _common_words(name: str, other: str) -> int:
+    pairs = zip(re.split("[._]", name), re.split("[._]", other), strict=False)
+    return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
 
 
 def _blocks_of(module: nn.Module) -> list[nn.Module]:
@@ -198,21 +227,52 @@ def _find_stack(
     for test in tests:
         stacks = {name: blocks for name, blocks in stacks.items() if test(name)} or stacks
     if len(stacks) == 1:
+        _warn_of_stages(config, model, *stacks)
         return stacks
+    problem = f"{config.where}: layer_decay: {type(model).__name__} has"
+    if not stacks:
+        raise ConfigError(
+            f"{problem} no ModuleList or Sequential of like blocks. Set layer_stack to the name of the "
+            "module whose children are the blocks."
+        )
     listed = ", ".join(f"{name} ({len(blocks)} blocks)" for name, blocks in stacks.items())
-    found = f"several stacks of blocks: {listed}" if stacks else "no ModuleList or Sequential of like blocks"
+    towers = ", ".join(f"tower{at}: {name}" for at, name in enumerate(stacks, 1))
     raise ConfigError(
-        f"{config.where}: layer_decay: {type(model).__name__} has {found}. Set layer_stack to the name of "
-        "the module whose children are the blocks, or to a list of such names."
+        f"{problem} several stacks of blocks: {listed}. Set layer_stack to one of them; to "
+        f"[{', '.join(stacks)}] if each feeds the next; or to {{{towers}}} if they run side by side."
     )
 
 
-def _named_stacks(config: OptimizerConfig, model: nn.Module) -> dict[str, list[nn.Module]]:
+def _warn_of_stages(config: OptimizerConfig, model: nn.Module, outer: str) -> None:
+    """In Swin and ResNet, the outer stack holds a few stages, and each stage holds a stack of blocks."""
+    modules = {plain_name(name): each for name, each in model.named_modules()}
+    # The layers of a block's MLP have no children, and its experts run side by side.
+    inner = {
+        name: blocks
+        for name, each in modules.items()
+        if isinstance(each, nn.Sequential | nn.ModuleList) and _is_inside(name, [outer])
+        if len(set(map(type, blocks := _blocks_of(each)))) == 1 and list(blocks[0].children())
+    }
+    names = [name for name in inner if "expert" not in name and not _is_inside(name, inner)]
+    size = {name: sum(math.prod(p.size()) for p in modules[name].parameters()) for name in (outer, *names)}
+    if any(inner[name][1:] for name in names) and 2 * sum(size[name] for name in names) > size[outer]:
+        # Not a star at the end, which would match the layers between the stages too.
+        patterns = list(dict.fromkeys(re.sub(r"\.\d+\.(?=\D+$)", ".*.", name) for name in names))
+        warn(
+            f"{config.where}: layer_decay takes the children of {outer or 'the model'} for the blocks, but "
+            f"they hold stacks of their own. To count the blocks in those, set layer_stack: {patterns}. "
+            f"To keep this reading, set layer_stack: '{outer or '*'}'."
+        )
+
+
+def _named_stacks(
+    config: OptimizerConfig, patterns: Sequence[str], model: nn.Module
+) -> dict[str, list[nn.Module]]:
     modules = {
         plain_name(name): blocks for name, each in model.named_modules() if (blocks := _blocks_of(each))
     }
     stacks: dict[str, list[nn.Module]] = {}
-    for pattern in config.layer_stack:
+    for pattern in patterns:
         fitting = [name for name in modules if fnmatchcase(name, pattern)]
         # `*` crosses dots, so the modules inside a stack may fit too.
         names = [name for name in fitting if not _is_inside(name, fitting)]

@@ -4,11 +4,13 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from operator import itemgetter
 
-from torch.optim import Optimizer
-from torch.optim.lr_scheduler import CyclicLR, LRScheduler, OneCycleLR, SequentialLR
+from torch.optim import SGD, Optimizer
+from torch.optim.lr_scheduler import CyclicLR, LRScheduler, OneCycleLR, ReduceLROnPlateau, SequentialLR
 
 from lightning_stable_opt._messages import inform, warn
+from lightning_stable_opt.config.classes import error_of, stand_in_parameter
 from lightning_stable_opt.config.errors import ConfigError
 from lightning_stable_opt.config.schema import ClassSchedule, RunLength
 from lightning_stable_opt.config.source.section import is_number
@@ -18,6 +20,7 @@ LENGTH_KEYS = ("total_steps", "T_max", "num_training_steps", "max_steps", "max_i
 _NAMES_STEPS = re.compile("(total|training|max|warmup)_steps|steps_per_epoch")
 _NAMES_A_SPAN = re.compile("step|iter|milestones|^T_")
 _MANY_EPOCHS = 2000
+MOST_STEPS_AHEAD = 100_000  # A class can only be asked for its rates by stepping it.
 # These take a rate for each group. A subclass may not.
 _TAKE_LISTS = (OneCycleLR, CyclicLR)
 _RATE_KEYS = ("max_lr", "base_lr")
@@ -107,10 +110,7 @@ def in_proportion(schedule: ClassSchedule, optimizer: Optimizer, rates: Sequence
     if schedule.target in _TAKE_LISTS and not has_lists and base and set(rates) - {base}:
         # A callback may have added groups since.
         shares = [rate / base for rate in rates] + [1.0] * (len(optimizer.param_groups) - len(rates))
-        arguments = {
-            **arguments,
-            **{key: [value * share for share in shares] for key, value in given.items()},
-        }
+        arguments = arguments | {key: [value * share for share in shares] for key, value in given.items()}
     children = tuple(in_proportion(child, optimizer, rates) for child in schedule.children)
     return replace(schedule, arguments=arguments, children=children)
 
@@ -146,32 +146,54 @@ def with_peak(schedule: ClassSchedule, peak: float) -> ClassSchedule:
     )
 
 
-def warn_if_erased(schedule: ClassSchedule, built: Sequence[tuple[LRScheduler, list[float]]]) -> None:
-    """`built` has the scheduler of each entry that follows this schedule, and its groups' rates before it."""
-    factors = [
-        after / before
-        for scheduler, rates in built
-        for before, after in zip(rates, _full_rates(scheduler), strict=False)
-        if before
-    ]
-    if schedule.has_group_lists or not factors or math.isclose(min(factors), max(factors), rel_tol=1e-6):
+def warn_if_erased(
+    schedule: ClassSchedule, built: Sequence[tuple[Optimizer, list[float]]], run: RunLength
+) -> None:
+    """Run a copy of the schedule ahead on the lowest and the highest rate, to see if they stay in proportion.
+
+    `built` has the optimizer of each entry that follows this schedule, and its groups' rates before it.
+    """
+    groups = [(rate, optimizer) for optimizer, rates in built for rate in rates if rate]
+    if len({rate for rate, _ in groups}) < 2:
         return
-    if len(built) > 1 and len({scheduler.optimizer.defaults.get("lr") for scheduler, _ in built}) > 1:
-        lost, advice = "each entry's own lr has", "Give each entry a 'scheduler' of its own, with its rates"
-    else:
-        lost, advice = (
-            "layer_decay, lr_scale and a group's lr have",
-            "Give it a list with a rate for each group",
+    (low, one), (high, other) = min(groups, key=itemgetter(0)), max(groups, key=itemgetter(0))
+    length = min(run.scheduler_steps(schedule.interval, schedule.frequency) or math.inf, MOST_STEPS_AHEAD)
+    seen: list[list[float]] = []
+
+    def run_ahead() -> None:
+        copies = [_copy_for(schedule, one, low, run), _copy_for(schedule, other, high, run)]
+        while len(seen) < length:
+            seen.append([rates_of(each.optimizer)[0] for each in copies])
+            for each in copies:
+                take_step(each)
+
+    error_of(run_ahead)  # A list with the rate of each group does not fit a copy, and needs no check.
+    a, b = max(seen, key=lambda now: abs(now[0] / low - now[1] / high), default=(low, high))
+    if abs(a / low - b / high) > 1e-9:
+        peaked = {each.target for each in (schedule, *schedule.children) if "max_lr" in each.arguments}
+        remedy = "Set its floor, such as eta_min or min_lr, to 0"
+        if peaked and one.defaults.get("lr") != other.defaults.get("lr"):
+            remedy = "Give each entry a 'scheduler' of its own"
+        elif peaked - set(_TAKE_LISTS):
+            remedy = "Give max_lr as a list with a rate for each group"
+        warn(
+            f"{schedule.where}: {schedule.target.__name__} does not keep the groups' rates in proportion: "
+            f"{low:.3g} and {high:.3g} will become {a:.3g} and {b:.3g}. {remedy}, or use a named schedule "
+            "such as cosine_with_warmup, whose alpha_f is a share of each rate."
         )
-    warn(
-        f"{schedule.where}: {schedule.target.__name__} sets the rates itself, so {lost} no effect. "
-        f"{advice}, or use a named schedule such as cosine_with_warmup."
-    )
 
 
-def _full_rates(scheduler: LRScheduler) -> list[float]:
-    """What the scheduler's curve starts from. The current rates would not do: a warm-up may begin at 0."""
-    own = getattr(scheduler, "max_lrs", None) or getattr(scheduler, "base_lrs", None)
-    groups = scheduler.optimizer.param_groups
-    rates = own if isinstance(own, list) else [group.get("initial_lr", group.get("lr")) for group in groups]
-    return [float(rate or 0) for rate in rates]
+def _copy_for(schedule: ClassSchedule, optimizer: Optimizer, rate: float, run: RunLength) -> LRScheduler:
+    """The scheduler on a stand-in for `optimizer`, with one group at this rate."""
+    stand_in = SGD([stand_in_parameter()])
+    stand_in.defaults = dict(optimizer.defaults)
+    stand_in.param_groups[0].update(optimizer.defaults, lr=rate)
+    scheduler = instantiate(in_proportion(schedule, stand_in, [rate]), stand_in, run)
+    if isinstance(scheduler, ReduceLROnPlateau):
+        scheduler.eps = 0  # It only leaves out changes that are too small to matter.
+    return scheduler
+
+
+def take_step(scheduler: LRScheduler) -> None:
+    """A scheduler that watches a metric is told of no progress."""
+    scheduler.step(*([0] if isinstance(scheduler, ReduceLROnPlateau) else []))

@@ -133,7 +133,8 @@ class OptimizerConfig:
     batch_size: int | None = None
     where: str = field(default="", compare=False, repr=False)
     layer_decay: float = 1.0
-    layer_stack: tuple[str, ...] = ()
+    layer_stack: tuple[str, ...] = ()  # stacks that follow one another
+    parallel_stacks: tuple[tuple[str, ...], ...] = ()  # more such chains, which run beside the first
 
 
 @dataclass(frozen=True)

@@ -6,15 +6,19 @@ A key is judged by its words, so that one rule covers `lr_warmup_steps`, `warmup
 import re
 from collections.abc import Callable, Collection, Iterator
 from fnmatch import fnmatchcase
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from lightning_stable_opt._messages import warn
-from lightning_stable_opt.config.errors import KeyPath, dotted, first_few, folded
+from lightning_stable_opt.config.classes import arguments_of
+from lightning_stable_opt.config.errors import OTHER_NAMES, KeyPath, dotted, first_few, folded
 from lightning_stable_opt.config.schema import SECTIONS, SWITCHES, Config, Entry, Unread, Value
 from lightning_stable_opt.config.source import Document
 from lightning_stable_opt.config.source.section import is_number, parsed
 from lightning_stable_opt.config.source.tree import walk
 from lightning_stable_opt.config.source.yaml_text import scalar
+from lightning_stable_opt.optim.base import SETTINGS
+
+_Pairs = Collection[tuple[object, object]]
 
 
 class _Kind(NamedTuple):
@@ -50,7 +54,7 @@ KINDS = {
         f"gamma milestones factor eta drop size linear cosine {_RATE} {_LENGTHS} {_MODELS} {_FORMS}",
     ),
     "rate": _Kind(
-        "Rates and decay go in 'optimizer'.",
+        "Rates, decay and the optimizer's other arguments go in 'optimizer'.",
         "lr, wd, learning rate, weight decay, layer decay, *wise decay, adam*",
         f"{_RATE} base max peak init initial weight layer layerwise wise decay wd mult multiplier scale "
         f"adam adamw beta betas eps epsilon {_MODELS}",
@@ -82,20 +86,21 @@ _OFF = (None, False, 0, -1, "", "constant", "???")
 
 
 def find_unread(document: Document, entries: Collection[Entry]) -> tuple[Unread, ...]:
-    in_effect = [
+    arguments = [item for entry in entries for item in arguments_of(entry.optimizer).items()]
+    arguments += [item for entry in entries for g in entry.optimizer.groups for item in g.arguments.items()]
+    written = [
         (path[-1], node) for key in SECTIONS for path, node in walk(document.resolved.get(key), (key,))
     ]
-    in_effect += [item for entry in entries for item in entry.optimizer.arguments.items()]
-    in_effect += [("interval", entry.scheduler.interval) for entry in entries if entry.scheduler]
+    in_effect = [*arguments, *written, *(("interval", e.scheduler.interval) for e in entries if e.scheduler)]
     used = {*document.places.values(), *document.strays}
     # What our sections refer to with ${...} is in effect, wherever it stands.
-    found = [
-        Unread(dotted(path), kind, value if is_number(value) else None)
+    found = {
+        path: Unread(dotted(path), kind, value if is_number(value) else None)
         for path, kind, value in _settings(document.whole, (), used, document.referred_to)
         if kind in ON_THE_TRAINER or not any(_repeats(path[-1], value, *ours) for ours in in_effect)
-    ]
-    found += [*_misplaced(document, used, in_effect), *_in_defaults(document), *document.unread]
-    return tuple({each.key: each for each in found}.values())
+    }
+    others = *_misplaced(document, {*used, *found}, in_effect, arguments), *_in_defaults(document)
+    return tuple({each.key: each for each in (*found.values(), *others, *document.unread)}.values())
 
 
 def _words(key: object) -> list[str]:
@@ -162,25 +167,44 @@ def kind_of(key: object, value: Value) -> str | None:
     return name if any(is_number(number) and number > 0 for number in numbers) else None
 
 
-def loose_settings(document: Document) -> list[str]:
-    """The rates and schedules of a file that has no optimizer's section."""
+def loose_settings(document: Document, kinds: Collection[str]) -> list[str]:
+    """The keys of these kinds in a file that has no optimizer's section."""
     found = _settings(document.whole, (), set(), set())
-    return [dotted(path) for path, kind, _ in found if kind not in ON_THE_TRAINER]
+    return [dotted(path) for path, kind, _ in found if kind in kinds]
+
+
+def argument_meant(key: object, keywords: Collection[str]) -> tuple[str | None, int | None]:
+    """The optimizer's argument that a key such as `adam_epsilon` stands for. For `beta_2`, also its index."""
+    name = re.sub("^(optimi[sz]er|optim|opt|adamw?|sgd)", "", folded(str(key)))
+    if name in ("beta1", "beta2") and "betas" in keywords:
+        return "betas", int(name[-1]) - 1
+    spellings = {folded(each): each for each in keywords if each not in SETTINGS}
+    name = folded(OTHER_NAMES.get(name, name.replace("epsilon", "eps")))
+    return spellings.get(folded(str(key))) or spellings.get(name), None
 
 
 def _misplaced(
-    document: Document, used: set[KeyPath], in_effect: Collection[tuple[object, object]]
+    document: Document, used: set[KeyPath], in_effect: _Pairs, arguments: _Pairs
 ) -> Iterator[Unread]:
-    """Our own keys in somebody else's section, unless they say what holds anyway."""
+    """Our switches and the optimizer's arguments elsewhere in the file, unless they say what holds anyway."""
     kinds = {**dict.fromkeys(SWITCHES, "switch"), "filter_bias_norm_wd": "rate"}
     holding = dict([("grad_norms", True), *in_effect, *document.resolved.items()])
+    keywords = {str(name) for name, _ in arguments}
     for path, node in walk(document.whole):
-        if not path or path[-1] not in kinds or any(path[: len(place)] == place for place in used):
+        is_read = not path or path[0] in ("defaults", "hydra") or path[-1] in document.referred_to
+        if is_read or any(path[: len(place)] == place for place in used):
             continue
-        key, value = str(path[-1]), scalar(node) if isinstance(node, str) else node
-        is_read = key in document.referred_to or path[0] in ("defaults", "hydra")
-        if isinstance(value, bool | dict) and not is_read and value != holding.get(key, False):
-            yield Unread(dotted(path), kinds[key])
+        key, value = str(path[-1]), parsed(cast(Value, node))
+        argument, index = argument_meant(key, keywords)
+        if key in kinds:
+            if isinstance(value, bool | dict) and value != holding.get(key, False):
+                yield Unread(dotted(path), kinds[key])
+        elif argument and not any(mentions(part, f"{_OTHER_SUBJECTS}, *norm*, bn") for part in path[:-1]):
+            ours = [list(v) if isinstance(v, tuple) else v for name, v in arguments if name == argument]
+            ours = ours if index is None else [v[index] for v in ours if isinstance(v, list) and v[index:]]
+            is_set = isinstance(value, int | float | str | list) and value not in (-1, "", "???")
+            if is_set and "${" not in str(value) and value not in ours:
+                yield Unread(dotted(path), "rate", value if is_number(value) else None)
 
 
 def _in_defaults(document: Document) -> Iterator[Unread]:

@@ -4,6 +4,7 @@ import functools
 
 import pytest
 import torch
+import yaml
 from omegaconf import OmegaConf
 from torch.optim import lr_scheduler
 
@@ -50,7 +51,7 @@ def test_a_nested_section_says_where_it_is(load, caplog):
         ("g: {optimizer: {name: adam}}\nd: {optimizer: {name: adam}}", "several below: g, d"),
         ("model: {optim: {name: adamw}}", r"model\.optim looks like one\. Rename it"),
         ("optim_g: {type: Adam}\noptim_d: {type: Adam}", "optim_g, optim_d. .* under 'optimizers'"),
-        ("train: {optimizer: adam, lr: 1}", r"train\.optimizer is 'adam'.* write a section"),
+        ("train: {optimizer: adam, lr: 1}", r"train\.optimizer: the settings around this name are not read"),
         ("optim_g: {type: Adam}\npixel_opt: {type: L1Loss}", "optim_g looks like one"),
         ("train: {learning_rate: 0.1, warmup: 5}", r"train\.learning_rate, train\.warmup are not guessed"),
         ("optimizer: {name: sgd, grad_clip: 1}", "grad_clip: unknown key. Clipping is the Trainer's"),
@@ -75,6 +76,53 @@ def test_a_nested_section_says_where_it_is(load, caplog):
 def test_what_stands_in_the_way_is_named(load, text, message):
     with pytest.raises(ConfigError, match=message):
         load(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "meant"),
+    [
+        (
+            "learning_rate: 0.004\noptimizer_name: Adam\noptimizer_betas: [0.9, 0.99]",
+            "{name: adam, lr: 0.004, betas: [0.9, 0.99]}",
+        ),
+        (
+            "optimizer: adamw\nlr: 2\nadam_beta2: 0.95\nadam_epsilon: 1e-6\nmomentum: 0.5\nbackend: nccl",
+            "{name: adamw, lr: 2, betas: [0.9, 0.95], eps: 1e-6}",
+        ),
+        ("wd: 0.5\nlr: 9\ntrain: {optim: sgd, lr: 1}", "{name: sgd, lr: 1, weight_decay: 0.5}"),
+        (
+            "opt: nesterov\nlr: 1",
+            "{name: sgd, lr: 1, momentum: 0.9, nesterov: true, filter_bias_norm_wd: true}",
+        ),
+    ],
+    ids=lambda _: "",
+)
+def test_a_flat_file_is_refused_with_the_section_that_it_means(load, text, meant):
+    with pytest.raises(ConfigError) as caught:
+        load(text)
+    assert load(str(caught.value).split("\n\n")[1]) == load(f"optimizer: {meant}")
+
+
+def test_rates_by_module_are_refused_with_their_groups(load):
+    with pytest.raises(ConfigError) as caught:
+        load("optimizer: {name: Adam, params: {backbone: {lr: 0.02}, classifier: {lr: 0.002}}}")
+    groups = yaml.safe_load(str(caught.value).split("\n\n")[1])
+    fit(model := Model({"optimizer": {"name": "Adam", **groups}}), max_steps=1)
+    assert model.rates[0] == [0.02, 0.002]
+
+
+@pytest.mark.parametrize(
+    ("text", "advice"),
+    [
+        ("optimizer: {name: adamw_8bit}", "state_dtype: int8"),
+        ("optim: adamw_bnb_8bit\nlr: 1", r"For \?\?\?, give the import path"),
+        (ADAMW + "scheduler: {name: NoamAnnealing}", "import path.*cosine_with_warmup.*not a factor"),
+    ],
+)
+def test_a_name_that_is_like_none_of_ours_gets_no_guess(load, text, advice):
+    with pytest.raises(ConfigError, match=advice) as caught:
+        load(text)
+    assert "Did you mean" not in str(caught.value)
 
 
 def test_lightnings_dictionary(load):
@@ -191,6 +239,38 @@ def test_one_warning_names_all_that_is_not_in_effect(load, recwarn):
 def test_settings_are_known_by_their_words(load, setting, recwarn):
     (message,) = idle_in(load(f"{ADAMW}scheduler: {{name: StepLR, step_size: 3}}\n{setting}"), recwarn)
     assert f"not in effect: {setting.partition(':')[0]}" in message
+
+
+@pytest.mark.parametrize(
+    ("name", "rest", "named"),
+    [
+        (
+            "adamw",
+            "weight_decay: 0.0\nmodel: {beta_2: 0.99, beta_1: 0.9}",
+            "weight_decay (0), model.beta_2 (0.99)",
+        ),
+        ("adam", "train: {amsgrad: true, betas: [0.5, 0.9], wd: 0}", "train.amsgrad, train.betas"),
+        ("sgd", "momentum: 0.9\nbetas: [0.5, 0.9]\nema: {momentum: 0.5}", "momentum (0.9)"),
+        ("stableadamw", "backend: nccl\nnorm_kwargs: {eps: 1}\neps: null\nweight_decay: 0.01", None),
+    ],
+    ids=lambda _: "",
+)
+def test_arguments_with_another_value_elsewhere_are_named(load, name, rest, named):
+    unread = load(f"{rest}\noptimizer: {{name: {name}, lr: 0.5}}")._unread_settings
+    assert (", ".join(map(str, unread)) or None) == named
+
+
+def test_the_settings_in_effect_are_logged_once_and_after_a_resume_are_the_checkpoints(tmp_path, caplog):
+    optimizer = {"name": "adamw", "lr": 0.5, "groups": [{"match": "back*", "lr_scale": 0.5}]}
+    scheduler = {"name": "constant_with_warmup", "t_warmup": 3}
+    config = {"optimizer": optimizer, "scheduler": scheduler}
+    fit(Model(config), max_epochs=1).save_checkpoint(tmp_path / "c.ckpt")
+    optimizer["weight_decay"] = 0.3
+    fit(Model(config), max_epochs=3, ckpt_path=tmp_path / "c.ckpt")
+    first, second = (line for line in caplog.messages if line.startswith("Training with StableAdamW: "))
+    assert first == second
+    for part in ("lr=0.25 to 0.5,", "betas=(0.9, 0.999)", "weight_decay=0.01,", "t_warmup=3ba"):
+        assert part in first
 
 
 def test_our_own_keys_in_another_section_are_pointed_out(load, recwarn):

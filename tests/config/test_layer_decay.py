@@ -1,9 +1,14 @@
+import re
+
 import pytest
 import torch
+import yaml
+from lightning.pytorch.callbacks import BackboneFinetuning
 from torch import nn
 
 from lightning_stable_opt import ConfigError, load_config
 from lightning_stable_opt.config.groups import build_groups
+from tests.config.training import Model, fit
 
 
 def block():
@@ -68,3 +73,55 @@ def test_a_star_crosses_dots_and_the_log_counts_what_it_leaves_out(caplog):
     model = nn.ModuleDict({"net": nn.ModuleDict({"layers": inner}), **heads})
     assert rates(model, layer_stack="*layers") == rates(model, layer_stack="net.layers")
     assert "2 blocks in net.layers." in caplog.text and "head7 and 2 more." in caplog.text
+
+
+def test_towers_side_by_side_as_the_error_shows_them():
+    def tower(size):
+        return nn.ModuleDict({"patch": nn.Linear(2, 2), "layers": stack(size), "norm": nn.LayerNorm(2)})
+
+    model = nn.ModuleDict({"text_model": tower(2), "image_model": tower(3), "projection": nn.Linear(2, 2)})
+    model.scale = nn.Parameter(torch.ones(()))
+    with pytest.raises(ConfigError, match="if each feeds the next") as caught:
+        rates(model)
+    found = rates(model, layer_stack=yaml.safe_load(re.search("{.*}", str(caught.value))[0]))
+    for name in ("text_model", "image_model"):
+        alone = rates(model[name])
+        assert {key: found[f"{name}.{key}"] for key in alone} == alone
+    assert found["scale"] == found["projection.bias"] == 1
+    with pytest.raises(ConfigError, match="layer_stack: expected"):
+        rates(model, layer_stack={"text": [], "image": "image_model.layers"})
+
+
+def stage(size):
+    return nn.ModuleDict({"down": nn.Linear(2, 1), "blocks": stack(size)})
+
+
+def test_stages_are_pointed_out_and_both_remedies_work(recwarn):
+    model = nn.ModuleDict({"stages": nn.ModuleList([stage(1), stage(3)])})
+    by_stage = rates(model)
+    inner, outer = re.findall(r"layer_stack: (.*?['\]])\.(?: |$)", str(recwarn.pop().message))
+    assert inner == "['stages.*.blocks']"
+    assert rates(model, layer_stack=yaml.safe_load(outer)) == by_stage
+    by_block = rates(model, layer_stack=yaml.safe_load(inner))
+    assert [by_block[f"stages.{name}.0.bias"] for name in ("0.blocks.0", "1.blocks.2")] == [0.5**4, 0.5]
+    assert not recwarn.list
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("key", "width"), [("experts", 1), ("heads", 50)])
+def test_what_runs_side_by_side_in_a_block_is_no_stage(key, width):
+    blocks = (nn.ModuleDict({key: stack(3), "mlp": nn.Linear(2, width)}) for _ in range(2))
+    assert set(rates(nn.ModuleList(blocks)).values()) == {0.25, 0.5}
+
+
+@pytest.mark.parametrize(
+    ("frozen", "unfreezes", "warns"),
+    [("", True, True), ("backbone", False, True), ("backbone.0", False, False)],
+)
+def test_a_backbone_that_is_added_later_is_pointed_out(frozen, unfreezes, warns, recwarn):
+    model = Model({"optimizer": {"name": "adamw", "layer_decay": 0.5}})
+    model.backbone = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    if frozen:
+        model.get_submodule(frozen).requires_grad_(False)
+    fit(model, max_steps=1, callbacks=[BackboneFinetuning(1)] * unfreezes)
+    assert sum("added later: backbone.0.weight" in str(each.message) for each in recwarn) == warns

@@ -40,7 +40,7 @@ def test_groups_keep_their_proportions_also_in_a_second_phase(scheduler, tmp_pat
     assert model.first_rates() == plain.first_rates()
     assert proportions(model) + proportions(second) == pytest.approx([0.25] * 12)
     assert max(second.first_rates()) == pytest.approx(max(model.first_rates()))
-    assert not said(recwarn, "max_lr") and not said(recwarn, "sets the rates itself")
+    assert not said(recwarn, "max_lr") and not said(recwarn, "in proportion")
 
 
 @pytest.mark.parametrize("scheduler", [ONE_CYCLE | {"total_steps": 12, "interval": "step"}, CYCLIC])
@@ -75,17 +75,53 @@ def test_rates_that_cannot_be_kept_are_pointed_out_and_the_advice_works(recwarn)
 
     entries = {"a": {"match": "class*", "optimizer": PLAIN}, "b": {"optimizer": PLAIN | {"lr": 0.02}}}
     for shared in (ONE_CYCLE, CYCLIC):
-        assert "each entry's own lr has no effect" in warnings_of(optimizers=entries, scheduler=shared)[0]
+        assert (
+            "Give each entry a 'scheduler' of its own" in warnings_of(optimizers=entries, scheduler=shared)[0]
+        )
     entries["b"]["scheduler"] = ONE_CYCLE | {"max_lr": 0.08}
     assert warnings_of(optimizers=entries, scheduler=ONE_CYCLE) == ("", pytest.approx(2))
 
     own = ONE_CYCLE | {"name": f"{__name__}.Subclass"}
-    assert "lr_scale and a group's lr have no effect" in warnings_of(optimizer=GROUPED, scheduler=own)[0]
+    assert "Give max_lr as a list" in warnings_of(optimizer=GROUPED, scheduler=own)[0]
     assert warnings_of(optimizer=GROUPED, scheduler=own | {"max_lr": [4, 2]}) == ("", pytest.approx(0.5))
 
     higher = {**PLAIN, "groups": [{"match": "back*", "lr": 0.08}]}
     assert "peak at 0.04 to 0.32" in warnings_of(optimizer=higher, scheduler=ONE_CYCLE)[0]
     assert warnings_of(optimizer=higher | {"lr": 0.04}, scheduler=ONE_CYCLE) == ("", pytest.approx(2))
+
+
+class Clamped(lr_scheduler.LRScheduler):
+    def __init__(self, optimizer, least=0.0):
+        self.least = least
+        super().__init__(optimizer)
+
+    def get_lr(self):
+        return [max(self.least, rate / 2**self.last_epoch) for rate in self.base_lrs]
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "key"),
+    [
+        ({"name": "CosineAnnealingLR"}, "eta_min"),
+        ({"name": "CosineAnnealingWarmRestarts", "T_0": 4}, "eta_min"),
+        ({"name": "ReduceLROnPlateau", "monitor": "loss", "patience": 0, "threshold": 0.99}, "min_lr"),
+        ({"name": f"{__name__}.Clamped"}, "least"),
+    ],
+)
+@pytest.mark.parametrize("floor", [0, 1e-3])
+def test_a_warning_comes_exactly_if_the_run_loses_its_proportions(scheduler, key, floor, recwarn):
+    model = Model({"optimizer": GROUPED, "scheduler": {**scheduler, key: floor, "interval": "epoch"}})
+    fit(model, max_epochs=5, limit_train_batches=1)
+    assert (proportions(model) != pytest.approx([0.25] * 5)) == bool(floor)
+    assert len(messages := said(recwarn, "in proportion")) == bool(floor)
+    become = [f"0.0025 and 0.01 will become {low:.3g} and {high:.3g}." for high, low in model.rates.values()]
+    assert all(any(pair in message for pair in become) for message in messages)
+
+
+def test_a_floor_that_the_run_does_not_reach_is_not_pointed_out(recwarn):
+    scheduler = {"name": f"{__name__}.Clamped", "least": 1e-5, "interval": "step"}
+    fit(Model({"optimizer": GROUPED, "scheduler": scheduler}), max_steps=4)
+    assert not said(recwarn, "in proportion")
 
 
 @pytest.mark.parametrize(

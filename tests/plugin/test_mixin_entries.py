@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+import yaml
 from lightning.pytorch.callbacks import BaseFinetuning, LearningRateMonitor
 from lightning.pytorch.loggers import CSVLogger
 from torch.nn.utils import parameters_to_vector
@@ -315,3 +316,22 @@ def test_skip_spikes_leaves_a_batch_out_of_every_entry(release, accumulate):
     assert_same_weights(skipping, expected)
     assert trainer.callback_metrics["skipped_spikes"] == 2 and trainer.optimizers[0].skipped_tensors == 0
     assert skipping.rates == expected.rates and (not release or release_of(trainer).status.active)
+
+
+def test_tables_that_muon_gets_are_named_and_the_advice_works(recwarn):
+    def built(**first):
+        hidden = {"match": "blocks.*", "ndim": 2, "optimizer": {"name": "muon"}}
+        model = Model({"optimizers": {**first, "hidden": hidden, "rest": {"optimizer": {"name": "adamw"}}}})
+        block = torch.nn.ModuleDict(
+            {"embed_proj": torch.nn.Linear(4, 4), "offsets": torch.nn.Embedding(2, 4)}
+        )
+        block.bias_table = torch.nn.Parameter(torch.zeros(3, 2))
+        model.blocks = torch.nn.ModuleList([block])
+        muon = model.configure_optimizers()["optimizer"].parts["hidden"]
+        return [tuple(param.shape) for param in muon.param_groups[0]["params"]]
+
+    assert len(built()) == 3
+    message = str(recwarn.pop().message)
+    assert "tables: blocks.0.bias_table, blocks.0.offsets.weight. " in message
+    assert built(**yaml.safe_load(message.partition("'optimizers': ")[2])) == [(4, 4)]
+    assert not recwarn.list

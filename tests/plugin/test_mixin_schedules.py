@@ -211,3 +211,46 @@ def test_backbone_finetuning_keeps_control_of_its_rate():
     model = model_with("constant_with_warmup")
     fit(model, max_epochs=3, callbacks=[BackboneFinetuning(1, backbone_initial_lr=1e-3)])
     assert [model.rates[t][1] for t in range(6, 18)] == pytest.approx([1e-3] * 6 + [2e-3] * 6)
+
+
+class TensorRate(torch.optim.SGD):
+    """Like torchao's optimizers, it makes each rate a tensor and refuses any other."""
+
+    def add_param_group(self, group):
+        super().add_param_group(group)
+        self.param_groups[-1]["lr"] = torch.as_tensor(self.param_groups[-1]["lr"]).clone()
+
+    def step(self, closure=None):
+        assert all(torch.is_tensor(group["lr"]) for group in self.param_groups)
+        return super().step(closure)
+
+
+class Copying(Model):
+    def on_train_batch_start(self, *_):
+        self.rates[self.global_step] = [
+            float(group["lr"]) for group in self.trainer.optimizers[0].param_groups
+        ]
+
+    def training_step(self, batch, _):
+        return self.classifier(self.backbone(batch)).square().mean()
+
+
+@pytest.mark.parametrize("phase", [{}, {"reset_time": True}])
+@pytest.mark.parametrize(
+    ("scheduler", "callbacks"),
+    [({"name": LINEAR, "t_warmup": 8}, [Unfreeze]), ({"name": "CosineAnnealingLR", "interval": "step"}, [])],
+)
+def test_a_rate_that_is_a_tensor_stays_one_after_a_resume(scheduler, callbacks, phase, tmp_path):
+    def rates(name):
+        config = {"optimizer": {"name": name, "lr": LR}, "scheduler": scheduler}
+        saving = SaveAfterEpoch(path := tmp_path / f"{name}.ckpt", epoch=1)
+        fit(Copying(config), max_epochs=3, callbacks=[*(each() for each in callbacks), saving])
+        fit(
+            model := Copying(config | phase),
+            max_epochs=3,
+            callbacks=[each() for each in callbacks],
+            ckpt_path=path,
+        )
+        return [rate for step in model.rates.values() for rate in step]
+
+    assert rates(f"{__name__}.TensorRate") == pytest.approx(rates("torch.optim.SGD"), rel=1e-5)

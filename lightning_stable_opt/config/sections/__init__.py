@@ -32,6 +32,8 @@ def read_document(document: Document) -> Config:
     else:
         if (place := document.place_of("optimizers")) and isinstance(value_at(document.whole, place), dict):
             raise document.origin.error(place, "give either optimizer or optimizers, not both.")
+        if "optimizer" in top and isinstance(name := top.raw("optimizer"), str):
+            locate.refuse_flat_form(document, top.path_to("optimizer"), name)
         if "optimizer" in top and not isinstance(top.raw("optimizer"), dict):
             raise top.expected("optimizer", "indented lines such as 'name: adamw' and 'lr: 1e-3'")
         optimizer, optimizer_keys = read_optimizer(top.section("optimizer"), document)

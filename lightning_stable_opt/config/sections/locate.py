@@ -1,22 +1,23 @@
 """Finding our sections in a file: nested, misspelt, or absent."""
 
-import contextlib
 import re
 from collections.abc import Mapping
+from typing import Any, NoReturn
 
-import yaml
+import torch
 
 from lightning_stable_opt.config import classes, dialects
-from lightning_stable_opt.config.errors import ConfigError, KeyPath, dotted, first_few, folded, nearest, shown
+from lightning_stable_opt.config.errors import KeyPath, as_yaml, dotted, first_few, folded, nearest
 from lightning_stable_opt.config.schema import SECTIONS, SWITCHES, TOP_LEVEL_KEYS, Unread
 from lightning_stable_opt.config.source import Document
-from lightning_stable_opt.config.source.section import parsed
+from lightning_stable_opt.config.source.section import is_number, parsed
 from lightning_stable_opt.config.source.tree import value_at, walk
-from lightning_stable_opt.config.unread import loose_settings, mentions
+from lightning_stable_opt.config.unread import argument_meant, loose_settings, mentions
 
 _KEYS = ("optimizer", "optimizers")
 _KINDS = {key: "optimizer" if key.startswith("optimizer") else "schedule" for key in SECTIONS}
 _LIKE_OPTIMIZER = "opt, opts, optim, optims, optimi?er*, optimi?ation*"
+_NAMES_OPTIMIZER = "opt, optim, optimi?er"
 _FORM = "write a section such as 'optimizer: {name: adamw, lr: 1e-3}'"
 _TIMM_SCHEDULES = {"cosine": "cosine_with_warmup", "poly": "polynomial_with_warmup"}
 
@@ -38,7 +39,7 @@ def require_sections(document: Document) -> None:
     for path in dict.fromkeys(((), document.home)):
         _refuse_near_misses(document, path)
     if not is_found:
-        raise _not_found(document)
+        _refuse_absence(document)
 
 
 def _refuse_near_misses(document: Document, path: KeyPath) -> None:
@@ -101,20 +102,19 @@ def _is_optimizer(node: object) -> bool:
         return False
     *packages, last = name.split(".")
     if not packages:
-        return folded(last) in map(folded, classes.optimizer_names())
+        return folded(last) in classes.optimizers_by_name()
     is_known = re.search("optim|adam|sgd|lars|lamb$|lion|muon", name, re.IGNORECASE)
     return bool(is_known) and "sched" not in name.lower()
 
 
-def _not_found(document: Document) -> ConfigError:
+def _refuse_absence(document: Document) -> NoReturn:
     if homes := _homes(document):
-        return document.origin.error(
+        raise document.origin.error(
             (),
             "there is no top-level 'optimizer' section, and several below: "
             f"{first_few(map(dotted, homes), 10)}. Pass the node that you mean, as in "
             f"OmegaConf.load(path).{dotted(homes[0])}, or make them entries of a top-level 'optimizers'.",
         )
-    _refuse_timm(document)
     alike = {
         path: value
         for path, value in walk(document.whole)
@@ -123,51 +123,53 @@ def _not_found(document: Document) -> ConfigError:
     }
     places = [path for path in alike if not any(path[:length] in alike for length in range(len(path)))]
     places = [path for path in places if _is_optimizer(alike[path])] or places
-    if not places and (loose := loose_settings(document)):
-        advice = (
-            f"Keys such as {first_few(loose, 10)} are not guessed at: {_FORM}, and a 'scheduler' beside it."
-        )
-    elif not places:
-        advice = f"To add one, {_FORM}."
-    elif len(places) > 1:
-        listed = first_few(map(dotted, places), 10)
+    names = [path for path in places if isinstance(alike[path], str) and mentions(path[-1], _NAMES_OPTIMIZER)]
+    if len(names) == 1 and not any(_is_optimizer(alike[path]) for path in places):
+        refuse_flat_form(document, names[0], str(alike[names[0]]))
+    listed = first_few(map(dotted, places), 10)
+    advice = f"To add one, {_FORM}."
+    if len(places) > 1 and all(isinstance(alike[path], dict) for path in places):
         advice = f"These look like one: {listed}. Rename one to 'optimizer', or list them under 'optimizers'."
-    elif isinstance(value := alike[places[0]], dict):
-        advice = (
-            f"{dotted(places[0])} looks like one. Rename it to 'optimizer', and put its schedule, if it has "
-            "one, beside it as 'scheduler'."
-        )
-    else:
-        advice = f"{dotted(places[0])} is {shown(value)}, and settings beside it are not guessed at: {_FORM}."
-    return document.origin.lacks((), f"there is no 'optimizer' section. {advice}")
+    elif len(places) == 1 and isinstance(alike[places[0]], dict):
+        advice = f"{listed} looks like one. Rename it to 'optimizer', with any 'scheduler' beside it."
+    elif loose := first_few(loose_settings(document, ["optimizer", "rate", "schedule"]), 10):
+        advice = f"Keys such as {loose} are not guessed at: {_FORM}, and a 'scheduler' beside it."
+    raise document.origin.lacks((), f"there is no 'optimizer' section. {advice}")
 
 
-def _refuse_timm(document: Document) -> None:
-    """timm's keys lie among all others and lean on its script's defaults, so they are not guessed at."""
-    if not isinstance(document.whole.get("opt"), str):
-        return
-    keys = ("opt", "lr", "weight_decay", "momentum", "opt_eps", "opt_betas", "sched", "min_lr")
-    flat = document.read(*keys, "epochs", "warmup_epochs")
-    name = folded(flat.text("opt"))
-    optimizer: dict[str, object] = {"name": "sgd" if name in ("momentum", "nesterov") else name}
-    if optimizer["name"] == "sgd":
-        optimizer.update(momentum=0.9, nesterov=name != "momentum")
-    takes_momentum = optimizer["name"] in ("sgd", "rmsprop") or "lar" in name
-    for key in ("lr", "weight_decay", "momentum") if takes_momentum else ("lr", "weight_decay"):
-        if key in flat:
-            optimizer[key] = flat.get(key)
-    optimizer.update({key[4:]: flat.get(key) for key in ("opt_eps", "opt_betas") if key in flat})
-    block = {"optimizer": {**optimizer, "filter_bias_norm_wd": True}}
-    if named := _TIMM_SCHEDULES.get(str(flat.get("sched", ""))):
-        lengths = {"t_warmup": "warmup_epochs", "t_max": "epochs"}
-        block["scheduler"] = {"name": named}
-        block["scheduler"].update(
-            {ours: f"{flat.get(key)}ep" for ours, key in lengths.items() if key in flat}
-        )
-        with contextlib.suppress(ConfigError, ZeroDivisionError):
-            block["scheduler"]["alpha_f"] = round(flat.number("min_lr") / flat.number("lr"), 8)
-    raise flat.error(
-        "opt",
-        "this is timm's flat form, which is not read. Add the equivalent block, whose warm-up starts "
-        f"from 0 and is followed by the whole decay:\n\n{yaml.safe_dump(block, sort_keys=False)}",
+def refuse_flat_form(document: Document, path: KeyPath, name: str) -> NoReturn:
+    """The keys around an optimizer's mere name lean on some script's defaults, so they are only shown."""
+    given = document.whole | (
+        beside if isinstance(beside := value_at(document.whole, path[:-1]), dict) else {}
     )
+    optimizer: dict[str, Any] = {"name": name}
+    block, advice = {"optimizer": optimizer}, ""
+    if path == ("opt",):
+        advice = ". This is timm's flat form; our warm-up starts from 0, and the whole decay follows it"
+        _add_timms_defaults(block, given)
+    elif (keys := loose_settings(document, ["schedule"])) and not isinstance(given.get("scheduler"), dict):
+        advice = f", with a 'scheduler' beside it for {first_few(keys, 5)}"
+    target = classes.optimizers_by_name().get(folded(optimizer["name"]))
+    if target is None and "." not in name:
+        optimizer["name"], advice = "???", f"{advice}. For ???, give the import path of {name[:80]}"
+    keywords = classes.keywords_of(target or torch.optim.AdamW)
+    betas: list[object] = [0.9, 0.999]
+    for key, value in given.items():
+        argument, index = argument_meant(key, keywords)
+        if argument and index is not None:
+            betas[index], value = value, betas
+        if argument and value is not None:
+            optimizer[argument] = value
+    problem = "the settings around this name are not read. Write them as a section at the top level"
+    raise document.origin.error(path, f"{problem}{advice}:{as_yaml(block)}")
+
+
+def _add_timms_defaults(block: dict[str, dict[str, object]], flat: dict[str, object]) -> None:
+    if (name := folded(str(flat["opt"]))) in ("sgd", "momentum", "nesterov"):
+        block["optimizer"].update(name="sgd", momentum=0.9, nesterov=name != "momentum")
+    block["optimizer"]["filter_bias_norm_wd"] = True
+    if named := _TIMM_SCHEDULES.get(str(flat.get("sched"))):
+        lengths = {"t_warmup": flat.get("warmup_epochs"), "t_max": flat.get("epochs")}
+        block["scheduler"] = {"name": named, **{key: f"{count}ep" for key, count in lengths.items() if count}}
+        if is_number(floor := flat.get("min_lr")) and is_number(peak := flat.get("lr")) and peak:
+            block["scheduler"]["alpha_f"] = round(floor / peak, 8)

@@ -9,17 +9,18 @@ from functools import partial
 import torch
 from torch.optim import lr_scheduler
 
-from lightning_stable_opt.config import classes, dialects, schema
-from lightning_stable_opt.config.classes import default_of
+from lightning_stable_opt.config import classes, dialects
+from lightning_stable_opt.config.classes import arguments_of
 from lightning_stable_opt.config.curves import RAMPS, SHAPES
 from lightning_stable_opt.config.errors import did_you_mean, dotted
-from lightning_stable_opt.config.scheduler_classes import LENGTH_KEYS, instantiate
+from lightning_stable_opt.config.scheduler_classes import LENGTH_KEYS, instantiate, take_step
 from lightning_stable_opt.config.schema import (
     ClassSchedule,
     Duration,
     NamedSchedule,
     OptimizerConfig,
     RunLength,
+    Schedule,
     Unread,
 )
 from lightning_stable_opt.config.source import Document
@@ -31,6 +32,10 @@ _LIGHTNING_KEYS = ("interval", "frequency", "monitor")
 _DICTIONARY_KEYS = (*_LIGHTNING_KEYS, "scheduler", "name", "strict", "reduce_on_plateau")
 _COMBINERS = (lr_scheduler.SequentialLR, lr_scheduler.ChainedScheduler)
 _DEFAULT_SHARES = {"t_decay": 0.1, "t_cosine": 0.25, "t_cooldown": 0}
+_ADVICE = (
+    " For another package's class, give its import path. Our own form is {name: cosine_with_warmup, "
+    "t_warmup: 100}, in which optimizer.lr is the peak rate, and not a factor as in Noam's schedule."
+)
 _ANY_RUN = RunLength(10**9, (1000,), epochs=10**6)
 # transformers' functions and their copies are known by name, so the package need not be installed.
 _PACKAGES = ("transformers", "torchtune", "diffusers", "")
@@ -70,7 +75,7 @@ def scheduler_key(holder: Section) -> str:
     return "lr_scheduler" if "lr_scheduler" in holder or "scheduler" not in holder.values else "scheduler"
 
 
-def read_scheduler(holder: Section, optimizer: OptimizerConfig, document: Document) -> schema.Schedule | None:
+def read_scheduler(holder: Section, optimizer: OptimizerConfig, document: Document) -> Schedule | None:
     """`holder` is the section that has the key."""
     key = scheduler_key(holder)
     if isinstance(holder.get(key) if key in holder else None, str):
@@ -102,12 +107,12 @@ def read_scheduler(holder: Section, optimizer: OptimizerConfig, document: Docume
 
 def _read_any(
     whole: Section, selector: str, section: Section, optimizer: OptimizerConfig, document: Document
-) -> schema.Schedule:
+) -> Schedule:
     if _is_function(path := whole.text(selector)):
         return _read_function(path, _without_lightning_keys(section), optimizer, document)
     if dialects.is_name(whole, selector):
         from_torch = classes.classes_in(lr_scheduler, lr_scheduler.LRScheduler)
-        name = whole.choice(selector, [*SHAPES, *dialects.SOLO_LEARN_SCHEDULES, *from_torch])
+        name = whole.choice(selector, [*SHAPES, *dialects.SOLO_LEARN_SCHEDULES, *from_torch], advice=_ADVICE)
         if name in dialects.SOLO_LEARN_SCHEDULES:
             return dialects.read_solo_learn_schedule(name, section)
         if name in SHAPES:
@@ -218,8 +223,7 @@ def _is_from_torch(schedule: ClassSchedule) -> bool:
 
 def _take_a_step(schedule: ClassSchedule, /, **arguments: object) -> None:
     optimizer = torch.optim.SGD([classes.stand_in_parameter()], lr=1.0, momentum=0.9)
-    scheduler = instantiate(replace(schedule, arguments=arguments), optimizer, _ANY_RUN)
-    scheduler.step(*([0] if isinstance(scheduler, lr_scheduler.ReduceLROnPlateau) else []))
+    take_step(instantiate(replace(schedule, arguments=arguments), optimizer, _ANY_RUN))
 
 
 def _as_function(section: Section) -> Section:
@@ -259,7 +263,7 @@ def _read_function(
 
     alpha_f = section.number("min_lr_rate", 0, most=1)
     if "lr_end" in keys or "min_lr" in section:
-        key, peak = "lr_end" if "lr_end" in keys else "min_lr", default_of(optimizer, "lr")
+        key, peak = "lr_end" if "lr_end" in keys else "min_lr", arguments_of(optimizer).get("lr")
         if not isinstance(peak, int | float) or not (last := section.number(key, 1e-7)) < peak:
             raise section.error(key, "this must be below the optimizer's lr.")
         alpha_f = last / peak

@@ -150,13 +150,13 @@ class Section:
             raise self.expected("match", "at least one pattern")
         return patterns
 
-    def choice(self, key: str, choices: Iterable[str], default: str | None = None) -> str:
+    def choice(self, key: str, choices: Iterable[str], default: str | None = None, advice: str = "") -> str:
         """The proper spelling of the choice that the value names."""
         name = self.text(key, default)
         spellings = {folded(choice): choice for choice in choices}
         if folded(name) not in spellings:
             known = spellings.values()
-            advice = f"{did_you_mean(name, known)} Valid here: {', '.join(known)}."
+            advice = f"{did_you_mean(name, known)}{advice} Valid here: {', '.join(known)}."
             raise self.error(key, f"unknown name {shown(name)}.{advice}")
         return spellings[folded(name)]
 

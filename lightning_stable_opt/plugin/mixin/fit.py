@@ -175,6 +175,7 @@ class ConfiguredFit:
             config, start = plan.config, resume.after_restoring(plan, self._built, trainer)
             self._remember(config, self._built, start)
         optimizers.check_cycle_lengths(trainer, config, start, resumes=plan is not None)
+        optimizers.report_rates(trainer, self._built, start)
         _warn_of_lost_keys(self._config)
         unread.warn_unless(self._config, functools.partial(_is_in_effect, trainer=trainer))
 

@@ -16,6 +16,8 @@ from lightning_stable_opt import torch_private
 from lightning_stable_opt._messages import inform, warn
 from lightning_stable_opt.config import ConfigError, scheduler_classes
 from lightning_stable_opt.config.build import build_optimizers, build_scheduler, with_rate
+from lightning_stable_opt.config.check import in_effect
+from lightning_stable_opt.config.errors import first_few
 from lightning_stable_opt.config.groups import names_by_parameter
 from lightning_stable_opt.config.scheduler_classes import JointScheduler
 from lightning_stable_opt.config.schema import (
@@ -92,20 +94,12 @@ def _of_each_entry(optimizers: list[Optimizer]) -> list[Optimizer]:
 
 def _with_schedulers(config: Config, optimizers: list[Optimizer], run: RunLength, manual: bool) -> object:
     by_entry = {}
-    by_place: dict[str, tuple[ClassSchedule, list[tuple[LRScheduler, list[float]]]]] = {}
     for entry, optimizer in zip(config.entries, _of_each_entry(optimizers), strict=True):
         if entry.scheduler is not None:
-            rates = scheduler_classes.rates_of(optimizer)
             scheduler = build_scheduler(entry.scheduler, optimizer, run)
-            if isinstance(entry.scheduler, ClassSchedule):
-                by_place.setdefault(entry.scheduler.where, (entry.scheduler, []))[1].append(
-                    (scheduler, rates)
-                )
             by_entry[entry.name] = scheduler, _lightning_keys(entry.scheduler, manual)
             if manual and entry.scheduler.interval == "step":
                 _warn_if_forgotten(scheduler, entry.scheduler)
-    for schedule, built in by_place.values():
-        scheduler_classes.warn_if_erased(schedule, built)
     listed = [{"scheduler": scheduler, **keys} for scheduler, keys in by_entry.values()]
     if isinstance(combined := optimizers[0], Combined):
         listed = []
@@ -143,6 +137,26 @@ def _warn_if_forgotten(scheduler: LRScheduler, schedule: Schedule) -> None:
             )
 
     scheduler.optimizer.register_step_post_hook(after_step)
+
+
+def report_rates(trainer: Trainer, built: BuiltOptimizers, start: Start) -> None:
+    """Log the settings in effect, and warn where the rates will not be what the file says."""
+    by_place: dict[str, tuple[ClassSchedule, list[tuple[Optimizer, list[float]]]]] = {}
+    for (entry, optimizer, _), rates in zip(entries_in(trainer, built.config), built.rates, strict=False):
+        inform(in_effect(entry, optimizer))
+        if isinstance(schedule := entry.scheduler, ClassSchedule):
+            by_place.setdefault(schedule.where, (schedule, []))[1].append((optimizer, rates))
+        # `finetune_function` marks `BaseFinetuning`, from either of Lightning's namespaces.
+        unfreezes = any(hasattr(callback, "finetune_function") for callback in callbacks_of(trainer))
+        has_blocks = any("/block_" in group.get("name", "") for group in optimizer.param_groups)
+        frozen = [name for name, p in trainer.lightning_module.named_parameters() if not p.requires_grad]
+        if entry.optimizer.layer_decay != 1 and frozen and (unfreezes or not has_blocks):
+            warn(
+                f"{entry.optimizer.where}: layer_decay does not reach what is frozen now and added later: "
+                f"{first_few(frozen, 3)}. Remove the key, and add each block as a group with its own lr."
+            )
+    for schedule, sharing in by_place.values():
+        scheduler_classes.warn_if_erased(schedule, sharing, describe_run(trainer, built.config, start, True))
 
 
 def check_cycle_lengths(trainer: Trainer, config: Config, start: Start, resumes: bool) -> None:

@@ -14,7 +14,7 @@ from torch.optim.optimizer import StateDict
 
 from lightning_stable_opt._messages import warn
 from lightning_stable_opt._moved import forward_old_names
-from lightning_stable_opt.config.curves import Curve, CurveScheduler
+from lightning_stable_opt.config.curves import Curve, CurveScheduler, set_rate
 from lightning_stable_opt.config.errors import ConfigError, first_few
 from lightning_stable_opt.config.scheduler_classes import in_proportion, instantiate
 from lightning_stable_opt.config.schema import (
@@ -258,7 +258,7 @@ def _replay(scheduler: LRScheduler, schedule: ClassSchedule, run: RunLength, pos
         warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
         if schedule.needs_length:  # Only now is it known how much of the run is left.
             for group in scheduler.optimizer.param_groups:
-                group["lr"] = group.get("initial_lr", group["lr"])
+                set_rate(group, float(group.get("initial_lr", group["lr"])))
             vars(scheduler).update(vars(instantiate(schedule, scheduler.optimizer, run)))
         for _ in range(0 if isinstance(scheduler, ReduceLROnPlateau) else position):
             scheduler.step()
