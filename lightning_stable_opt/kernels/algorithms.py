@@ -151,6 +151,7 @@ class _Lars(Algorithm):
 
     name = "lars"
     measured = "weight", "grad"
+    state_options = ("momentum",)
     fields = LarsScalars._fields
     examples = _LARS, _LARS._replace(adapt=False, nesterov=False)
 

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 import threading
 import time
 from functools import cache
@@ -15,9 +16,12 @@ from lightning_stable_opt._messages import inform, warn
 from lightning_stable_opt.kernels import probe
 from lightning_stable_opt.kernels.spec import Backend, Kind
 from lightning_stable_opt.kernels.torch_backend import TorchBackend
+from lightning_stable_opt.kernels.torch_backend.norms import NormsBackend
 from lightning_stable_opt.torch_private import default_store
 
 NAMES = ("auto", "torch", "numba", "triton")
+# For norms that no weight depends on: "auto", but without importing Numba, so the last bits may differ.
+LIGHT = "light"
 PATIENCE = 20.0  # seconds to wait for the other ranks
 
 _FUSED_FOR = {"cpu": "numba", "cuda": "triton"}
@@ -38,6 +42,8 @@ class _Failure(NamedTuple):
 
 def choose(requested: str, kind: Kind, largest: int = 0) -> Backend:
     """The back end for a kind, with one warning if a tensor of `largest` elements cannot be fused."""
+    if requested == LIGHT:
+        return _light(kind) if kind.device.type == "cpu" else choose("auto", kind, largest)
     backend, name = _tried(requested, kind), _preferred(requested, kind.device)
     if isinstance(backend, _Failure) or (backend and requested == "auto" and name != "torch"):
         return _agreed(name, kind, backend)
@@ -49,8 +55,15 @@ def choose(requested: str, kind: Kind, largest: int = 0) -> Backend:
             else "a weight has gaps in memory, is a tensor subclass, or differs from its gradient or state "
             "in layout or dtype; plain contiguous tensors avoid this"
         )
-        _warn_once(f"Some tensors are stepped by the slower torch back end: {cause}.")
+        verb = "stepped" if kind.algorithm.updates else "read"
+        _warn_once(f"Some tensors are {verb} by the slower torch back end: {cause}.")
     return backend or TorchBackend(kind)
+
+
+@cache  # so that a later import of Numba does not change a run's sums
+def _light(kind: Kind) -> Backend:
+    found = _tried("auto", kind) if "numba" in sys.modules else None
+    return found if isinstance(found, Backend) else NormsBackend(kind)
 
 
 def _agreed(name: str, kind: Kind, found: Backend | _Failure) -> Backend:
@@ -111,7 +124,8 @@ def _tried(requested: str, kind: Kind) -> Backend | _Failure | None:
         raise  # says nothing about the kernels, and must not be remembered
     except Exception as error:
         problem = f"The {name} back end does not work on {kind.device} ({type(error).__name__}: {error})."
-        remedy = f'{_remedy(name, error)}, or pass backend="torch".'
+        # Only our own optimizers have that argument, and only they update.
+        remedy = _remedy(name, error) + (', or pass backend="torch".' if kind.algorithm.updates else ".")
         if requested != "auto":
             raise RuntimeError(f"{problem} {remedy}") from error
         return _Failure(problem, remedy)

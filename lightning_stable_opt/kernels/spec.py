@@ -9,6 +9,7 @@ Each back end has a file for every update rule and every encoding, under that on
 
 import hashlib
 import math
+import weakref
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Mapping, Sequence
@@ -19,6 +20,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, ClassVar, Literal, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -42,7 +44,7 @@ COLUMNS = 9
 # uniform, which makes the rounding unbiased.
 STRIDE = 0x9E3779B1  # odd, and near 2³²/φ, so that neighbours get words far apart
 WEIGHT_SHIFT = 8  # where in the word the 16 bits that round a weight begin; each slot names its own
-_MASK_64 = 2**64 - 1
+_MASK_64, _ZERO = 2**64 - 1, array("q", [0])
 
 Options = Mapping[str, Any]  # a parameter group, whose values torch leaves untyped
 Scalars = tuple[float, ...]  # an update rule's own NamedTuple, which must have the field `skip_nonfinite`
@@ -140,6 +142,7 @@ class Algorithm:
     measured: tuple[str, ...] = ("grad",)  # the tensors that the measure pass uses
     fields: tuple[str, ...] = ()  # of its scalars
     examples: tuple[Scalars, ...] = ((),)  # for the probe: large steps, which between them take every branch
+    state_options: tuple[str, ...] = ()  # its slots depend on whether these options are zero
     updates = True  # False where there is only the measure pass
     can_step_moments_only = False  # whether a step at a rate of 0 is a way to accumulate a micro-batch
 
@@ -221,15 +224,32 @@ class Item(NamedTuple):
     total: int  # elements over all shards
 
 
+class Extents(NamedTuple):
+    """The sizes of a batch's items, which last from step to step."""
+
+    lengths: array  # where there are scales, as if every block were full
+    totals: array  # elements over all shards
+    rows: array  # where there are scales: the elements in a row of each item, then the blocks in one
+
+    @classmethod
+    def of(cls, kind: Kind, tensors: list[Tensor], totals: list[int]) -> "Extents":
+        lengths, rows = [weight.numel() for weight in tensors[: len(totals)]], []
+        if kind.has_blocks:
+            shapes = [scales.shape for scales in tensors[-len(totals) :]]
+            rows = [length // (shape[0] or 1) for length, shape in zip(lengths, shapes, strict=True)]
+            rows += [columns for _, columns in shapes]
+            lengths = [shape.numel() * SCALED for shape in shapes]
+        return cls(array("q", lengths), array("q", totals), array("q", rows))
+
+
 class Batch(NamedTuple):
     """One or more items of one kind, as a list for each field. An item may have no elements."""
 
     kind: Kind
     tensors: list[Tensor]  # every item's weight, then every item's gradient, and so on
-    addresses: list[int]  # of `tensors`, if the kind is flat
-    lengths: list[int]
-    totals: list[int]
-    seeds: list[int]
+    addresses: array  # of `tensors`, if the kind is flat
+    extents: Extents
+    seeds: array
     scalars: list[Scalars]
     clipping: Clipping | None
     # On the device. Each item's takes the place of `clipping.factor`; a negative one makes u zero.
@@ -239,37 +259,26 @@ class Batch(NamedTuple):
     @classmethod
     def of(cls, kind: Kind, items: Sequence[Item], clipping: Clipping | None = None) -> "Batch":
         tensors = [item.tensors[slot.key] for slot in kind.tensors for item in items]
-        return cls(
-            kind,
-            tensors,
-            addresses=[tensor.data_ptr() for tensor in tensors],
-            lengths=[item.tensors["weight"].numel() for item in items],
-            totals=[item.total for item in items],
-            seeds=[item.seed for item in items],
-            scalars=[item.scalars for item in items],
-            clipping=clipping,
+        extents = Extents.of(kind, tensors, [item.total for item in items])
+        addresses, seeds = (
+            array("q", map(Tensor.data_ptr, tensors)),
+            array("q", [item.seed for item in items]),
         )
+        return cls(kind, tensors, addresses, extents, seeds, [item.scalars for item in items], clipping)
 
     @property
     def items(self) -> list[Item]:
-        keys, count = [slot.key for slot in self.kind.tensors], len(self.lengths)
+        keys, count = [slot.key for slot in self.kind.tensors], len(self.seeds)
         return [
             Item(dict(zip(keys, self.tensors[place::count], strict=True)), *numbers)
-            for place, numbers in enumerate(zip(self.scalars, self.seeds, self.totals, strict=True))
+            for place, numbers in enumerate(zip(self.scalars, self.seeds, self.extents.totals, strict=True))
         ]
 
-    def rows(self) -> tuple[list[int], list[int], list[int]]:
-        """For a kind with blocks: each item's length if all were full, and a row's elements and blocks."""
-        shapes = [scales.shape for scales in self.tensors[-len(self.lengths) :]]
-        return (
-            [rows * columns * SCALED for rows, columns in shapes],
-            [length // (rows or 1) for length, (rows, _) in zip(self.lengths, shapes, strict=True)],
-            [columns for _, columns in shapes],
-        )
-
-    def packed_scalars(self, typecode: Literal["f", "d"], before: Scalars = ()) -> tuple[array, list[int]]:
+    def packed_scalars(self, typecode: Literal["f", "d"], before: Scalars = ()) -> tuple[array, array]:
         """The scalars end to end, each set with `before` ahead of it, and where each item's set begins."""
-        numbers, starts, latest, start = array(typecode), [], None, 0
+        if self.factors is None and self.scalars.count(self.scalars[0]) == len(self.scalars):
+            return array(typecode, before + self.scalars[0]), _ZERO * len(self.scalars)
+        numbers, starts, latest, start = array(typecode), array("q"), None, 0
         for scalars in self.scalars:
             if scalars is not latest or self.factors is not None:  # neighbours mostly share a set
                 latest, start = scalars, len(numbers)
@@ -311,6 +320,29 @@ class Backend(ABC):
         stats = self.measure(batch)
         self.apply(batch, stats)
         return stats
+
+
+class _Supply(list[Tensor]):
+    """A list that can be referred to weakly."""
+
+
+_supplies: dict[int, weakref.ref[_Supply]] = {}  # by the number of rows
+
+
+def blank_stats(rows: int) -> Tensor:
+    """Zeros on the CPU, whatever torch's default device.
+
+    Small ones are made many at a time. One made in each hook would outlive the gradient that it lay beside,
+    and keep malloc from giving that gradient's memory to the next.
+    """
+    if rows > 8:
+        return torch.from_numpy(np.zeros((rows, COLUMNS)))
+    if not (supply := _supplies[rows]() if rows in _supplies else None):
+        supply = _Supply(torch.from_numpy(np.zeros((32, rows, COLUMNS))).unbind())
+        _supplies[rows] = weakref.ref(supply)
+    stats = supply.pop()
+    vars(stats)["supply"] = supply  # the rest go when those in use do
+    return stats
 
 
 def noise_seed(step: int, tensor: int) -> int:

@@ -1,6 +1,7 @@
 """Checks of what users hand to an optimizer. Each error names the culprit and the limit."""
 
 import math
+import sys
 from collections.abc import Callable, Collection, Mapping
 from numbers import Real
 from typing import Any, TypeVar
@@ -25,7 +26,11 @@ _STATE_DTYPES = {
 
 
 def number(low: float = 0.0, below: float = math.inf, high: float = math.inf) -> Check[float]:
+    least = max(low, -sys.float_info.max)
+
     def check(name: str, value: object) -> float:
+        if type(value) is float and least <= value < below and value <= high:  # every group's, on every step
+            return value
         if type(value) is not float:
             value = value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
             if isinstance(value, bool) or not isinstance(value, Real):
@@ -58,21 +63,24 @@ _count = number(high=2**53)
 
 
 def betas(name: str, value: object) -> tuple[float, float]:
-    if isinstance(value, str) or not isinstance(value, Collection) or len(value) != 2:
+    if isinstance(value, str) or not isinstance(value, (tuple, Collection)) or len(value) != 2:
         raise ValueError(f"{name} must be two numbers, got {value!r}")
     first, second = value
     return _beta(f"{name}[0]", first), _beta(f"{name}[1]", second)
 
 
 def step_count(name: str, value: object) -> int:
+    if type(value) is int and 0 <= value <= 2**53:
+        return value
     if not (count := _count(name, value)).is_integer():
         raise ValueError(f"{name} must be a whole number, got {count!r}")
     return int(count)
 
 
 def state_dtype(name: str, value: object) -> torch.dtype | None:
-    dtype = _STATE_DTYPES.get(str(value).removeprefix("torch."))
-    if value is not None and dtype is None:
+    if value is None:
+        return None
+    if (dtype := _STATE_DTYPES.get(str(value).removeprefix("torch."))) is None:
         raise ValueError(
             f"{name} must be None, float32, bfloat16, float64 or int8 (squared gradients underflow in "
             f"float16), got {value!r}"

@@ -5,11 +5,12 @@ parameters, be it a whole model, a bucket or one tensor from a hook. Later steps
 changed. They work on whole columns with `map`, since a Python loop would be most of their time.
 """
 
-from collections.abc import Callable, Hashable
+from array import array
+from collections.abc import Callable, Container, Hashable
 from dataclasses import dataclass
 from functools import cache
-from itertools import count, cycle, repeat
-from operator import attrgetter, getitem
+from itertools import compress, count, cycle, repeat
+from operator import attrgetter, getitem, ne
 from typing import NamedTuple
 
 import torch
@@ -20,7 +21,7 @@ from lightning_stable_opt.kernels.spec import Algorithm, Backend, Batch, Clippin
 from lightning_stable_opt.optim import checks, shards
 from lightning_stable_opt.optim.parameters import Names
 from lightning_stable_opt.optim.report import Report
-from lightning_stable_opt.optim.state import State, slots_for
+from lightning_stable_opt.optim.state import State
 from lightning_stable_opt.torch_private import guard_for, has_own_memory, local_shard
 
 _MOST_PLANNED = 50_000  # tensors; a model with experts steps another subset each time
@@ -42,9 +43,13 @@ class Settings(dict[int, Scalars]):
     ) -> None:
         algorithm = algorithm.for_micro_batch(part) if part else algorithm
         self.algorithm, self.options, self.backend, self.micro_batch = algorithm, options, backend, part
-        # All that a plan depends on. With 16-bit weights, every option that bears on the state shows.
-        slots = slots_for(algorithm, options, torch.float16)
-        self.signature = _number_of(algorithm, backend, slots, options["state_dtype"])
+        self.signature = _number_of(  # all that a plan depends on
+            algorithm,
+            backend,
+            options["state_dtype"],
+            options["kahan_sum"],
+            *[not options[key] for key in algorithm.state_options],
+        )
 
     def __missing__(self, taken: int) -> Scalars:
         return self.setdefault(taken, self.for_step(taken, fresh=False))
@@ -83,8 +88,10 @@ class _PlannedBatch:
     backend: Backend
     rounds: bool
     unchanged: Callable[..., bool]
-    lengths: list[int]
-    addresses: list[int]  # at the last step
+    first: int  # of the tensors to check. Where only gradients are measured, the weights repeat them
+    extents: spec.Extents
+    addresses: list[int]  # at the last step, of the tensors that are checked
+    packed: array  # the same, as a batch has them
 
 
 class _Plan(NamedTuple):
@@ -115,9 +122,7 @@ class Planner:
     ) -> list[Report]:
         """`factors` has one for each gradient. `between_passes` may change the sums. `sizes` is `Batch`'s."""
         checks.not_capturing()
-        jobs, sharded = self._jobs(work, clipping, names)
-        if sizes:
-            jobs = [(params, backend, batch._replace(sizes=True)) for params, backend, batch in jobs]
+        jobs, sharded = self._jobs(work, clipping, names, sizes)
         if factors is not None:
             jobs = _with_factors(jobs, work.params, factors)
         if sharded or between_passes:
@@ -128,9 +133,8 @@ class Planner:
                 backend.apply(batch, report.stats)
                 torch.autograd.graph.increment_version(batch.tensors[: len(params)])
             if sizes:
-                _add_up_shards(
-                    work.params, [Report(p, stats[:, spec.WEIGHT_SQUARES :]) for p, stats in reports]
-                )
+                measured = [Report(params, stats[:, spec.WEIGHT_SQUARES :]) for params, stats in reports]
+                _add_up_shards(work.params, measured)
         else:
             reports = [Report(params, backend.step(batch)) for params, backend, batch in jobs]
         # Autograd cannot see a raw write. Told of it, it raises where it would use a weight that has changed.
@@ -142,25 +146,27 @@ class Planner:
 
     def measure(self, work: Work, clipping: Clipping | None, names: Names) -> list[Report]:
         """Run the read-only pass alone."""
-        return _measure(work, self._jobs(work, clipping, names)[0])
+        return _measure(work, self._jobs(work, clipping, names, False)[0])
 
-    def _jobs(self, work: Work, clipping: Clipping | None, names: Names) -> tuple[list[_Job], bool]:
+    def _jobs(
+        self, work: Work, clipping: Clipping | None, names: Names, sizes: bool
+    ) -> tuple[list[_Job], bool]:
         key = *map(id, work.params), work.settings[0].algorithm if work.settings else None
         plan = self._plans.get(key)
-        if plan is not None and not plan.sharded and (jobs := _fill(plan, work, clipping, names, ())):
+        if plan is not None and not plan.sharded and (jobs := _fill(plan, work, clipping, names, sizes)):
             return jobs, False
         with torch.no_grad():
             sharded = shards.any_distributed(work.weights)
             if sharded:
                 work = work._replace(grads=list(map(shards.placed_like, work.grads, work.weights)))
-                if plan is not None and plan.sharded and (jobs := _fill(plan, work, clipping, names, ())):
+                if plan is not None and plan.sharded and (jobs := _fill(plan, work, clipping, names, sizes)):
                     return jobs, True
             plan, fresh = self._build(work, sharded, names)
         self._planned += len(key)
         if self._planned > _MOST_PLANNED and len(self._plans) > 1:
             self._plans, self._planned = {}, len(key)
         self._plans[key] = plan
-        return _fill(plan, work, clipping, names, fresh, trusted=True), sharded
+        return _fill(plan, work, clipping, names, sizes, fresh), sharded
 
     def _build(self, work: Work, sharded: bool, names: Names) -> tuple[_Plan, set[int]]:
         """Returns a plan, and the ids of the states whose slots are new."""
@@ -178,11 +184,17 @@ class Planner:
             members.setdefault((kind, settings.backend), []).append(at)
         batches = []
         for (kind, requested), positions in members.items():
-            tensors = _tensors(work.at(positions), kind, sharded)
-            lengths = [weight.numel() for weight in tensors[: len(positions)]]
-            backend = selection.choose(requested, kind, max(lengths))
-            subset = positions if len(members) > 1 else None
-            batches.append(_PlannedBatch(subset, kind, backend, kind.rounds, guard_for(tensors), lengths, []))
+            some = work.at(positions)
+            tensors, totals = _tensors(some, kind, sharded), [weight.numel() for weight in some.weights]
+            extents, first = (
+                spec.Extents.of(kind, tensors, totals),
+                0 if kind.algorithm.updates else len(totals),
+            )
+            backend = selection.choose(requested, kind, max(map(Tensor.numel, tensors[: len(totals)])))
+            subset, guard = positions if len(members) > 1 else None, guard_for(tensors[first:])
+            batches.append(
+                _PlannedBatch(subset, kind, backend, kind.rounds, guard, first, extents, [], array("q"))
+            )
         return _Plan(list(map(_signature, work.settings)), sharded, batches), fresh
 
 
@@ -201,29 +213,36 @@ def _fill(
     whole: Work,
     clipping: Clipping | None,
     names: Names,
-    fresh: set[int] | tuple[()],
-    trusted: bool = False,
+    sizes: bool,
+    fresh: Container[int] | None = None,
 ) -> list[_Job]:
-    """This step's batches, or none if the plan no longer holds."""
+    """This step's batches, or none if the plan no longer holds. A new plan comes with `fresh`."""
     if list(map(_signature, whole.settings)) != plan.signatures:
         return []
     jobs = []
     for planned in plan.batches:
         work = whole if planned.positions is None else whole.at(planned.positions)
         tensors = _tensors(work, planned.kind, plan.sharded)
+        checked = tensors[planned.first :] if planned.first else tensors
         counts: list = list(map(dict.get, work.states, repeat("step")))
-        if not trusted and (None in counts or not planned.unchanged(*tensors)):
+        # torch's guard fails for a tensor that it is given twice.
+        if fresh is None and (None in counts or not planned.unchanged(*checked)):
             return []
-        addresses = list(map(Tensor.data_ptr, tensors)) if planned.kind.flat else []
+        addresses = list(map(Tensor.data_ptr, checked)) if planned.kind.flat else []
         if addresses != planned.addresses or not addresses:
-            _check_memory(planned, tensors, addresses, work.params, names)
+            _check_memory(planned, checked, addresses, work.params, names)
+            planned.addresses, planned.packed = addresses, array("q", addresses[: planned.first] + addresses)
         scalars = list(map(getitem, work.settings, counts))
-        for at, state in enumerate(work.states) if fresh else ():
-            if id(state) in fresh:
-                scalars[at] = work.settings[at].for_step(counts[at], fresh=True)
-        totals = [weight.numel() for weight in work.weights] if plan.sharded else planned.lengths
-        seeds = list(map(_seed, counts, work.numbers)) if planned.rounds else [0] * len(counts)
-        batch = Batch(planned.kind, tensors, addresses, planned.lengths, totals, seeds, scalars, clipping)
+        if fresh:
+            for at, state in enumerate(work.states):
+                if id(state) in fresh:
+                    scalars[at] = work.settings[at].for_step(counts[at], fresh=True)
+        extents = planned.extents
+        if plan.sharded:  # the guard sees only this rank's shards
+            extents = extents._replace(totals=array("q", [weight.numel() for weight in work.weights]))
+        # Where nothing is rounded, any numbers serve as seeds.
+        seeds = array("q", map(_seed, counts, work.numbers)) if planned.rounds else extents.totals
+        batch = Batch(planned.kind, tensors, planned.packed, extents, seeds, scalars, clipping, None, sizes)
         jobs.append((work.params, planned.backend, batch))
     return jobs
 
@@ -247,16 +266,16 @@ def _check_memory(
     planned: _PlannedBatch, tensors: list[Tensor], addresses: list[int], params: list[Tensor], names: Names
 ) -> None:
     """Resizing a storage moves it, so a tensor that is where it was need not be looked at."""
-    known = planned.addresses
-    for at, tensor in enumerate(tensors):
-        suspect = not known or addresses[at] != known[at] if addresses else has_own_memory(tensor)
-        if suspect and not layout.fits_its_storage(tensor):
-            column, place = divmod(at, len(params))
+    suspects = (
+        map(ne, addresses, planned.addresses or repeat(None)) if addresses else map(has_own_memory, tensors)
+    )
+    for at in compress(count(), suspects):
+        if not layout.fits_its_storage(tensors[at]):
+            column, place = divmod(planned.first + at, len(params))
             raise ValueError(
                 f"The {planned.kind.tensors[column].key!r} of {names.describe(params[place])} has no memory "
                 "for its elements: its storage was freed or shrunk. If it is offloaded, bring it back first."
             )
-    planned.addresses = addresses
 
 
 def _measure(work: Work, jobs: list[_Job]) -> list[Report]:

@@ -38,6 +38,10 @@ torch.set_num_threads(3)
 optimizer, param = step()
 optimizer.step()
 assert torch.get_num_threads() == 3
+import numba
+numba.set_num_threads(1)
+step()[0].step()
+assert numba.get_num_threads() == 1
 if (child := os.fork()) == 0:
     optimizer.step()
     os._exit(0 if (param.numpy() == 0.5).all() else 1)

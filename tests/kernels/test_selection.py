@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_stable_opt.kernels import selection
+from lightning_stable_opt.optim import norms
 from lightning_stable_opt.optim.update import stepper_of
 from tests.support import OPTIMIZERS, assert_same, parameters, train
 
@@ -19,6 +20,7 @@ def _nothing_remembered():
     def forget():
         selection._tried.cache_clear()
         selection._said.clear()
+        norms._planner._plans.clear()
 
     forget()
     yield
@@ -92,6 +94,15 @@ def test_a_missing_c_compiler_is_named(error, monkeypatch):
     with pytest.warns(UserWarning, match="needs a C compiler and Python's headers") as caught:
         train(build(parameters()), [0])
     assert "suits this torch" not in str(caught[0].message)
+
+
+@pytest.mark.parametrize("ours", [True, False])
+def test_the_backend_argument_is_advised_only_where_there_is_one(ours, monkeypatch):
+    monkeypatch.setattr(selection, "_load", mock.Mock(side_effect=ImportError("none")))
+    params = parameters([(3, 11)])
+    with pytest.warns(UserWarning, match="Install a numba") as caught:
+        train(build(params), [0]) if ours else norms.measure(params, [params[0].detach()], "auto")
+    assert ('backend="torch"' in str(caught[0].message)) == ours
 
 
 def test_a_numba_that_is_switched_off_is_named(monkeypatch):

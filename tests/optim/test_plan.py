@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from lightning_stable_opt import LARS, StableAdamW, functional, torch_private
-from lightning_stable_opt.optim import plan
+from lightning_stable_opt.optim import norms, plan
 from lightning_stable_opt.optim.update import Phase, stepper_of
 from tests.support import OPTIMIZERS, assert_same, give_gradients, parameters, train
 
@@ -72,6 +72,25 @@ def test_every_back_end_and_the_functions_reuse_their_plans(backend, device, bui
     for step in range(3):
         functional.lars(params, [torch.ones_like(p) for p in params], None, lr=0.1, step=torch.tensor(step))
     assert builds in ([2, 2], [2])  # an earlier test's tensors may have had the same ids and shapes
+
+
+def test_measuring_reuses_its_plan_until_a_gradient_changes_its_form(builds):
+    params = parameters([(5, 13), (3,)])
+    for dtype, value in (torch.float32, 1), (torch.float32, 2), (torch.float32, 3), (torch.bfloat16, 4):
+        grads = [torch.full_like(param, value, dtype=dtype) for param in params]
+        assert norms.measure(params, grads, "auto").norms()[0] == 68 * value
+    assert builds == [2, 2]
+    grads[1].untyped_storage().resize_(2)
+    with pytest.raises(ValueError, match=r"'grad' of the parameter of shape \(3,\) has no memory"):
+        norms.measure(params, grads, "auto")
+
+
+def test_momentum_that_is_switched_on_gets_its_buffer():
+    optimizer = LARS(parameters(), adapt=False)
+    train(optimizer, [0])
+    optimizer.param_groups[0]["momentum"] = 0.9
+    param = train(optimizer, [1])[0]
+    assert_same(optimizer.state[param]["momentum_buffer"], param.grad)
 
 
 def test_without_torchs_guards_every_step_plans_anew(builds, monkeypatch):

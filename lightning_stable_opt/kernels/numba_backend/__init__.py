@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import threading
-import weakref
 from array import array
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -11,9 +10,8 @@ from pathlib import Path
 from typing import TypeVar
 
 import numba
-import numpy as np
 import torch
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.core.ccallback import CFunc
 from numba.extending import intrinsic
@@ -22,18 +20,14 @@ from torch import Tensor
 from lightning_stable_opt._messages import warn
 from lightning_stable_opt.kernels.numba_backend import block, floats, schedule
 from lightning_stable_opt.kernels.selection import usable_threads
-from lightning_stable_opt.kernels.spec import COLUMNS, Backend, Batch, Clipping, Kind, cache_name
+from lightning_stable_opt.kernels.spec import Backend, Batch, Clipping, Kind, blank_stats, cache_name
 
 # Numba's fallback thread pool aborts the process if two threads enter it.
 _pool_lock = threading.Lock()
+_MOST_THREADS = numba.config.NUMBA_NUM_THREADS
 _kinds: dict[str, Kind] = {}
-_FEW_ROWS, _SUPPLY = 8, 32
 _T = TypeVar("_T")
 _EIGHT_INTEGERS = types.void(*[types.int64] * 8)
-
-
-class _Supply(list[Tensor]):
-    """A list that can be referred to weakly."""
 
 
 class NumbaBackend(Backend):
@@ -44,8 +38,6 @@ class NumbaBackend(Backend):
         self._schedule = _compiled_schedule()
         self._code = _compiled_block(kind)
         self._address = self._code.address
-        self._supplies: dict[int, weakref.ref[_Supply]] = {}  # by the number of rows
-        self._has_blocks = kind.has_blocks
 
     @classmethod
     def takes(cls, kind: Kind) -> bool:
@@ -53,67 +45,40 @@ class NumbaBackend(Backend):
         return kind.flat and kind.device.type == "cpu" and known
 
     def measure(self, batch: Batch) -> Tensor:
-        return self._run(schedule.MEASURE, batch, self._blank(len(batch.lengths)))
+        return self._run(schedule.MEASURE, batch, blank_stats(len(batch.seeds)))
 
     def apply(self, batch: Batch, stats: Tensor) -> None:
         self._run(schedule.APPLY, batch, stats)
 
     def step(self, batch: Batch) -> Tensor:
-        return self._run(schedule.MEASURE | schedule.APPLY, batch, self._blank(len(batch.lengths)))
-
-    def _blank(self, rows: int) -> Tensor:
-        if rows > _FEW_ROWS:
-            return _zeros(rows)
-        # Made many at a time. One made in each hook would outlive the gradient that it lay beside, and keep
-        # malloc from giving that gradient's memory to the next.
-        supply = self._supplies[rows]() if rows in self._supplies else None
-        if not supply:
-            supply = _Supply(_zeros(rows * _SUPPLY).split(rows))
-            self._supplies[rows] = weakref.ref(supply)
-        stats = supply.pop()
-        vars(stats)["supply"] = supply  # the rest go when those in use do
-        return stats
+        return self._run(schedule.MEASURE | schedule.APPLY, batch, blank_stats(len(batch.seeds)))
 
     def _run(self, passes: int, batch: Batch, stats: Tensor) -> Tensor:
         if batch.sizes and passes & schedule.APPLY:
             passes |= schedule.SIZES
         numbers, starts = batch.packed_scalars("d")
-        table = array("q", [*batch.lengths, *batch.totals, *batch.seeds, *starts, *batch.addresses])
-        if self._has_blocks:
-            padded, widths, columns = batch.rows()
-            table[: len(padded)] = array("q", padded)
-            table.fromlist(widths + columns)
+        lengths, totals, rows = batch.extents
+        table = lengths + totals + batch.seeds + starts + batch.addresses + rows
         clipping = array("d", _clipping_of_each(batch))  # an empty array's address is 0
         addresses = table.buffer_info()[0], numbers.buffer_info()[0], clipping.buffer_info()[0]
-        threads = 1 if sum(batch.lengths) < schedule.PARALLEL_FROM else usable_threads()
+        threads = 1 if sum(lengths) < schedule.PARALLEL_FROM else min(usable_threads(), _MOST_THREADS)
         arguments = self._address, passes, threads, len(starts), *addresses, stats.data_ptr()
-        if threads == 1:
+        if threads == 1:  # also after a fork, which may have copied the lock while it was held
             self._schedule(*arguments)
-            return stats
-        with _pool_lock:
-            theirs, ours = numba.get_num_threads(), min(threads, numba.config.NUMBA_NUM_THREADS)
-            if ours != theirs:
-                numba.set_num_threads(ours)
-            try:
+        else:
+            with _pool_lock:
                 self._schedule(*arguments)
-            finally:
-                if ours != theirs:
-                    numba.set_num_threads(theirs)
         return stats
 
 
 def _clipping_of_each(batch: Batch) -> Sequence[float]:
     if batch.factors is None:
-        return batch.clipping * len(batch.lengths) if batch.clipping else ()
+        return batch.clipping * len(batch.seeds) if batch.clipping else ()
     factors = batch.factors.tolist()
     if batch.clipping is None and factors.count(1) == len(factors):
         return ()
     unscale, _, limit = batch.clipping or Clipping()
     return [number for factor in factors for number in (unscale, factor, limit)]
-
-
-def _zeros(rows: int) -> Tensor:
-    return torch.from_numpy(np.zeros((rows, COLUMNS)))  # on the CPU, whatever torch's default device
 
 
 @cache
@@ -123,6 +88,8 @@ def _compiled_schedule() -> Callable[..., None]:
     numba.get_num_threads()
     if torch.get_num_threads() != threads:
         torch.set_num_threads(threads)
+    if not all(map(binding.address_of_symbol, ("get_num_threads", "set_num_threads"))):
+        raise ImportError("its thread count cannot be set")  # or LLVM would end the process
     return _compiled(schedule.run, f"schedule_{cache_name()}", numba.njit)
 
 

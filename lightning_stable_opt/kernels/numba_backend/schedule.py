@@ -27,6 +27,9 @@ _RUN = 16  # blocks
 
 # No reference counting, whose atomic updates the threads would fight over; so these cannot allocate.
 _inner = njit(_nrt=False)
+# Numba's public versions keep compiled code out of its cache, and from Python each takes two locks.
+_get_num_threads = types.ExternalFunction("get_num_threads", types.intc())
+_set_num_threads = types.ExternalFunction("set_num_threads", types.void(types.intc))
 
 
 @intrinsic
@@ -93,7 +96,10 @@ def _run_threads(phase: int, threads: int, bundle: _Bundle) -> None:
 @njit
 def _run_pass(phase: int, threads: int, bundle: _Bundle) -> None:
     if threads > 1:
+        before = _get_num_threads()
+        _set_num_threads(threads)
         _run_threads(phase, threads, bundle)
+        _set_num_threads(before)
     else:
         _run_share(phase, np.int64(0), len(bundle.owners), bundle)
 

@@ -17,7 +17,7 @@ class TorchBackend(Backend):
     @torch.no_grad()
     def measure(self, batch: Batch) -> Tensor:
         device, algorithm = self.kind.device, self.kind.algorithm
-        stats = torch.zeros(len(batch.lengths), spec.COLUMNS, dtype=spec.stats_dtype(device), device=device)
+        stats = torch.zeros(len(batch.seeds), spec.COLUMNS, dtype=spec.stats_dtype(device), device=device)
         for item, clipping, row in zip(batch.items, _clippings(batch), stats, strict=True):
             for piece in pieces(item, self.kind.slots, writes=False):
                 values = Values(self, piece, clipping)
@@ -47,7 +47,7 @@ class TorchBackend(Backend):
 
 def _clippings(batch: Batch) -> list[Clipping | None]:
     if batch.factors is None:
-        return [batch.clipping] * len(batch.lengths)
+        return [batch.clipping] * len(batch.seeds)
     # A number on the device multiplies as one on the host does.
     return [(batch.clipping or Clipping())._replace(factor=factor) for factor in batch.factors]
 

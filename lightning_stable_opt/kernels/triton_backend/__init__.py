@@ -106,7 +106,7 @@ class TritonBackend(Backend):
 
     def apply(self, batch: Batch, stats: Tensor) -> None:
         found = (tuple(stats.shape), stats.dtype, stats.device, stats.is_contiguous())
-        needed = ((len(batch.lengths), COLUMNS), torch.float64, batch.tensors[0].device, True)
+        needed = ((len(batch.seeds), COLUMNS), torch.float64, batch.tensors[0].device, True)
         if found != needed:
             raise ValueError(f"stats must have (shape, dtype, device, contiguity) {needed}, but has {found}.")
         with _running_on(self.kind.device):

@@ -61,10 +61,10 @@ class Table(NamedTuple):
 
 def upload(batch: Batch) -> Table:
     """Describe `batch` on its device, without waiting for the device."""
-    count, block, device = len(batch.lengths), BLOCK.value, batch.kind.device
+    count, block, device = len(batch.seeds), BLOCK.value, batch.kind.device
     clips = batch.clipping is not None or batch.factors is not None
     records, starts = batch.packed_scalars("f", (clips, *(batch.clipping or _NO_CLIPPING)))
-    lengths, widths, scaled = batch.rows() if batch.kind.has_blocks else (batch.lengths, *[[0] * count] * 2)
+    lengths, totals, shapes = batch.extents
     # An empty item needs a program too, to write its stats.
     *firsts, blocks = accumulate([(length + block - 1) // block or 1 for length in lengths], initial=0)
     sizes = torch.zeros(blocks, spec.SUMS, dtype=torch.float32, device=device) if batch.sizes else None
@@ -73,8 +73,8 @@ def upload(batch: Batch) -> Table:
     sizes_at = 0 if sizes is None else sizes.data_ptr()
     rows = [
         _pack_row(
-            firsts[at], lengths[at], batch.totals[at], batch.seeds[at], first_record + starts[at],
-            *addresses[at::count], *unused, sizes_at, widths[at], scaled[at],
+            firsts[at], lengths[at], totals[at], batch.seeds[at], first_record + starts[at],
+            *addresses[at::count], *unused, sizes_at, *(shapes[at::count] or (0, 0)),
         )
         for at in range(count)
     ]  # fmt: skip
