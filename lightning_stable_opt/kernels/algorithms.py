@@ -1,20 +1,12 @@
-"""The declaration of each update rule. Its formulas are in the file of its `name` in each back end."""
+"""The update rules, whose formulas each back end has under their `name`, and passes over gradients alone."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from lightning_stable_opt.kernels.spec import (
-    OWN_SUM,
-    USED_SQUARES,
-    Algorithm,
-    Encoding,
-    MicroBatch,
-    Options,
-    Scalars,
-    Slot,
-)
+from lightning_stable_opt.kernels import spec
+from lightning_stable_opt.kernels.spec import Algorithm, Encoding, MicroBatch, Options, Scalars, Slot
 
 _TINY = torch.finfo(torch.float32).tiny
 
@@ -93,7 +85,7 @@ class _StableAdamW(Algorithm):
         return scalars._replace(lr=0.0, decay=0.0)
 
     def adjust_sums(self, stats: Tensor, earlier: Tensor, coherence: Tensor) -> None:
-        stats[:, OWN_SUM] += earlier
+        stats[:, spec.OWN_SUM] += earlier
 
 
 class _Closing(_StableAdamW):
@@ -203,7 +195,7 @@ class _Lars(Algorithm):
         )
 
     def adjust_sums(self, stats: Tensor, earlier: Tensor, coherence: Tensor) -> None:
-        stats[:, USED_SQUARES] *= coherence.square()
+        stats[:, spec.USED_SQUARES] *= coherence.square()
 
 
 LARS = _Lars()
@@ -229,3 +221,24 @@ class _Norms(Algorithm):
 
 
 NORMS = _Norms()
+
+
+class _AddToSum(Algorithm):
+    """A measure pass that adds the gradient to an 8-bit sum. Its norms are those of the new sum."""
+
+    name = "gradient_sum"
+    measured = "grad", "sum"
+    updates = False
+
+
+class _DecodeSum(_AddToSum):
+    """The same formula without a gradient. It writes the sum to the tensor in the weight's place."""
+
+    measured = "weight", "sum"
+
+
+ADD_TO_SUM, DECODE_SUM = _AddToSum(), _DecodeSum()
+SUM_SLOTS = (
+    Slot("sum", spec.SignedRoots(), noise_shift=16),
+    Slot("sum_scale", spec.Floats(torch.float32), "block", signed=False),
+)

@@ -34,9 +34,10 @@ def check(backend: Backend) -> None:
     ragged, empty, spoilt = (sample(kind, first, size) for size in (RAGGED, 0, 3))
     spoilt.tensors["grad"][..., 1] = math.nan
     compare(backend, Batch.of(kind, [*(sample(kind, other, 130) for other in others), empty, ragged]))
-    compare(backend, Batch.of(kind, [ragged, spoilt], CLIPPING)._replace(sizes=True), offset=1)
+    clipping = None if kind.keeps_sum else CLIPPING
+    compare(backend, Batch.of(kind, [ragged, spoilt], clipping)._replace(sizes=True), offset=1)
     compare(backend, Batch.of(kind, [ragged])._replace(sizes=True))  # aligned blocks have code of their own
-    factors = torch.tensor([0.3, -1.0], dtype=torch.float64, device=_CPU)
+    factors = None if kind.keeps_sum else torch.tensor([0.3, -1.0], dtype=torch.float64, device=_CPU)
     compare(
         backend, Batch.of(kind, [sample(kind, first, size) for size in (130, 7)])._replace(factors=factors)
     )

@@ -106,6 +106,18 @@ class Int8:
         )
 
 
+@dataclass(frozen=True)
+class SignedRoots(Int8):
+    """The encoding of a sum of gradients: the code ±k stands for ±(k/127)² times its block's scale.
+
+    The scale is the block's largest magnitude, as a float32. Steps are fine near 0, so small elements keep
+    their meaning beside large ones. Rounding is between the two neighbouring values, so it has no bias.
+    A NaN or an infinity becomes the scale, and so spreads to its block.
+    """
+
+    TOP: ClassVar[float] = 127.0**2
+
+
 Encoding = Floats | Int8
 
 
@@ -192,6 +204,11 @@ class Kind(NamedTuple):
         """Whether anything is rounded stochastically, and so needs a seed."""
         dtypes = self.weight_dtype, *(slot.encoding.dtype for slot in self.slots)
         return any(dtype.itemsize <= 2 for dtype in dtypes)
+
+    @property
+    def keeps_sum(self) -> bool:
+        """Whether the measure pass works on a sum of gradients. It then takes no clipping."""
+        return bool(self.slots) and not self.algorithm.updates
 
     @property
     def has_blocks(self) -> bool:

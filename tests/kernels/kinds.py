@@ -2,8 +2,14 @@
 
 import torch
 
+from lightning_stable_opt.kernels.algorithms import (
+    ADD_TO_SUM,
+    DECODE_SUM,
+    STABLEADAMW,
+    SUM_SLOTS,
+    AdamScalars,
+)
 from lightning_stable_opt.kernels.algorithms import LARS as LARS_ALGORITHM
-from lightning_stable_opt.kernels.algorithms import STABLEADAMW, AdamScalars
 from lightning_stable_opt.kernels.spec import COMPENSATION, Floats, Int8, Kind
 
 CPU = torch.device("cpu")
@@ -18,3 +24,7 @@ def kind_of(rule, weight=F32, state=F32, compensated=False, device=DEVICE):
     slots = algorithm.slots({"momentum": state is not None}, Floats(state))
     slots += (COMPENSATION,) * compensated
     return Kind(algorithm, device, weight, Int8.slots(slots) if state is I8 else slots)
+
+
+def sum_kinds(weight, device=DEVICE):
+    return [Kind(algorithm, device, weight, SUM_SLOTS) for algorithm in (ADD_TO_SUM, DECODE_SUM)]

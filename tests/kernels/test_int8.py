@@ -8,7 +8,7 @@ from lightning_stable_opt.kernels.numba_backend import NumbaBackend
 from lightning_stable_opt.kernels.spec import Batch, noise_seed
 from lightning_stable_opt.kernels.torch_backend import TorchBackend
 from lightning_stable_opt.kernels.torch_backend.pieces import Values
-from tests.kernels.kinds import ADAM, BF16, CPU, F32, I8, LARS, kind_of
+from tests.kernels.kinds import ADAM, BF16, CPU, F32, I8, LARS, kind_of, sum_kinds
 
 NEVER = torch.tensor(False)
 
@@ -23,6 +23,12 @@ def test_numba_agrees_with_torch(rule, weight, compensated):
     # Rows that end early, across several of the schedule's blocks, and through the clipped copy.
     items = [probe.sample(kind, rule, 70 * width, rows=70) for width in (41, 129, 200)]
     probe.compare(NumbaBackend(kind), Batch.of(kind, items, probe.CLIPPING))
+
+
+@pytest.mark.parametrize("weight", [F32, BF16], ids=str)
+def test_numba_agrees_with_torch_on_a_sum_of_gradients(weight):
+    for kind in sum_kinds(weight, CPU):
+        probe.check(NumbaBackend(kind))
 
 
 def stored(seed, **state):

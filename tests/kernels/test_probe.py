@@ -9,7 +9,7 @@ from lightning_stable_opt.kernels import probe
 from lightning_stable_opt.kernels.algorithms import NORMS
 from lightning_stable_opt.kernels.spec import ABS, UPDATE_SQUARES, Batch, Kind
 from lightning_stable_opt.kernels.torch_backend import TorchBackend
-from tests.kernels.kinds import ADAM, BF16, DEVICE, F16, F32, I8, LARS, kind_of
+from tests.kernels.kinds import ADAM, BF16, DEVICE, F16, F32, I8, LARS, kind_of, sum_kinds
 
 KINDS = {rule: kind_of(rule, BF16, BF16, True) for rule in (ADAM, LARS)}
 KIND = KINDS[ADAM]
@@ -32,6 +32,23 @@ def test_the_triton_kernels_pass(triton_backend, weight, state, compensated):
     for kind in kinds if state or compensated else [*kinds, Kind(NORMS, DEVICE, weight, ())]:
         assert triton_backend.TritonBackend.takes(kind)
         probe.check(triton_backend.TritonBackend(kind))
+
+
+@pytest.mark.parametrize("weight", [F32, BF16, F16], ids=str)
+def test_the_triton_kernels_for_a_sum_of_gradients_pass(triton_backend, weight):
+    for kind in sum_kinds(weight):
+        assert triton_backend.TritonBackend.takes(kind)
+        probe.check(triton_backend.TritonBackend(kind))
+
+
+@pytest.mark.parametrize(("which", "key"), [(0, "sum"), (0, "sum_scale"), (1, "weight")])
+def test_a_sum_of_gradients_that_is_not_written_is_caught(which, key):
+    class Forgetful(TorchBackend):
+        def measure(self, batch):
+            return super().measure(Batch.of(self.kind, list(map(with_tensor(key, torch.clone), batch.items))))
+
+    with pytest.raises(probe.Disagreement, match=f"of {key} are wrong"):
+        probe.check(Forgetful(sum_kinds(BF16)[which]))
 
 
 def test_a_kernel_that_misses_its_last_block_is_caught(triton_backend, monkeypatch):

@@ -18,9 +18,9 @@ import pytest
 import torch
 
 from lightning_stable_opt.kernels import probe
-from lightning_stable_opt.kernels.algorithms import CLOSING, NORMS
+from lightning_stable_opt.kernels.algorithms import CLOSING, DECODE_SUM, NORMS
 from lightning_stable_opt.kernels.spec import COLUMNS, Batch, Kind
-from tests.kernels.kinds import ADAM, BF16, CPU, F16, F32, I8, LARS, kind_of
+from tests.kernels.kinds import ADAM, BF16, CPU, F16, F32, I8, LARS, kind_of, sum_kinds
 
 triton = pytest.importorskip("triton")
 
@@ -67,7 +67,7 @@ def check_facts(facts):
         "stableadamw_apply": 15,
         "lars_measure": 5,
         "lars_apply": 17,
-        "block_measure": 3,
+        "block_measure": 9,
         "block_reduce": 1,
     }
     for name, variant in facts.items():
@@ -77,7 +77,7 @@ def check_facts(facts):
         assert not variant["fuses"], name
         if variant["has_blocks"]:
             # A thread's eight codes are half a wide access, so only weights and gradients count here.
-            assert variant["wide_loads"] >= 1, name
+            assert variant["wide_stores" if variant["decodes"] else "wide_loads"] >= 1, name
         elif variant["kernel"] != "block_reduce":
             loads, stores = variant["wide_needed"]
             assert variant["wide_loads"] >= loads and variant["wide_stores"] >= stores, name
@@ -160,6 +160,7 @@ def compile_all(target):
     kinds += [
         kind_of(ADAM, BF16, state, True, CPU)._replace(algorithm=CLOSING) for state in (BF16, torch.int8)
     ]
+    kinds += [kind for weight in triton_backend.floats.DTYPES for kind in sum_kinds(weight, CPU)]
     for kind in kinds:
         exercise(triton_backend.TritonBackend(kind), kind)
 
@@ -176,6 +177,7 @@ def compile_all(target):
         facts[f"{kernel}{variant.constants}"] = {
             "kernel": kernel,
             "has_blocks": kind.has_blocks,
+            "decodes": kind.algorithm is DECODE_SUM,
             "builds": len(recorder.builds),
             "fuses": build.metadata.enable_fp_fusion,
             "sums": build.asm["ttgir"].count('"tt.reduce"'),

@@ -96,7 +96,7 @@ def _compiled_schedule() -> Callable[..., None]:
 @cache
 def _compiled_block(kind: Kind) -> CFunc:
     # The function holds a name in place of the kind, since Numba's cache takes a closure's values as its key.
-    name = f"{kind.algorithm.name}_{cache_name(kind.tensors, kind.algorithm.fields)}"
+    name = f"{kind.algorithm.name}_{cache_name(kind.tensors, kind.algorithm.fields, kind.algorithm.measured)}"
     _kinds[name] = kind
 
     def function(

@@ -98,7 +98,10 @@ class Emitter:
         algorithm = self._kind.algorithm
 
         def body(s: Numbers, spans: dict[str, Span]) -> tuple[Lanes, ...]:
-            g = spans["grad"].load()
+            g = spans["grad" if "grad" in spans else "sum"].load()
+            if self._kind.keeps_sum:
+                g = g + spans["sum"].load() if "grad" in spans else g
+                spans["sum" if "grad" in spans else "weight"].store(g)
             if not algorithm.updates:
                 return abs(g), g * g, g.like(0)
             return abs(g), g * g, self._file_for(algorithm).own_sum(s, spans, g)

@@ -6,7 +6,7 @@ from numba.core import cgutils
 
 from lightning_stable_opt.kernels.numba_backend import floats
 from lightning_stable_opt.kernels.numba_backend.lanes import F32, I32, Lanes, convert, filled, halves, pick
-from lightning_stable_opt.kernels.spec import COMPENSATION, Int8
+from lightning_stable_opt.kernels.spec import COMPENSATION, Int8, SignedRoots
 
 _FEW = 16
 
@@ -22,6 +22,9 @@ class Span(floats.Span):
             weight = self._peers["weight"]
             step = self._real(self._power_of(weight)) * (torch.finfo(weight.slot.encoding.dtype).eps / 254)
             value = self._signed_codes() * step
+        elif isinstance(self.slot.encoding, SignedRoots):
+            codes = self._signed_codes()
+            value = codes * abs(codes) * (1 / SignedRoots.TOP) * self._real(self._spread(self._scale()))
         elif not self.slot.signed:
             value = self._roots() * self._roots()
         else:
@@ -51,6 +54,8 @@ class Span(floats.Span):
             inverse = self._real(self._builder.sub(filled(power, 254 << 23), power))
             per_unit = 254 / torch.finfo(weight.slot.encoding.dtype).eps
             self._store_steps(self._narrowed(self.pending) * inverse * per_unit)
+        elif isinstance(self.slot.encoding, SignedRoots):
+            self._store_signed_roots(self.pending)
         else:
             (self._store_linear if self.slot.signed else self._store_roots)(self._narrowed(self.pending))
 
@@ -75,6 +80,19 @@ class Span(floats.Span):
         scale = builder.and_(builder.add(top, filled(top, 0xFFFF)), filled(top, -0x10000))
         inverse = self._real(scale).like(127) / self._real(scale)
         self._store_steps(value * self._real(self._spread(inverse.vector)), scale)
+
+    def _store_signed_roots(self, value: Lanes) -> None:
+        builder, top = self._builder, SignedRoots.TOP
+        scale = self._real(self._limit("umax", self._largest(self._bits(abs(value))), Int8.LEAST_SCALE))
+        units = abs(value) * self._real(self._spread((scale.like(top) / scale).vector))
+        units = units.where(units < top, top)  # a NaN too
+        below = units.sqrt().floor()
+        chance = (Lanes(builder, builder.sitofp(self._noise(), self._of(F32))) + 0.5) * 2**-16
+        size = (below + 1).where(chance * (below + below + 1) < units - below * below, below)
+        codes = builder.fptosi((-size).where(value < 0, size).vector, self._of(I32))
+        self._write(builder.shl(codes, filled(codes, 8)), 8, None)
+        first = pick(builder, scale.vector, scale.vector, [0])
+        self._peers[self.slot.key + Int8.SUFFIX].store_nearest(Lanes(builder, first))
 
     def _store_steps(self, steps: Lanes, scale: ir.Value | None = None) -> None:
         builder, bits = self._builder, self._bits(steps + Int8.FIXED_POINT)

@@ -80,6 +80,9 @@ class Lanes:
     def sqrt(self) -> "Lanes":
         return self._unary("sqrt")
 
+    def floor(self) -> "Lanes":
+        return self._unary("floor")
+
     def where(self, mask: Mask, otherwise: "Lanes | float") -> "Lanes":
         return self._with(self.builder.select(mask.vector, self.vector, self.like(otherwise).vector))
 

@@ -22,6 +22,8 @@ class TorchBackend(Backend):
             for piece in pieces(item, self.kind.slots, writes=False):
                 values = Values(self, piece, clipping)
                 grad, used = values.unclipped, values.grad
+                if self.kind.keeps_sum:
+                    grad = used = _pass_over_sum(values, adds="grad" in algorithm.measured)
                 squares = grad.square().sum()
                 used_squares = squares if used is grad else used.square().sum()
                 row[:OWN_SUM] += torch.stack([grad.abs().sum(), squares, used_squares])
@@ -50,6 +52,14 @@ def _clippings(batch: Batch) -> list[Clipping | None]:
         return [batch.clipping] * len(batch.seeds)
     # A number on the device multiplies as one on the host does.
     return [(batch.clipping or Clipping())._replace(factor=factor) for factor in batch.factors]
+
+
+def _pass_over_sum(values: Values, adds: bool) -> Tensor:
+    total = values["sum"] + values.grad if adds else values["sum"]
+    if values.item.tensors["grad"].dtype is torch.float16:  # the norms must show that it will not fit
+        total = torch.where(total.abs() > 65504, total * torch.inf, total)
+    values.store("sum" if adds else "weight", total, skip=total.new_zeros((), dtype=torch.bool))
+    return total
 
 
 def _sizes(values: Values, change: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lightning_stable_opt.kernels.spec import COMPENSATION, SCALED, Int8, Item, Slot
+from lightning_stable_opt.kernels.spec import COMPENSATION, SCALED, Int8, Item, SignedRoots, Slot
 from lightning_stable_opt.kernels.torch_backend.floats import random_bits
 
 
@@ -13,6 +13,9 @@ def load(item: Item, slot: Slot, dtype: torch.dtype) -> Tensor:
     if slot.key == COMPENSATION.key:
         weight = item.tensors["weight"]
         value = codes * (_power_of(weight) * (torch.finfo(weight.dtype).eps / 254))
+    elif isinstance(slot.encoding, SignedRoots):
+        scales = _spread(item.tensors[slot.key + Int8.SUFFIX], codes)
+        value = codes.float() * codes.abs() * (1 / SignedRoots.TOP) * scales
     elif not slot.signed:
         value = _roots(item, slot.key).square()
     else:
@@ -34,8 +37,9 @@ def store(item: Item, slot: Slot, value: Tensor, skip: Tensor) -> None:
         if slot.bound:
             value = value / _roots(item, slot.bound)
         columns = item.tensors[slot.key + Int8.SUFFIX].shape[1]
-        codes, scale = (_linear if slot.signed else _tiny_floats)(value, noise, columns)
-        written = {slot.key: codes, slot.key + Int8.SUFFIX: scale.view(torch.float32).bfloat16()}
+        signed = _signed_roots if isinstance(slot.encoding, SignedRoots) else _linear
+        codes, scale = (signed if slot.signed else _tiny_floats)(value, noise, columns)
+        written = {slot.key: codes, slot.key + Int8.SUFFIX: scale.view(torch.float32)}
     for key, new in written.items():
         item.tensors[key].copy_(torch.where(skip, item.tensors[key], new))
 
@@ -45,6 +49,16 @@ def _linear(value: Tensor, noise: Tensor, columns: int) -> tuple[Tensor, Tensor]
     scale = (top + 0xFFFF) & -0x10000
     inverse = torch.full_like(scale, 127, dtype=torch.float32) / scale.view(torch.float32)
     return _round(value * _spread(inverse, value), noise), scale
+
+
+def _signed_roots(value: Tensor, noise: Tensor, columns: int) -> tuple[Tensor, Tensor]:
+    scale, top = _largest(value.abs().view(torch.int32), columns).clamp_min(Int8.LEAST_SCALE), SignedRoots.TOP
+    inverse = torch.full_like(scale, top, dtype=torch.float32) / scale.view(torch.float32)
+    units = value.abs() * _spread(inverse, value)
+    units = torch.where(units < top, units, top)  # a NaN too
+    below = units.sqrt().floor()
+    size = below + ((noise.float() + 0.5) * 2**-16 * (2 * below + 1) < units - below * below)
+    return torch.where(value < 0, -size, size).to(torch.int8), scale
 
 
 def _tiny_floats(value: Tensor, noise: Tensor, columns: int) -> tuple[Tensor, Tensor]:

@@ -168,15 +168,34 @@ def clip(grad: tl.tensor, record: tl.tensor, KIND: tl.constexpr) -> tuple:
 
 @triton.jit(do_not_specialize=["items"])
 def measure(table: tl.tensor, items: tl.tensor, partials: tl.tensor, KIND: tl.constexpr) -> None:
-    """The measure pass of `NORMS`."""
+    """The pass of an algorithm that updates no weight."""
     _, row, record, start, count = locate(table, items)
     index, inside = elements(row, start, count, KIND)
-    if is_wide(address_of(row, KIND, "grad"), row, start, count, KIND):
-        g = load(row, KIND, "grad", start + tl.arange(0, BLOCK), None)
+    addresses = address_of(row, KIND, "grad" if getattr(KIND, "grad", None) is not None else "weight")
+    if getattr(KIND, "has_blocks"):
+        addresses |= address_of(row, KIND, "sum")
+    if is_wide(addresses, row, start, count, KIND):
+        g = _measured(row, start + tl.arange(0, BLOCK), None, KIND)
     else:
-        g = load(row, KIND, "grad", index, inside)
+        g = _measured(row, index, inside, KIND)
     g, u = clip(g, record, KIND)
     write_block_sums(partials, g, u, tl.zeros_like(g), inside)
+
+
+@triton.jit
+def _measured(row: tl.tensor, index: tl.tensor, mask: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    """Return the gradient, or else the sum of gradients, which is added to or written out."""
+    if getattr(KIND, "grad", None) is None:
+        g = load(row, KIND, "sum", index, mask)
+        store(row, KIND, "weight", index, mask, g)
+    else:
+        g = load(row, KIND, "grad", index, mask)
+        if getattr(KIND, "has_blocks"):
+            g += load(row, KIND, "sum", index, mask)
+            if getattr(KIND, "dtype") == tl.float16:  # the norms must show that it will not fit
+                g = tl.where(tl.abs(g) > 65504, g * float("inf"), g)
+            store(row, KIND, "sum", index, mask, g)
+    return g
 
 
 @triton.jit

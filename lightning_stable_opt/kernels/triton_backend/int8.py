@@ -12,6 +12,7 @@ DTYPES = {torch.int8: tl.int8}
 _LEAST_ROOT, _MOST_ROOT = tl.constexpr(spec.Int8.LEAST_ROOT), tl.constexpr(spec.Int8.MOST_ROOT)
 _LEAST_SCALE, _INFINITY = tl.constexpr(spec.Int8.LEAST_SCALE), tl.constexpr(spec.Int8.INFINITY)
 _ABOVE_ROOT, _FIXED_POINT = tl.constexpr(spec.Int8.ABOVE_ROOT), tl.constexpr(spec.Int8.FIXED_POINT)
+_TOP = tl.constexpr(spec.SignedRoots.TOP)
 
 
 def constants(kind: spec.Kind, slot: spec.Slot, columns: dict[str, int]) -> dict[str, object]:
@@ -19,7 +20,12 @@ def constants(kind: spec.Kind, slot: spec.Slot, columns: dict[str, int]) -> dict
     if slot.key == spec.COMPENSATION.key:
         eps, least = torch.finfo(kind.weight_dtype).eps, spec.Int8.least_power(kind.weight_dtype)
         return {"scale": None, "step": eps / 254, "per_unit": 254 / eps, "least_power": least}
-    return {"scale": columns[slot.key + spec.Int8.SUFFIX], "signed": slot.signed}
+    roots = isinstance(slot.encoding, spec.SignedRoots)
+    scales = {
+        "scale": columns[slot.key + spec.Int8.SUFFIX],
+        "scale_dtype": tl.float32 if roots else tl.bfloat16,
+    }
+    return {"signed": slot.signed, "signed_roots": roots, **scales}
 
 
 @triton.jit
@@ -30,6 +36,9 @@ def load(
         power = _power_of(floats.load(row, BESIDE, None, index, mask), SLOT)
         step = power.to(tl.float32, bitcast=True) * getattr(SLOT, "step")
         value = _codes(row, SLOT, index, mask).to(tl.float32) * step
+    elif getattr(SLOT, "signed_roots"):
+        value = _codes(row, SLOT, index, mask).to(tl.float32)
+        value = value * tl.abs(value) * (1 / _TOP) * _spread(_scales(row, SLOT))
     elif getattr(SLOT, "signed"):
         step = _scales(row, SLOT) * (1 / 127)
         value = _codes(row, SLOT, index, mask).to(tl.float32) * _spread(step)
@@ -50,6 +59,14 @@ def store(
     if getattr(SLOT, "scale") is None:
         inverse = ((254 << 23) - _power_of(beside, SLOT)).to(tl.float32, bitcast=True)
         codes = _round(value * inverse * getattr(SLOT, "per_unit"), noise)
+    elif getattr(SLOT, "signed_roots"):
+        top = tl.maximum(_largest(value.to(tl.int32, bitcast=True) & 0x7FFFFFFF, mask), _LEAST_SCALE)
+        _write_scales(row, SLOT, top)
+        units = tl.abs(value) * _spread(tl.div_rn(_TOP, top.to(tl.float32, bitcast=True)))
+        units = tl.where(units < _TOP, units, _TOP)  # a NaN too
+        below = tl.floor(tl.sqrt_rn(units))
+        up = (noise.to(tl.float32) + 0.5) * (1 / 65536) * (2 * below + 1) < units - below * below
+        codes = tl.where(up, below + 1, below).to(tl.int32) * tl.where(value < 0, -1, 1)
     elif getattr(SLOT, "signed"):
         if beside is not None:
             value = tl.div_rn(value, beside)
@@ -84,14 +101,15 @@ def _roots(row: tl.tensor, SLOT: tl.constexpr, index: tl.tensor, mask: tl.tensor
 @triton.jit
 def _scales(row: tl.tensor, SLOT: tl.constexpr) -> tl.tensor:
     blocks, inside = scaled_blocks(row)
-    return floats.decode(tl.load(row + getattr(SLOT, "scale")), blocks, inside, tl.bfloat16)
+    return floats.decode(tl.load(row + getattr(SLOT, "scale")), blocks, inside, getattr(SLOT, "scale_dtype"))
 
 
 @triton.jit
 def _write_scales(row: tl.tensor, SLOT: tl.constexpr, bits: tl.tensor) -> None:
     blocks, inside = scaled_blocks(row)
     tl.debug_barrier()  # many threads read a scale, and one writes it
-    floats.write(tl.load(row + getattr(SLOT, "scale")), blocks, inside, bits, tl.bfloat16)
+    scales = bits.to(tl.float32, bitcast=True)
+    floats.write(tl.load(row + getattr(SLOT, "scale")), blocks, inside, scales, getattr(SLOT, "scale_dtype"))
 
 
 @triton.jit
