@@ -1,6 +1,7 @@
 import gc
 import logging
 import os
+import zlib
 
 import pytest
 import torch
@@ -21,9 +22,25 @@ def pytest_addoption(parser):
         action="store_true",
         help="also run the tests marked slow, and thousands of steps in Triton's interpreter",
     )
+    parser.addoption("--stand-in", choices=["cuda", "mps"], help="train on the device of tests/stand_in")
+    parser.addoption("--part", choices=["sample", "rest"], help="a tenth of each table, or the others")
+
+
+def pytest_configure(config):
+    if form := config.getoption("--stand-in"):
+        from tests.stand_in import device
+
+        device.install(form)
+
+
+def in_sample(item):
+    """By a hash, so that a new row in a table moves no other."""
+    return item.path.name == "checks.py" or zlib.crc32(item.name.encode()) % 10 == 0
 
 
 def pytest_collection_modifyitems(config, items):
+    if part := config.getoption("--part"):
+        items[:] = [item for item in items if in_sample(item) == (part == "sample")]
     for item in items:
         if item.get_closest_marker("slow") and not config.getoption("--slow"):
             item.add_marker(pytest.mark.skip(reason="takes long; pass --slow"))

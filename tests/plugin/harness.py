@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 from lightning_stable_opt import GradientRelease
 from lightning_stable_opt.optim.parameters import parameters_in
 from lightning_stable_opt.torch_private import step_hooks as step_hooks_of
+from tests.stand_in import device
 from tests.support import OPTIMIZERS, peek
 
 QUIET = {
@@ -102,6 +103,8 @@ class Behaviour:
         )
 
     def configure_optimizers(self):
+        if self.switches.get("aliased"):  # again, since a move to a device copies each by itself
+            self.head.weight.data = self.first.weight.data
         params = self.head.parameters() if self.switches.get("head_only") else self.parameters()
         optimizer = self.build_optimizer(params)
         schedulers = torch.optim.lr_scheduler
@@ -193,7 +196,7 @@ def fit(
     callbacks = [*filter(None, [callback]), *callbacks]
     callbacks = [*(reversed(callbacks) if reverse_callbacks else callbacks), Recorder()]
     defaults = QUIET | {"max_epochs": 2, "limit_val_batches": 1, "inference_mode": False}
-    trainer = namespace.Trainer(callbacks=callbacks, **defaults | options)
+    trainer = namespace.Trainer(callbacks=callbacks, **device.placed(defaults | options))
     outcome = Outcome(model, trainer, callback)
     liveness = Liveness(model)
     with warnings.catch_warnings(record=True) as caught:

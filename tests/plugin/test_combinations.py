@@ -13,6 +13,7 @@ from torch import nn
 from lightning_stable_opt import GradNormMonitor, SkipSpikes
 from tests.plugin.harness import Model, fit, leftovers
 from tests.plugin.test_exactness import BY_NORM, BY_VALUE, scaled
+from tests.stand_in import device
 from tests.support import OPTIMIZERS, assert_same
 
 QUICK_SEEDS, ALL_SEEDS = 40, 240
@@ -171,5 +172,7 @@ def check(combination, folder):
 )
 def test_combination(seed, tmp_path):
     combination = draw_combination(seed)
+    if device.form and "sparse" in combination.oddities:
+        pytest.skip("the stand-in has no sparse tensors")
     print(combination)  # which pytest shows on a failure
     check(combination, tmp_path)

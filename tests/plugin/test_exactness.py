@@ -15,6 +15,7 @@ from lightning.pytorch.strategies import SingleDeviceStrategy
 
 from lightning_stable_opt import GradNormMonitor, StableAdamW
 from tests.plugin.harness import Model, fit, leftovers
+from tests.stand_in import device, internals
 from tests.support import OPTIMIZERS, TORCH_OPTIMIZERS, assert_same
 
 
@@ -125,8 +126,8 @@ class OwnPrecision(Precision):
 
 def scaled(**options):
     """16-mixed, with a scale that overflows at first and again each time it has grown."""
-    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**17, growth_interval=3)
-    return {"plugins": MixedPrecision("16-mixed", "cpu", scaler), **options}
+    scaler = torch.amp.GradScaler(device.device().type, init_scale=2.0**17, growth_interval=3)
+    return {"plugins": MixedPrecision("16-mixed", device.device().type, scaler), **options}
 
 
 BY_NORM = {"gradient_clip_val": 2.0}
@@ -202,7 +203,9 @@ CASES = {
         {"reentrant": False}, lambda: BY_NORM, TWICE, {"setup": with_spectral_norm}
     ),
     "a lazy layer": Case(methods={"setup": with_a_lazy_layer}),
-    "unknown strategy": Case(trainer=lambda: {"strategy": OwnStrategy("cpu")}, defers="OwnStrategy"),
+    "unknown strategy": Case(
+        trainer=lambda: {"strategy": OwnStrategy(device.device())}, defers="OwnStrategy"
+    ),
     "unknown precision": Case(trainer=lambda: {"plugins": OwnPrecision()}, defers="OwnPrecision"),
     "a callback edits gradients": Case(
         trainer=lambda: {"callbacks": [Halver()]}, defers=r"Halver\.on_before"
@@ -248,8 +251,9 @@ def check(case, optimizer):
         assert status.saved_bytes == 0 and status.peak_gradient_bytes > status.gradient_bytes / 2
     else:
         assert not released.warnings and status.reason is None
-        assert 0 < max(released.alive_by_step[1:]) <= case.alive < max(ordinary.alive_by_step)
-        assert (released.most_alive > case.alive) == case.stepless_backward
+        alive = case.alive + internals.MOST_WAITING * (device.form == "cuda")
+        assert 0 < max(released.alive_by_step[1:]) <= alive < max(ordinary.alive_by_step)
+        assert (released.most_alive > alive) == case.stepless_backward
         assert 0 < status.peak_gradient_bytes < status.gradient_bytes / 2
     if case.defers:
         assert released.left_at_batch_end == ordinary.left_at_batch_end
@@ -267,6 +271,8 @@ def test_case(name, optimizer):
         pytest.skip("this Lightning has no EMA callback")
     if name.startswith("a weight used") and not hasattr(torch._C._autograd.SavedTensor, "data"):
         pytest.skip("this torch does not show what a node has saved")
+    if name == "64-true" and device.form == "mps":
+        pytest.skip("MPS has no float64")
     check(CASES[name], optimizer)
 
 
