@@ -8,18 +8,21 @@ import signal
 import subprocess
 import sys
 import time
-from functools import reduce
+from functools import partial, reduce
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from benchmarks import models, running, shapes
-from benchmarks.gpu_check import parts
+import lightning_stable_opt
+from benchmarks import models, running, shapes, trainer_step
+from benchmarks.gpu_check import one_device, parts
 from benchmarks.gpu_check.__main__ import run_in_order
+from benchmarks.gpu_check.gpu_memory import GpuMemory
 from benchmarks.gpu_check.parts import Facts, Part
 from benchmarks.gpu_check.report import Report
-from tests.support import ROOT
+from tests.support import ROOT, run_python
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="the memory benchmark reads /proc"),
@@ -49,11 +52,14 @@ def is_alive(pid):
     return status.exists() and "zombie" not in status.read_text()
 
 
+@pytest.mark.slow
 def test_the_rehearsal_passes_every_part(tmp_path):
     done, report = make(tmp_path / "report.md", "--rehearse", "--seconds=580")
-    assert done.returncode == 0 and "9 passed, 0 skipped" in report, report
+    assert done.returncode == 0 and "10 passed, 0 skipped" in report, report
     assert f"torch {torch.__version__}" in report
-    assert len(re.findall(r"^\| (DDP|FSDP2).* \| on \| .* \| yes \|$", report, re.MULTILINE)) == 2 * 9
+    assert len(re.findall(r"^\| (DDP|FSDP2).* \| on \| .* \| yes \|", report, re.MULTILINE)) == 2 * 9
+    assert all(f"\n| {name} | on | " in report for name in one_device.SETTINGS)
+    assert "--precision=bf16-mixed" in report
     for row in "LARS", "release and norms", "plain: StableAdamW with release":
         assert f"\n| {row} | " in report
     assert "nan" not in report.split() and "Failed" not in report
@@ -117,11 +123,55 @@ def test_the_model_has_a_billion_parameters_if_they_fit(gibibytes, gpus, million
 def test_what_needs_a_missing_package_is_skipped_with_its_name(monkeypatch):
     monkeypatch.setattr(parts, "find_spec", lambda name: name not in ("omegaconf", "optimi"))
     *queue, kernels = parts.others(Facts(2, 2**36, True), "logs")
-    assert {part.title: part.skipped for part in queue if part.skipped} == {
-        "The demo": "this Python lacks omegaconf"
-    }
+    assert not any(part.skipped for part in queue)
+    assert "lacks omegaconf" in next(part for part in queue if part.title == "The demo").notes[0]
+    assert "tests/plugin/test_one_pass.py" in kernels.arguments
     assert "tests/optim/test_parity.py" not in kernels.arguments
     assert "Left out: `tests/optim/test_parity.py`, since this Python lacks optimi." in kernels.notes
+
+
+@pytest.mark.slow
+def test_without_omegaconf_or_the_peers_it_checks_inexact_release_parity_and_the_demo(tmp_path):
+    lacking = ("omegaconf", "optimi", "timm")
+    (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.modules.update(dict.fromkeys({lacking}))")
+    without = partial(run_python, PYTHONPATH=os.pathsep.join([str(tmp_path), str(ROOT)]))
+    paths = ["tests/kernels/test_gpu.py", *(path for path, needs in parts.KERNEL_TESTS.items() if not needs)]
+    chosen = "parity_with_float64 and StableAdamW or moments_follows_its_rule and triton"
+    assert "3 passed" in without("-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", chosen, *paths)
+    assert "Failed" not in without("-m", "benchmarks.gpu_check.one_device", "--device=cpu", "--width=64")
+
+    arguments = ["--steps=40", f"--logs={tmp_path}"]
+    outputs = (
+        without("-m", "benchmarks.gpu_check.demo_without_yaml", *arguments),
+        run_python("examples/language_model.py", *arguments),
+    )
+    ours, theirs = (re.findall(r"^(?:Validation loss|Back end).*", each, re.MULTILINE) for each in outputs)
+    assert ours == theirs and "Gradient release: on" in ours[1]
+
+
+def test_no_timed_variant_on_a_card_is_one_that_lightning_refuses():
+    (part,) = (each for each in parts.others(Facts(1, 2**36, True), "logs") if "Trainer" in each.title)
+    given = dict(each.split("=", 1) for each in part.arguments if "=" in each)
+    assert given["--precision"] == "bf16-mixed"
+    clipping = [
+        name
+        for name, variant in trainer_step.VARIANTS.items()
+        if "gradient_clip_val" in variant(lightning_stable_opt)[1] and not re.search(given["--without"], name)
+    ]
+    assert clipping and not any("fused" in name for name in clipping)
+
+
+def test_the_drivers_count_shows_memory_that_torch_does_not_see(monkeypatch):
+    def measured(outside):
+        counts = {"max_memory_allocated": 200, "memory_reserved": 250, "max_memory_reserved": 300}
+        for name, size in counts.items():
+            monkeypatch.setattr(torch.cuda, name, lambda device, size=size: size * 2**20)
+        free = 1000 - 250 - outside
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free * 2**20, 1000 * 2**20))
+        (memory := GpuMemory()).on_train_end(None, SimpleNamespace(device=torch.device("cuda", 0)))
+        return memory
+
+    assert measured(600).beside(measured(100)) == ["200 → 200", "600 → 100", "100 → 600"]
 
 
 def test_every_test_that_can_use_a_gpu_is_in_the_check():

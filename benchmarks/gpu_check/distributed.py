@@ -15,6 +15,7 @@ from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 
 from benchmarks import models, running
+from benchmarks.gpu_check.gpu_memory import GpuMemory
 from lightning_stable_opt import LARS, GradientRelease, GradNormMonitor, StableAdamW
 
 DDP, FSDP, OFFLOADED = "DDP", "FSDP2", "FSDP2 with CPU offload"
@@ -91,7 +92,7 @@ class Model(L.LightningModule):
         return OPTIMIZERS[self.optimizer_name](params, backend=running.fused_backend(params[0].device))
 
 
-def train(layout, optimizer_name, callback, args):
+def train(layout, optimizer_name, callbacks, args):
     """This rank's share of the weights, and the logged norms."""
     model = Model(layout, optimizer_name, args)
     one_matrix = 4 * args.width**2 / 2**20  # so that there are several buckets
@@ -99,7 +100,7 @@ def train(layout, optimizer_name, callback, args):
         DDPStrategy(bucket_cap_mb=one_matrix) if layout == DDP else ModelParallelStrategy(args.ranks, 1)
     )
     options = {"strategy": strategy, "devices": args.ranks, "log_every_n_steps": 1}
-    models.fit(model, STEPS, [callback], args.device, **options)
+    models.fit(model, STEPS, callbacks, args.device, **options)
     weights = [param.detach() if layout == DDP else param.detach().to_local() for param in model.parameters()]
     return [weight.cpu().double() for weight in weights], torch.stack(model.norms).cpu().double()
 
@@ -121,8 +122,8 @@ def errors(layout, weights, norms, reference):
 
 def compare(layout, optimizer_name, reference, args):
     """Print a row, and raise if it is not as it should be."""
-    ordinary = train(layout, optimizer_name, GradNormMonitor(), args)
-    released = train(layout, optimizer_name, release := GradientRelease(), args)
+    ordinary = train(layout, optimizer_name, [GradNormMonitor(), ordinary_memory := GpuMemory()], args)
+    released = train(layout, optimizer_name, [release := GradientRelease(), memory := GpuMemory()], args)
     own = torch.maximum(*(errors(layout, *run, reference(optimizer_name)) for run in (ordinary, released)))
     differs = not all(map(torch.equal, ordinary[0], released[0]))
     everyones = [None] * args.ranks
@@ -131,7 +132,13 @@ def compare(layout, optimizer_name, reference, args):
     status = release.status
     if dist.get_rank() == 0:
         cells = [layout, optimizer_name, status.backend, "on" if status.active else f"off: {status.reason}"]
-        print(f"| {' | '.join(cells)} | {weights:.0e} | {norms:.0e} | {'no' if differs else 'yes'} |")
+        cells += [
+            f"{weights:.0e}",
+            f"{norms:.0e}",
+            "no" if differs else "yes",
+            *memory.beside(ordinary_memory),
+        ]
+        print(f"| {' | '.join(cells)} |")
     if not (weights < TOLERANCE and norms < TOLERANCE):
         raise AssertionError(f"the errors should be below {TOLERANCE}")
     if differs and args.ranks <= 2:  # with more ranks, the order of the additions may differ
@@ -149,8 +156,9 @@ def main():
     torch.set_num_threads(1)  # the ranks share the host
     reference = cache(partial(plain_loop, args=args))
     if "LOCAL_RANK" not in os.environ:
-        columns = "Strategy | Optimizer | Back end | Release | Error of weights | Error of norms"
-        print(f"| {columns} | Same bits as without release |\n{'|---' * 7}|")
+        columns = ["Strategy", "Optimizer", "Back end", "Release", "Error of weights", "Error of norms"]
+        columns += ["Same bits as without release", *GpuMemory.COLUMNS]
+        print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
     with running.Attempts() as attempts:
         for layout in DDP, FSDP, OFFLOADED:
             for name in OPTIMIZERS:

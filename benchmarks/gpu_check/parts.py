@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 from importlib.util import find_spec
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ _BYTES_PER_PARAMETER = 28
 KERNEL_TESTS = {
     "tests/kernels/test_probe.py": (),
     "tests/kernels/test_triton_backend.py": (),
+    "tests/optim/test_compressed.py": (),
     "tests/optim/test_int8.py": (),
     "tests/optim/test_interface.py": (),
     "tests/optim/test_low_precision.py": (),
@@ -27,7 +29,7 @@ KERNEL_TESTS = {
     "tests/optim/test_plan.py": (),
     "tests/optim/test_properties.py": ("optimi", "timm"),
     "tests/optim/test_sizes.py": (),
-    "tests/plugin/test_one_pass.py": ("omegaconf",),
+    "tests/plugin/test_one_pass.py": (),
 }
 
 
@@ -84,6 +86,7 @@ def others(facts, folder):
     several = _distributed(gpu, max(facts.gpus, 2))
     return [
         _tests("GPU tests", ["tests/kernels/test_gpu.py", *([] if gpu else ["-k", "int32"])], 50),
+        _one_device(facts),
         _distributed(gpu, 1),
         several._replace(skipped="there is only one GPU") if facts.gpus == 1 else several,
         _demo(gpu, folder),
@@ -114,7 +117,25 @@ def _kernel_tests(gpu):
     notes = tuple(f"Left out: `{path}`, since {why}." for path, why in lacking.items() if why)
     chosen = "triton" if gpu else "triton and first_step_is_not_clipped"
     paths = [path for path, why in lacking.items() if not why]
+    if any(lacking.values()):
+        notes += ("Parity with float64 and with torch's optimizers is still checked, under GPU tests.",)
     return _tests("Triton's kernels against the references", ["-k", chosen, *paths], 90, notes)
+
+
+def _one_device(facts):
+    notes = (
+        "Where a cell has two figures, the first is the ordinary run's and the second the released one's.",
+    )
+    if facts.gpus:
+        arguments = ["--device=cuda", *([] if facts.has_bfloat16 else ["--without-bfloat16"])]
+    elif shutil.which(os.environ.get("CXX", "c++")):
+        arguments = ["--device=stand-in", "--width=64"]
+        notes += ("This ran on the test suite's stand-in for an accelerator.",)
+    else:
+        arguments = ["--device=cpu", "--width=64"]
+    return Part(
+        "Each feature on one device", ["-m", "benchmarks.gpu_check.one_device", *arguments], 60, notes=notes
+    )
 
 
 def _distributed(gpu, ranks):
@@ -125,13 +146,17 @@ def _distributed(gpu, ranks):
 
 
 def _demo(gpu, folder):
+    program, notes = ["examples/language_model.py"], ()
+    if why := _lacking("omegaconf"):
+        program = ["-m", "benchmarks.gpu_check.demo_without_yaml"]
+        notes = (f"The YAML file's settings are written out in Python, since {why}.",)
     return Part(
         "The demo",
-        ["examples/language_model.py", f"--steps={800 if gpu else 2}", f"--logs={folder}"],
+        [*program, f"--steps={800 if gpu else 2}", f"--logs={folder}"],
         40,
         results="Validation loss|Back end|Gradients alive",
         must_say=f"Back end: {'triton' if gpu else 'numba'}. Gradient release: on",
-        skipped=_lacking("omegaconf"),
+        notes=notes,
     )
 
 
@@ -153,7 +178,10 @@ def _benchmarks(facts):
     step = ["--cases", *cases, "adam-small"] if gpu else ["--rounds=1", "--cases", *cases]
     trainer = ["--steps=20", "--log-every=5"] if gpu else ["--steps=3", "--log-every=2"]
     # Without bfloat16 a card is so much slower that the full batch would outlast the time limit.
-    trainer += ["--precision=bf16-mixed", "--tokens=2048"] if facts.has_bfloat16 else ["--tokens=128"]
+    trainer += [f"--tokens={2048 if facts.has_bfloat16 else 128}"]
+    if facts.has_bfloat16 or not gpu:
+        # Under mixed precision Lightning refuses to clip for a fused optimizer.
+        trainer += ["--precision=bf16-mixed", "--without=fused AdamW, clip"]
     return [
         benchmark("The optimizer step", "step_time", *step),
         benchmark("A whole Trainer step", "trainer_step", *trainer),

@@ -5,6 +5,7 @@ that the tests themselves work.
 """
 
 import copy
+from functools import partial
 
 import lightning as L
 import pytest
@@ -19,7 +20,7 @@ from lightning_stable_opt.kernels.spec import ABS, SQUARES, Batch, Item
 from lightning_stable_opt.kernels.torch_backend import floats
 from tests.kernels import kinds
 from tests.kernels.kinds import DEVICE
-from tests.support import peek
+from tests.support import assert_same, peek, train
 
 pytest.importorskip("triton")
 
@@ -59,6 +60,30 @@ def keep_busy(cycles=1_000_000_000):
     """Queue waiting, by default half a second, so that the host runs ahead of the current stream."""
     if GPU:
         torch.cuda._sleep(cycles)
+
+
+ADAM = {"lr": 0.01, "betas": (0.9, 0.99), "weight_decay": 0.1, "eps": 1e-6}
+SGD = {"lr": 0.01, "momentum": 0.9, "weight_decay": 0.01}
+LAYERWISE = SGD | {"lr": 0.5, "trust_coeff": 0.02}
+# Ours, and a reference that needs no other package. `test_parity` compares the torch back end with the peers.
+PARITY = {
+    "StableAdamW": (partial(StableAdamW, **ADAM), None),
+    "LARS": (partial(LARS, **LAYERWISE), None),
+    "LARC, Nesterov": (partial(LARS, trust_clip=True, nesterov=True, **LAYERWISE), None),
+    "AdamW": (partial(StableAdamW, update_clipping=False, **ADAM), partial(torch.optim.AdamW, **ADAM)),
+    "SGD": (partial(LARS, adapt=False, **SGD), partial(torch.optim.SGD, **SGD)),
+}
+
+
+@pytest.mark.parametrize("name", PARITY)
+def test_parity_with_float64_on_the_cpu(name):
+    make, reference = PARITY[name]
+    params = parameters()
+    wide = [nn.Parameter(param.detach().cpu().double()) for param in params]
+    train(make(params, backend="triton"), range(8))
+    train(reference(wide) if reference else make(wide, backend="torch"), range(8))
+    assert_same([param.double() for param in params], wide, 1e-5)
+    assert (wide[0] - parameters()[0].cpu()).abs().max() > 0.01
 
 
 @needs_gpu
@@ -160,27 +185,32 @@ def test_more_elements_than_an_int32_counts():
     assert [extreme.item() for extreme in weight[:start].aminmax()] == [1, 1]
     seed = (5 + start * spec.STRIDE) % 2**32
     exact = 1 - 0.1 * torch.full((tail,), 2.0)
-    assert_equal(weight[start:], floats.round_stochastically(exact, weight.dtype, seed, floats.WEIGHT_SHIFT))
+    assert_equal(weight[start:], floats.round_stochastically(exact, weight.dtype, seed, spec.WEIGHT_SHIFT))
 
 
 class Regression(L.LightningModule):
+    """On a GPU each large matrix takes 32 MiB. It is more than a bundle, so its own hook steps it."""
+
     def __init__(self, make, side_stream):
         super().__init__()
         self.make, self.side_stream, self.gradients_left = make, side_stream, []
-        self.first, self.second = nn.Linear(64, 300 if GPU else 3), nn.Linear(300 if GPU else 3, 64)
+        width = 2**17 if GPU else 6
+        self.large, self.small, self.last = nn.Linear(64, width), nn.Linear(64, 2), nn.Linear(64, width)
 
     def training_step(self, batch):
-        hidden = self.first(batch).tanh()
+        loss = self.large(batch).tanh().square().mean()
         if not self.side_stream:
-            return (self.second(hidden) - batch).square().mean()
-        # Backward then makes this layer's gradients late and in that stream, and the other's in the main one.
+            return loss + self.small(batch).square().mean() + self.last(batch).square().mean()
+        # Backward makes these layers' gradients late and in that stream. It steps `last` there, while
+        # `small` waits in a bundle until the hook of `large` steps it in the main stream.
         main, side = RUNTIME.current_stream(), RUNTIME.Stream()
         side.wait_stream(main)
         with RUNTIME.stream(side):
-            output = self.second(batch.new_ones(hidden.shape))
-            output.register_hook(lambda grad: keep_busy(100_000_000))
+            outputs = [self.small(batch), self.last(batch)]
+            for output in outputs:
+                output.register_hook(lambda grad: keep_busy(100_000_000))
         RUNTIME.synchronize()
-        return (output - batch).square().mean() + hidden.square().mean()
+        return loss + sum(output.square().mean() for output in outputs)
 
     def on_after_backward(self):
         self.gradients_left.append(any(peek(param) is not None for param in self.parameters()))
@@ -212,3 +242,4 @@ def test_release_under_a_trainer_gives_the_weights_of_an_ordinary_run(make, side
     assert ordinary.gradients_left == [True] * 3
     assert released.gradients_left == [True] + [False] * 2  # the first step is watched
     assert_equal(released.state_dict(), ordinary.state_dict())
+    assert release.status.peak_gradient_bytes < 0.75 * release.status.gradient_bytes, "one bundle held all"

@@ -11,7 +11,7 @@ from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelChec
 from torch import nn
 from torch.utils.data import DataLoader
 
-from lightning_stable_opt import LARS, ConfigError, GradientRelease, GradNormMonitor, StableAdamW, load_config
+from lightning_stable_opt import LARS, GradientRelease, GradNormMonitor, StableAdamW
 from lightning_stable_opt.kernels.spec import SKIPPED, USED_SQUARES
 from lightning_stable_opt.optim.one_pass import OnePass
 from lightning_stable_opt.optim.update import stepper_of
@@ -316,6 +316,9 @@ def test_the_default_offers_it_and_it_then_releases(options):
 
 @pytest.mark.parametrize("other", ["two_pass", "optimizer_accumulation"])
 def test_it_is_not_combined_with_the_other_ways(other):
+    # Only here, since the GPU check runs this file also where OmegaConf is missing.
+    from lightning_stable_opt import ConfigError, load_config
+
     with pytest.raises(ValueError, match=f"Choose either exact=False or {other}"):
         GradientRelease(exact=False, **{other: True})
     assert load_config(ROOT / "configs/one_pass.yaml").gradient_release.arguments == INEXACT
