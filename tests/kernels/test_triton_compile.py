@@ -18,7 +18,7 @@ import pytest
 import torch
 
 from lightning_stable_opt.kernels import probe
-from lightning_stable_opt.kernels.algorithms import CLOSING, DECODE_SUM, NORMS
+from lightning_stable_opt.kernels.algorithms import ADD_TO_SUM, CLOSING, DECODE_SUM, NORMS
 from lightning_stable_opt.kernels.spec import COLUMNS, Batch, Kind
 from tests.kernels.kinds import ADAM, BF16, CPU, F16, F32, I8, LARS, kind_of, sum_kinds
 
@@ -180,7 +180,8 @@ def compile_all(target):
             "decodes": kind.algorithm is DECODE_SUM,
             "builds": len(recorder.builds),
             "fuses": build.metadata.enable_fp_fusion,
-            "sums": build.asm["ttgir"].count('"tt.reduce"'),
+            # Encoding also finds each block's largest element, in both arms.
+            "sums": build.asm["ttgir"].count('"tt.reduce"') - 2 * (kind.algorithm is ADD_TO_SUM),
             "wide_needed": [size * per_thread / 16 for size in bytes_moved(kernel, kind)],
             "wide_for_tensors": wide,
             **counts,

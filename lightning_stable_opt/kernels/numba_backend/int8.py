@@ -55,7 +55,7 @@ class Span(floats.Span):
             per_unit = 254 / torch.finfo(weight.slot.encoding.dtype).eps
             self._store_steps(self._narrowed(self.pending) * inverse * per_unit)
         elif isinstance(self.slot.encoding, SignedRoots):
-            self._store_signed_roots(self.pending)
+            self._store_signed_roots(self._narrowed(self.pending))
         else:
             (self._store_linear if self.slot.signed else self._store_roots)(self._narrowed(self.pending))
 
