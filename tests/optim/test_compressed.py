@@ -133,9 +133,11 @@ def sparse(grad):
 )
 def test_other_sums_have_autograds_bits(param, forms):
     param, store = Parameter(param), GradientStore()
-    for step, form in enumerate(forms):
-        store.add([param], [grad := form(noise(param, step))], [0])
-        assert_same(grad, form(noise(param, step)))
+    grads, originals = ([form(noise(param, step)) for step, form in enumerate(forms)] for _ in range(2))
+    for grad in grads:
+        store.add([param], [grad], [0])
+    assert_same(grads, originals)
+    for grad in originals:
         param.backward(grad)
     store.decode([param])[0].zero_()  # the caller may write to it
     found, true = store.decode([param])[0], param.grad.to_dense()
