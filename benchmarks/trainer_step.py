@@ -123,7 +123,7 @@ def main():
     other_checkout.add_argument(parser)
     args = parser.parse_args()
     chosen = [name for name in list(VARIANTS)[1 : args.variants] if not re.search(args.without, name)]
-    chosen += [OTHER + "release and norms"] * bool(args.against)
+    chosen += [OTHER + name for name in chosen if args.against and "release and norms" in name]
     if args.one_by_one and args.steps <= args.log_every:
         parser.error("with --one-by-one, --steps must exceed --log-every: that many steps warm up")
 
