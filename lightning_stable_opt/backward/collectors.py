@@ -42,9 +42,7 @@ LATE_ARRIVAL = (
 class Collector(Protocol):
     """The way from a hook to a sink, for one backward."""
 
-    @property
-    def held_bytes(self) -> int:
-        """Of gradients that it has taken and not yet passed on."""
+    most_held: int  # bytes of gradients that it had taken and not yet passed on
 
     def add(self, param: Tensor) -> None:
         """Take `param.grad`, leaving None."""
@@ -58,17 +56,12 @@ class Bundler:
 
     def __init__(self, sink: Sink, units: Mapping[int, list[Tensor]] | None = None, total: int = 0) -> None:
         """`units` is what `units_of` gives, and `total` the bytes of all the gradients."""
-        self._sink, self._total = sink, total
-        self._units = units or {}
+        self.most_held = 0
+        self._sink, self._units, self._total = sink, units or {}, total
         # Stepping shards takes a collective, so nothing that differs between ranks may decide when.
         self._plain, self._shards = _Bundle(), _Bundle()
         self._unit: list[Tensor] | None = None
-        self._unit_size = 0
-        self._given = self._count = 0
-
-    @property
-    def held_bytes(self) -> int:
-        return self._plain.size + self._shards.size
+        self._unit_size = self._given = self._count = self._limit = 0
 
     def add(self, param: Tensor) -> None:
         grad = gradient_of(param)
@@ -77,35 +70,40 @@ class Bundler:
         if type(param) is not torch.nn.Parameter and shards.is_distributed(param):
             self._add_shard(param, grad)
             return
-        bundle = self._plain
-        if id(param) in bundle.params:
-            bundle.empty_into(self._sink)  # which can then refuse the second gradient
-        self._given += bundle.add(param, grad)
-        self._count += 1
-        least = bundle_bytes(param, self._total, self._given, self._count)
-        if bundle.size >= least or grad.layout is not torch.strided:
-            bundle.empty_into(self._sink)
+        if id(param) in self._plain.params:
+            self._pass_on(self._plain)  # the sink can then refuse the second gradient
+        if not self._plain.params:
+            self._limit = bundle_bytes(param, self._total, self._given, self._count)
+        if self._plain.add(param, grad, param.nbytes) >= self._limit or grad.layout is not torch.strided:
+            self._pass_on(self._plain)
 
     def _add_shard(self, param: Tensor, grad: Tensor) -> None:
         """A unit's gradients come in a row, as views of one tensor. So waiting for the last is free."""
         bundle, unit = self._shards, self._units.get(id(param))
         if unit is None or unit is not self._unit or id(param) in bundle.params:
-            bundle.empty_into(self._sink)  # of a unit that had unused parameters
+            self._pass_on(bundle)  # of a unit that had unused parameters
             self._unit, self._unit_size = unit, sum(each.requires_grad for each in unit or ())
-        bundle.add(param, grad)
+        bundle.add(param, grad, gradient_bytes(param))
         if len(bundle.params) >= self._unit_size:
-            bundle.empty_into(self._sink)
+            self._pass_on(bundle)
 
     def finish(self) -> None:
-        self._shards.empty_into(self._sink)
-        self._plain.empty_into(self._sink)
+        self._pass_on(self._shards)
+        self._pass_on(self._plain)
+
+    def _pass_on(self, bundle: "_Bundle") -> None:
+        if bundle.params:
+            self.most_held = max(self.most_held, self._plain.size + self._shards.size)
+            self._given += bundle.size
+            self._count += len(bundle.params)
+            self._sink(*bundle.take())
 
 
 def bundle_bytes(param: Tensor, total: int, given: int, tensors: int) -> int:
     """The size at which a bundle is passed on, once a backward has `given` bytes in so many `tensors`."""
     if least := BUNDLE_BYTES.get("cpu" if param.is_cpu else param.device.type):
         return min(max(total // 16, least), 16 * least)
-    return min(given // 16, _CPU_BUNDLE) if given >= _BUNDLE_FROM or tensors > _BUNDLE_FROM_TENSOR else 0
+    return min(given // 16, _CPU_BUNDLE) if given >= _BUNDLE_FROM or tensors >= _BUNDLE_FROM_TENSOR else 0
 
 
 class _Bundle:
@@ -115,21 +113,20 @@ class _Bundle:
         self._grads: list[Tensor] = []
         self._streams: list[torch.Stream | None] = []
 
-    def add(self, param: Tensor, grad: Tensor) -> int:
-        """Returns the gradient's bytes."""
+    def add(self, param: Tensor, grad: Tensor, size: int) -> int:
+        """Returns the bundle's new size."""
         self.params[id(param)] = param
         self._grads.append(grad)
         self._streams.append(streams.current(grad))
-        self.size += (size := gradient_bytes(param))
-        return size
+        self.size += size
+        return self.size
 
-    def empty_into(self, sink: Sink) -> None:
-        if not self.params:
-            return
+    def take(self) -> tuple[list[Tensor], list[Tensor]]:
         params, grads, made_on = list(self.params.values()), self._grads, self._streams
         self.params, self.size, self._grads, self._streams = {}, 0, [], []
-        streams.take_over(zip(grads, made_on, strict=True))
-        sink(params, grads)
+        if any(made_on):
+            streams.take_over(zip(grads, made_on, strict=True))
+        return params, grads
 
 
 def units_of(model: torch.nn.Module, params: Iterable[Tensor]) -> dict[int, list[Tensor]]:
@@ -193,24 +190,23 @@ def collect(
 
     The parameters whose ids are `held` keep their gradients until backward ends.
     """
-    sizes = {id(param): gradient_bytes(param) for param in params}
-    accumulated = {id(param): sizes[id(param)] for param in params if gradient_of(param) is not None}
-    on_params = peak = sum(accumulated.values())
+    accumulated = bytes_on(params)
 
     def receive(param: Tensor) -> None:
-        nonlocal on_params, peak
-        size = sizes[id(param)]
-        on_params += size - accumulated.pop(id(param), 0)
-        peak = max(peak, on_params + collector.held_bytes)
         on_complete(param)
         if id(param) not in held:
-            on_params -= size
             collector.add(param)
 
     with hooked(params, receive):
         backward()
+    left = bytes_on(params)
     drain(params, collector)
-    return peak
+    return max(accumulated, left + collector.most_held)
+
+
+def bytes_on(params: Iterable[Tensor]) -> int:
+    """Of the gradients that are on these parameters."""
+    return sum(gradient_bytes(param) for param in params if gradient_of(param) is not None)
 
 
 def drain(params: Sequence[Tensor], collector: Collector) -> None:

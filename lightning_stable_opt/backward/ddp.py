@@ -111,7 +111,7 @@ class Reducer:
         self._room = _IN_FLIGHT * max(map(_bytes_of, order.buckets), default=0)  # for more buckets in flight
         self._under_way: deque[_Reduction] = deque()
         self._ready = 0  # how many at the head of the first bucket
-        self.held_bytes = 0
+        self.held_bytes = self.most_held = 0
 
     def add(self, param: Tensor) -> None:
         grad = gradient_of(param)
@@ -126,6 +126,7 @@ class Reducer:
             raise checks.sparse_gradient(f"the parameter of shape {tuple(param.shape)}")
         self._grads[id(param)] = grad, streams.current(grad)
         self.held_bytes += param.nbytes
+        self.most_held = max(self.most_held, self.held_bytes)
         del grad  # so that it is freed as soon as it is in its bucket
         while self._buckets and self._first_is_ready():
             self._send()

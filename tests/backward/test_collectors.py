@@ -97,7 +97,7 @@ def test_a_cpu_batches_small_gradients_but_holds_only_a_small_share():
     bundler = collectors.Bundler(lambda params, _: calls.append(len(params)))
     for given, param in enumerate(params, 1):
         bundler.add(param)
-        assert bundler.held_bytes <= given * params[0].nbytes / 16
+        assert given - sum(calls) <= given / 16
     assert sum(calls) == len(params) and len(calls) < 100
 
 

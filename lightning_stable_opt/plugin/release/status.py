@@ -6,13 +6,13 @@ from typing import NamedTuple
 from torch import Tensor
 
 from lightning_stable_opt._messages import inform, warn
-from lightning_stable_opt.backward.collectors import bundle_bytes, gradient_bytes
+from lightning_stable_opt.backward.collectors import bundle_bytes, bytes_on, gradient_bytes
 from lightning_stable_opt.optim import shards
 from lightning_stable_opt.plugin.release.context import StepContext
 from lightning_stable_opt.plugin.release.decision import inexact_remedy
 from lightning_stable_opt.plugin.release.observations import Observations, Problem
 from lightning_stable_opt.plugin.strategies import DDPReplacement
-from lightning_stable_opt.torch_private import fsdp_units, gradient_of
+from lightning_stable_opt.torch_private import fsdp_units
 
 _MOST = 0.75  # where this share of the gradients arrives at once, the saving counts as lost
 _NOT_STARTED = "training has not started."
@@ -135,7 +135,7 @@ class Reporter:
             self.status = replace(self.status, peak_gradient_bytes=live_bytes)
 
     def saw_gradients_on(self, params: list[Tensor]) -> None:
-        self.saw(sum(gradient_bytes(param) for param in params if gradient_of(param) is not None))
+        self.saw(bytes_on(params))
 
 
 def _human(size: int) -> str:
