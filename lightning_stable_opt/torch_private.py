@@ -270,7 +270,7 @@ def compiling_for_ddp(bucket_bytes: int) -> Iterator[None]:
 
 
 def fsdp_units(model: torch.nn.Module) -> list[list[Tensor]]:
-    """The sharded parameters that FSDP2 reduces together, also while others stand in their places."""
+    """The sharded parameters that FSDP2 reduces together. Raises AttributeError if torch has changed."""
     kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)  # it is slow to import
     states = [each._get_fsdp_state() for each in model.modules() if isinstance(each, kind)] if kind else []
     groups = {

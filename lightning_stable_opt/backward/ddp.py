@@ -63,7 +63,7 @@ def agree(
     # Where graphs differ, the rank that we would wait for may itself wait in a collective of the user's.
     alike = highest == -minus_lowest
     return agreed[4 : 4 + len(flags)], Order(
-        _buckets(order, bucket_bytes),
+        buckets_of(order, bucket_bytes),
         absent,
         {id(params[index]) for _, index in reached},
         may_wait=alike or not own_code,
@@ -71,7 +71,7 @@ def agree(
     )
 
 
-def _buckets(order: Iterable[Tensor], limit: int) -> list[list[Tensor]]:
+def buckets_of(order: Iterable[Tensor], limit: int) -> list[list[Tensor]]:
     """Cut `order` into runs of one dtype and about `limit` bytes, sorted by when they are complete."""
     filling: dict[tuple, tuple[list[Tensor], int]] = {}
     completed: dict[int, list[Tensor]] = {}
@@ -209,7 +209,7 @@ def put_back(params: list[Tensor], grads: list[Tensor]) -> None:
 def broadcast_buffers(model: torch.nn.Module, group: dist.ProcessGroup) -> None:
     """Give every rank the first rank's buffers, as DistributedDataParallel does before a forward."""
     source = dist.get_global_rank(group, 0)
-    for bucket in _buckets((buffer for buffer in model.buffers() if buffer.numel()), BUCKET_BYTES):
+    for bucket in buckets_of((buffer for buffer in model.buffers() if buffer.numel()), BUCKET_BYTES):
         flat = torch.cat([buffer.reshape(-1) for buffer in bucket])
         dist.broadcast(flat.view(torch.uint8), source, group=group)
         if dist.get_rank() != source:

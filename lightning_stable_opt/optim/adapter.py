@@ -77,7 +77,9 @@ class _Adapter(Stepper):
     def apply(self, params: list[Tensor], grads: list[Tensor], update: Update) -> list[Report]:
         policy, groups = update.policy, self._optimizer.param_groups
         report, factors = policy.measure(params, grads)
-        if report is None and (update.wanted or policy.clipping or policy.skips_nonfinite):
+        if report is None and (
+            (update.wanted and not policy.is_measured) or policy.clipping or policy.skips_nonfinite
+        ):
             report = norms.measure(params, grads, clipping=policy.clipping)
         if report is not None and policy.skips_nonfinite:
             params, grads = _finite_and_scaled(report.in_order_of(params), grads, factors, policy)

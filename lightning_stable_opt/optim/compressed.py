@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from lightning_stable_opt.kernels import layout
 from lightning_stable_opt.kernels.algorithms import ADD_TO_SUM, DECODE_SUM, SUM_SLOTS
@@ -131,3 +132,11 @@ class GradientStore:
         stats = torch.stack([row.to(found[0].device) for row in found]) if found else measured.stats
         shards.add_up(params, stats)
         return Report(list(params), stats)
+
+
+def stored_bytes(param: Tensor) -> int:
+    """About what the store needs for this parameter's gradient."""
+    if is_lazy(param):
+        return 0
+    shard, is_coded = local_shard(param), param.numel() >= SMALLEST and param.dtype in _CODED_DTYPES
+    return shard.numel() + 4 * shard.numel() // SCALED if is_coded else shard.nbytes

@@ -27,6 +27,7 @@ from lightning_stable_opt.optim.report import Report, indices
 from lightning_stable_opt.optim.update import Policy, Update
 from lightning_stable_opt.torch_private import local_shard
 
+_ENOUGH = 8  # micro-batches, to tell how often they are clipped
 _RATE = 0.1  # at which a share follows, after its first ten gradients
 # This much of the squared limit is dealt out by size alone. A tensor that has had only tiny gradients, as
 # LoRA's first matrix or an idle expert, can then still take a step.
@@ -60,7 +61,13 @@ class OnePass(Policy):
         self._last, self._size = True, 1
         self._measured: list[Report] = []
         self._without_gradient: set[int] = set()
+        self._micro_batches, self._clipped = 0, self._zeros.sum()  # under clipping by norm
+        self._limit = math.inf  # of one micro-batch
         self.overflowed = self._zeros.sum() > 0  # whether a gradient of this step was not finite
+
+    def clips_most_micro_batches(self) -> bool:
+        """This waits for the device."""
+        return self._micro_batches >= _ENOUGH and bool(self._clipped > self._micro_batches / 2)
 
     def state(self) -> list[list[float]]:
         """Three numbers for each parameter. This waits for the device."""
@@ -89,6 +96,7 @@ class OnePass(Policy):
         self._last, self._size, self._unscale, self._measured = last, size, unscale, []
         self._without_gradient, self._limits, self.clipping = set(), None, by_value
         if limit is not None:
+            self._limit = limit / size
             trainable = [param for param in self.params if param.requires_grad]
             expected = self._mask([param for param in trainable if id(param) in reached])
             # Micro-batches of limit / size cannot add up to more than the limit.
@@ -180,6 +188,9 @@ class OnePass(Policy):
             absolute, squares = absolute * self._unscale, squares * self._unscale.to(squares).square()
         self.overflowed = self.overflowed | ~squares.sum().isfinite()
         present = [param for param in measured.params if id(param) not in self._without_gradient]
+        if self._limits is not None and self._size > 1:
+            self._micro_batches += 1
+            self._clipped += squares.sum() > self._limit**2
         if self._limits is not None:
             self._shares.follow(squares, self._mask(present))
         if self.window is not None:

@@ -49,12 +49,17 @@ class Policy:
         clipping: Applied to each gradient as it is loaded.
         moments_only: Leave the weights where they are.
         skips_nonfinite: Keep a NaN or infinite gradient from its tensor, whatever the optimizer would do.
+        is_measured: The norms are known already, so another project's optimizer need not report them.
     """
 
     def __init__(
-        self, clipping: Clipping | None = None, moments_only: bool = False, skips_nonfinite: bool = False
+        self,
+        clipping: Clipping | None = None,
+        moments_only: bool = False,
+        skips_nonfinite: bool = False,
+        is_measured: bool = False,
     ) -> None:
-        self.clipping, self.skips_nonfinite = clipping, skips_nonfinite
+        self.clipping, self.skips_nonfinite, self.is_measured = clipping, skips_nonfinite, is_measured
         self.changes: Group = {"lr": 0.0} if moments_only else {}  # to our own optimizers' options
         self.changes |= {"skip_nonfinite": True} if skips_nonfinite else {}
 

@@ -1,7 +1,7 @@
 """Which strategies release works under, and how it takes over from DDP's wrapper."""
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import torch
@@ -37,6 +37,10 @@ def refuse_unsupported(trainer: Trainer) -> None:
                 "per-tensor norms would be wrong and nothing could be released. Use ModelParallelStrategy "
                 'with FSDP2 (fully_shard), or strategy="ddp".'
             )
+
+
+def is_ddp(strategy: Strategy) -> bool:
+    return isinstance(strategy, both("strategies", "DDPStrategy"))
 
 
 def has_ddp_wrapper(strategy: Strategy) -> bool:
@@ -88,6 +92,10 @@ class DDPReplacement(Subscriber):
 
     around_validation = around_forward
 
+    def order_for(self, params: Sequence[torch.Tensor]) -> ddp.Order:
+        """For gradients that are complete already."""
+        return ddp.agree([], params, self.ranks, self.bucket_bytes)[1]
+
     def reducer(self, order: ddp.Order, sink: collectors.Sink) -> ddp.Reducer:
         group = self._group
         if order.meets_collectives:
@@ -100,8 +108,7 @@ class DDPReplacement(Subscriber):
         module = self._trainer.lightning_module
         others = [param for param in module.parameters() if param.requires_grad and id(param) not in held]
         if others and self._timeline.syncs:
-            _, order = ddp.agree([], others, self.ranks, self.bucket_bytes)
-            collectors.drain(others, self.reducer(order, ddp.put_back))
+            collectors.drain(others, self.reducer(self.order_for(others), ddp.put_back))
 
     def broadcast_buffers(self) -> None:
         if self._broadcasts:

@@ -42,6 +42,7 @@ class Role(IntEnum):
 
     SKIP = auto()
     RELEASE = auto()
+    COMPRESSION = auto()
     REPLICATION = auto()
     MONITOR = auto()
 

@@ -17,6 +17,7 @@ from lightning_stable_opt import GradientRelease, GradNormMonitor, load_config
 from tests.compatibility import subjects_0_2_0 as subjects
 from tests.compatibility.subjects import OPTIMIZER_SECTIONS, fit
 from tests.compatibility.subjects_0_2_0 import ADAMW, GRADIENT_SPIKES, LOSS_SPIKES, RUNS, Module
+from tests.plugin.test_exactness import OwnStrategy
 from tests.support import assert_same
 
 FIXTURES = Path(__file__).parent / "fixtures" / "0.2.0"
@@ -113,7 +114,7 @@ def test_gradient_release_keeps_each_argument(callbacks, age):
     trainer = fit(Hooked(bare), callbacks=[release], **subjects.CLIPPING)
     assert release.status.active and not trainer.callback_metrics
     with pytest.raises(RuntimeError, match="strict=True"):
-        fit(Module({"optimizer": {"name": "lbfgs"}}), callbacks=[callbacks("release")[age]])
+        fit(Module(bare), callbacks=[callbacks("release")[age]], strategy=OwnStrategy("cpu"))
 
 
 def test_gradient_release_keeps_its_status(callbacks):

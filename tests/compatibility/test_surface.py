@@ -56,8 +56,8 @@ SIGNATURES = {
         gradient_release=False, state_dtype=None, skip_nonfinite=True, backend='auto'
     """,
     "GradientRelease": """
-        *, exact=True, strict=False, two_pass=False, optimizer_accumulation=False, log_norms=True,
-        harmless_hooks=()
+        *, exact=True, compress=None, strict=False, two_pass=False, optimizer_accumulation=False,
+        log_norms=True, harmless_hooks=()
     """,
     "GradNormMonitor": "*, per_layer=False, spike_threshold=2.3, prefix='gradient_norms'",
     "SkipSpikes": "",
@@ -100,6 +100,7 @@ STATUS_FIELDS = {
     "saved_bytes": 0,
     "peak_gradient_bytes": 0,
     "reasons": ("training has not started.",),
+    "mode": "ordinary",
 }
 
 NORMS = {"l1_norm", "l2_norm"}

@@ -175,7 +175,7 @@ def scaler():
     )
 
 
-ONE_PASS = {"gradient_clip_val": 0.5, "release": {"exact": False}}
+ONE_PASS = {"gradient_clip_val": 0.5, "release": {"exact": False, "compress": False}}
 
 
 def unused_allowed():

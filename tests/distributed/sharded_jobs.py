@@ -124,7 +124,10 @@ def train(
     optimizer, layout=None, release=False, *, mesh=None, poison=False, save=None, resume=None, **options
 ):
     record = Record()
-    callbacks = [GradientRelease(exact=release != "one pass") if release else GradNormMonitor(), record]
+    callbacks = [
+        GradientRelease(exact=release != "one pass", compress=False) if release else GradNormMonitor(),
+        record,
+    ]
     options = QUIET | {"max_epochs": 2, "use_distributed_sampler": False, "devices": 1} | options
     if layout is not None:
         ranks = options["devices"] = int(os.environ["WORLD_SIZE"])

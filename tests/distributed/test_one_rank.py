@@ -205,3 +205,13 @@ def test_release_defers_where_hooks_come_before_offloaded_gradients(alone, monke
     net = sharded_blocks(dist.init_device_mesh("cpu", (1,)))
     with pytest.raises(RuntimeError, match="pin_memory=False"):
         register_gradient_release(net, OPTIMIZERS["lars"](net.parameters()))
+
+
+def test_a_renamed_attribute_of_fsdp2_defers_with_a_reason(monkeypatch):
+    def fail(model):
+        raise AttributeError("'FSDPState' object has no attribute '_fsdp_param_group'")
+
+    monkeypatch.setattr(collectors, "fsdp_units", fail)
+    outcome = fit(Model(), {})
+    assert_same(outcome.weights, fit(Model()).weights)
+    assert "FSDP2's internals" in outcome.warnings[0] and not outcome.release.status.active

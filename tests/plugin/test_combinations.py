@@ -30,7 +30,13 @@ CHOICES = ACCUMULATING | {
 }
 TAKE_SPARSE = ("SGD", "Adagrad")
 CLIPPING = {None: {}, "value": BY_VALUE, "norm": BY_NORM}
-MODES = {"default": {}, "two_pass": {"two_pass": True}, "inexact": {"exact": False}}
+MODES = {
+    "default": {},
+    "two_pass": {"two_pass": True},
+    "inexact": {"exact": False, "compress": False},
+    "compressed where needed": {"exact": False},
+    "compressed": {"exact": False, "compress": True},
+}
 
 
 @dataclass(frozen=True)
@@ -52,12 +58,20 @@ class Combination:
         return self.clipping == "norm" or self.precision == "16-mixed"
 
     @property
+    def compresses(self):
+        lacks_rule = self.accumulation > 1 and (self.clipping == "norm" or self.optimizer not in ACCUMULATING)
+        return self.mode == "compressed" or (self.mode == "compressed where needed" and lacks_rule)
+
+    @property
     def is_exact(self):
-        return self.mode != "inexact" or not (self.needs_whole_gradient or self.accumulation > 1)
+        approximates = self.compresses or self.needs_whole_gradient or self.accumulation > 1
+        return MODES[self.mode].get("exact", True) or not approximates
 
     @property
     def must_release(self):
-        if self.mode == "inexact":
+        if self.compresses:
+            return False
+        if "exact" in MODES[self.mode]:
             return self.accumulation == 1 or self.optimizer in ACCUMULATING
         return not self.needs_whole_gradient or (self.mode == "two_pass" and self.accumulation == 1)
 
@@ -147,6 +161,7 @@ def check(combination, folder):
     assert whole.trainer.global_step == STEPS and not leftovers(whole.trainer)
     assert all(weight.isfinite().all() for weight in whole.weights.values())
     assert (whole.model.first.weight.cpu() - Odd(combination).first.weight).abs().max() > 1e-3
+    assert (whole.release.status.mode == "compressed") == combination.compresses
     if combination.must_release:
         assert whole.release.status.active, whole.warnings
     elif combination.is_exact:
@@ -164,6 +179,11 @@ def check(combination, folder):
         assert_same(whole.weights, ordinary.weights)
         assert skipped(whole) == skipped(ordinary)
         torch.testing.assert_close(whole.norms, ordinary.norms, rtol=1e-5, atol=0, equal_nan=True)
+    elif combination.compresses:
+        ordinary = run(combination, None)
+        assert skipped(whole) == skipped(ordinary) and not whole.warnings
+        # Only the table is large enough to be rounded, and the first step's norms do not yet depend on that.
+        torch.testing.assert_close(whole.norms[0], ordinary.norms[0], rtol=0.02, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize(

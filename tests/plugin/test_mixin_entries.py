@@ -93,10 +93,17 @@ def test_one_pass_clips_with_any_entries_and_accumulates_where_each_can():
     inexact = OURS, "gradient_release={exact: false}"
     trainer = fit(Model(changed(*inexact)), max_epochs=1, gradient_clip_val=0.1)
     assert release_of(trainer).status.active
+    trainer = fit(Model(changed(*inexact)), max_epochs=1, accumulate_grad_batches=2)
+    assert release_of(trainer).status.mode == "compressed"
     with pytest.warns(
         UserWarning, match="in 'hidden', Muon has no rule for it: use StableAdamW, LARS, or SGD"
     ):
-        fit(Model(changed(*inexact)), max_epochs=1, accumulate_grad_batches=2)
+        fit(
+            Model(changed(OURS)),
+            callbacks=[GradientRelease(exact=False, compress=False)],
+            max_epochs=1,
+            accumulate_grad_batches=2,
+        )
 
     # SGD is linear in its gradients, so accumulating in its buffer changes only the rounding.
     sgd = [

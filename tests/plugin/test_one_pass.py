@@ -1,4 +1,4 @@
-"""`exact=False`: against its rules written out in float64, and against the ordinary run."""
+"""`exact=False` without compression: against its rules in float64, and against the ordinary run."""
 
 import logging
 import math
@@ -19,7 +19,7 @@ from tests.plugin.harness import L1, L2, QUIET, Model, dataset, fit
 from tests.plugin.test_exactness import BY_NORM, BY_VALUE, scaled
 from tests.support import OPTIMIZERS, ROOT, TORCH_OPTIMIZERS, assert_same, parameters
 
-INEXACT = {"exact": False}
+INEXACT = {"exact": False, "compress": False}
 ADAMW = TORCH_OPTIMIZERS["AdamW, fused"]
 SGDS = {
     "ours": partial(LARS, lr=0.02, momentum=0.9, dampening=0.2, weight_decay=0.1, adapt=False),
@@ -219,7 +219,7 @@ def test_a_clipped_step_is_as_long_as_the_limit(micro_batches, loss_scale):
         gradient_clip_val=0.5,
         accumulate_grad_batches=micro_batches,
         plugins=pl.plugins.MixedPrecision("16-mixed", "cpu", scaler) if loss_scale else None,
-        callbacks=[GradientRelease(exact=False, strict=True)],
+        callbacks=[GradientRelease(**INEXACT, strict=True)],
         **QUIET,
     )
     before = nn.utils.parameters_to_vector(model.parameters())
@@ -321,6 +321,6 @@ def test_it_is_not_combined_with_the_other_ways(other):
 
     with pytest.raises(ValueError, match=f"Choose either exact=False or {other}"):
         GradientRelease(exact=False, **{other: True})
-    assert load_config(ROOT / "configs/one_pass.yaml").gradient_release.arguments == INEXACT
+    assert load_config(ROOT / "configs/one_pass.yaml").gradient_release.arguments == {"exact": False}
     with pytest.raises(ConfigError, match=f"choose either exact: false or {other}"):
         load_config(ROOT / "configs/one_pass.yaml", [f"gradient_release.{other}=true"])

@@ -27,7 +27,11 @@ SETTINGS = {
     "clipped": (None, {"gradient_clip_val": 0.1}),
     "released": ({}, {}),
     "accumulated": ({}, {"accumulate_grad_batches": 2}),
-    "one pass": ({"exact": False}, {"gradient_clip_val": 0.1, "accumulate_grad_batches": 2}),
+    "one pass": (
+        {"exact": False, "compress": False},
+        {"gradient_clip_val": 0.1, "accumulate_grad_batches": 2},
+    ),
+    "compressed": ({"exact": False}, {"gradient_clip_val": 0.1, "accumulate_grad_batches": 2}),
 }
 
 

@@ -96,7 +96,9 @@ SETTINGS = {
     "released, accumulation": (lambda: [GradientRelease(strict=True)], THREE),
     "deferred": (lambda: [GradientRelease()], BY_NORM),
     "inexact, clipping": (lambda: [inexact(strict=True)], BY_NORM),
-    "inexact, clipping and accumulation": (lambda: [inexact()], BY_NORM | THREE),
+    "inexact, clipping and accumulation": (lambda: [inexact(compress=False)], BY_NORM | THREE),
+    "compressed": (lambda: [inexact(strict=True)], BY_NORM | THREE),
+    "compressed, clipping by value": (lambda: [inexact(compress=True)], BY_VALUE),
 }
 
 
@@ -110,9 +112,10 @@ def test_an_unlogged_step_never_waits(setting, optimizer, tmp_path):
 
 
 @pytest.mark.parametrize("optimizer", ["stableadamw", "AdamW"])
-def test_under_16_mixed_only_the_scaler_waits(optimizer, tmp_path):
+@pytest.mark.parametrize("compress", [False, True])
+def test_under_16_mixed_only_the_scaler_waits(compress, optimizer, tmp_path):
     ordinary = waits_by_step(Net(optimizer), [], tmp_path, **scaled())
-    released = waits_by_step(Net(optimizer), [inexact(strict=True)], tmp_path, **scaled())
+    released = waits_by_step(Net(optimizer), [inexact(compress=compress, strict=True)], tmp_path, **scaled())
     assert_waits(released, len(ordinary[UNLOGGED[-1]]))
 
 
@@ -142,7 +145,9 @@ def test_a_0_d_parameter_is_stepped_without_exactness(optimizer, options):
 @pytest.mark.parametrize("options", [BY_NORM, BY_NORM | THREE], ids=["clipping", "both"])
 def test_without_exactness_the_device_follows_the_cpus_rule(optimizer, options):
     """The two compute their factors in different code."""
-    ours, theirs = (fit(Net(optimizer), [inexact()], where, **options) for where in (True, False))
+    ours, theirs = (
+        fit(Net(optimizer), [inexact(compress=False)], where, **options) for where in (True, False)
+    )
     start = Net(optimizer).state_dict()
     assert_same(ours.pop("rows"), theirs.pop("rows"))
     for name, weight in theirs.items():
@@ -153,5 +158,5 @@ def test_without_exactness_the_device_follows_the_cpus_rule(optimizer, options):
 def test_no_host_tensor_is_freed_while_the_device_may_read_it():
     before = device.freed_too_early()
     # With a number of parameters of its own, so that no other test has left its indices on the device.
-    fit(Net("stableadamw", depth=19), [inexact(strict=True)], max_steps=3, **BY_NORM | THREE)
+    fit(Net("stableadamw", depth=19), [inexact(compress=False, strict=True)], max_steps=3, **BY_NORM | THREE)
     assert device.freed_too_early() == before

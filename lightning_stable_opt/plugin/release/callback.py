@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -34,8 +34,10 @@ class GradientRelease(Callback):
     The optimizer may be ours, torch's, or any other that gives the same result one tensor at a time.
 
     Args:
-        exact: False releases in one backward also with clipping by norm, gradient accumulation and 16-mixed
-            precision. The model then trains about as well, but not bit for bit.
+        exact: False saves memory with any optimizer, hooks, clipping, accumulation and precision. The model
+            then trains about as well, but not bit for bit.
+        compress: Under `exact=False`, whether to keep gradients in 8 bits until the step. None does so
+            where they could not be released, and under clipping by norm with accumulation.
         strict: Raise where a step would be deferred.
         two_pass: Release also with clipping by norm or 16-mixed precision, by running backward twice.
         optimizer_accumulation: With gradient accumulation, add each micro-batch to StableAdamW's moments and
@@ -49,6 +51,7 @@ class GradientRelease(Callback):
         self,
         *,
         exact: bool = True,
+        compress: bool | None = None,
         strict: bool = False,
         two_pass: bool = False,
         optimizer_accumulation: bool = False,
@@ -65,7 +68,10 @@ class GradientRelease(Callback):
             checks.flag("optimizer_accumulation", optimizer_accumulation),
             hooks,
             checks.flag("exact", exact),
+            None if compress is None else checks.flag("compress", compress),
         )
+        if compress and exact:
+            raise ValueError("compress=True rounds the gradients, so it needs exact=False.")
         if not exact and (two_pass or optimizer_accumulation):
             other = "two_pass" if two_pass else "optimizer_accumulation"
             raise ValueError(f"Choose either exact=False or {other}=True. They solve the same problem.")
@@ -139,10 +145,10 @@ class GradientRelease(Callback):
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         if self._session is not None:
-            record = checkpoint.get(_KEY, {})
-            if record.get("half_done"):
+            record = _migrated_record(checkpoint.get(_KEY))
+            if record["half_done"]:
                 warn(HALF_DONE_WARNING)
-            if record.get("inside_window"):
+            if record["inside_window"]:
                 warn(
                     "This checkpoint was saved between two micro-batches of a step. Under gradient release "
                     "the optimizer's state holds some already, so the first step will not be the same. "
@@ -184,10 +190,15 @@ class GradientRelease(Callback):
     def __setstate__(self, saved: dict[str, Any]) -> None:
         vars(self).update({"_last_record": {}, "_copies": []} | saved)
         options, status = saved["_options"], saved["_last_status"]
-        if isinstance(options, dict):
-            self._options, self._last_status = Options(**options), ReleaseStatus(**status)
-        else:  # version 0.1.0 kept the objects, and had no `reasons`
-            self._last_status = replace(status, reasons=(status.reason,) if status.reason else ())
+        if isinstance(options, dict):  # version 0.1.0 kept the objects
+            self._options, self._last_status = Options(**options), ReleaseStatus()
+            self._last_status.__setstate__(status)
+
+
+def _migrated_record(saved: dict[str, Any] | None) -> dict[str, Any]:
+    """Version 1 is from before compression. A checkpoint of a run without the callback has none."""
+    blank = {"active": False, "half_done": False, "inside_window": False, "one_pass": {}, "read_late": []}
+    return {**blank, "problems": {}, "keeps_old_rule": bool(saved), **(saved or {})}
 
 
 torch.serialization.add_safe_globals([GradientRelease])

@@ -30,6 +30,7 @@ class Options(NamedTuple):
     optimizer_accumulation: bool
     harmless_hooks: tuple[str, ...]
     exact: bool = True
+    compress: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -93,10 +94,27 @@ class StepContext:
         unusual = sparse or any(map(Tensor.is_complex, self.params))
         return "sparse and complex gradients have no rule for it" if unusual else None
 
+    @property
+    def may_compress(self) -> bool:
+        compress = self.options.compress
+        return not self.options.exact and (
+            not self.observations.keeps_old_rule if compress is None else compress
+        )
+
+    @cached_property
+    def must_compress(self) -> bool:
+        """Whether the settings alone rule out stepping inside backward. All ranks find the same."""
+        if not self.may_compress or self.options.compress:
+            return self.may_compress
+        if self.manual:
+            return not (self.observations.has_marks or self.training_step_names("releasing"))
+        # Clipping each micro-batch alone would lose the weights that they have in the sum.
+        return self.accumulates and bool(self.clips_by_norm or self.obstacle_to_accumulating)
+
     @cached_property
     def approximations(self) -> tuple[str, ...]:
-        """What `exact=False` does in this step, in words."""
-        if self.options.exact or self.obstacle_to_accumulating:
+        """What `exact=False` does to release this step, in words."""
+        if self.options.exact or self.must_compress or self.obstacle_to_accumulating:
             return ()
         in_use = {
             "clipping by per-tensor shares of the limit": self.clips_by_norm,
@@ -159,9 +177,16 @@ class StepContext:
         """The ids of the parameters whose gradients must wait until backward ends."""
         return self.observations.read_late | (self.graph.read_late if self.graph else set())
 
-    def names_in_training_step(self) -> set[str]:
-        hooks = (hook for hook in self.hooks if hook.name == "training_step")
-        return {name for hook in hooks for name in self.checker.reach(hook).attributes}
+    def training_step_names(self, name: str) -> bool:
+        return any(
+            name in self.checker.reach(hook).attributes for hook in self.hooks if hook.name == "training_step"
+        )
+
+    @property
+    def unit_bytes(self) -> int:
+        """Of the largest unit that FSDP2 reduces together."""
+        units = {id(unit): unit for unit in self.observations.units.values()}.values()
+        return max((sum(gradient_bytes(p) for p in unit if p.requires_grad) for unit in units), default=0)
 
     def snapshot(self) -> Callable[[], None]:
         """Returns what undoes the side effects of the backward to come."""

@@ -4,8 +4,11 @@ from collections.abc import Callable, Iterable
 from enum import Enum, auto
 from typing import NamedTuple
 
+from torch import Tensor
+
 from lightning_stable_opt._messages import qualified_name
 from lightning_stable_opt.backward.collectors import LATE_ARRIVAL, arrives_too_late, sparse_embedding
+from lightning_stable_opt.optim import shards
 from lightning_stable_opt.optim.parameters import innermost
 from lightning_stable_opt.plugin import strategies, user_hooks
 from lightning_stable_opt.plugin.release.context import StepContext
@@ -13,6 +16,7 @@ from lightning_stable_opt.plugin.release.observations import Problem
 from lightning_stable_opt.torch_private import is_compiled
 
 SMALL = 16 * 2**20  # bytes of gradients that any run has room for
+_MOST = 0.75  # where this share of the gradients arrives at once, the saving counts as lost
 
 
 class Kind(Enum):
@@ -20,6 +24,7 @@ class Kind(Enum):
     WATCHED = auto()
     RELEASED = auto()
     TWO_PASS = auto()
+    COMPRESSED = auto()
 
 
 class Decision(NamedTuple):
@@ -32,6 +37,8 @@ class Decision(NamedTuple):
 class Cause(NamedTuple):
     applies: Callable[[StepContext], object]  # true, or a text for the {} in `message`
     message: str  # the cause, then the remedy; {inexact} stands for `inexact_remedy`
+    stops_release: bool = True
+    stops_compression: bool = False  # most do not, since no weight then moves before the step
 
 
 def _name(thing: object) -> str:
@@ -64,19 +71,42 @@ def _lacks_two_passes(c: StepContext) -> bool:
     return c.needs_two_passes and not (c.options.two_pass or c.accumulates_in_moments)
 
 
+def arrives_at_once(c: StepContext) -> str:
+    """Why nearly all gradients of a backward are alive together, whatever is done with them then."""
+    if c.graph and c.graph.burst_bytes > _MOST * c.gradient_bytes:
+        or_cut = ", or lower DDPStrategy's bucket_cap_mb" if strategies.is_ddp(c.trainer.strategy) else ""
+        remedy = f"Compile each block instead{or_cut}."
+        return f"torch.compile of the whole model delivers all gradients at once. {remedy}"
+    if c.observations.units and any(map(_is_hybrid, c.params)):
+        return "HSDP holds gradients until backward ends. Use FSDP2 on a 1-D mesh."
+    if c.unit_bytes > _MOST * c.gradient_bytes:
+        return "fully_shard on the root alone delivers all gradients at once. Apply it to each block as well."
+    return ""
+
+
+def _is_hybrid(param: Tensor) -> bool:
+    return (
+        shards.is_distributed(param)
+        and param.device_mesh.ndim > 1
+        and param.placements[0].is_replicate()
+        and param.device_mesh.size(0) > 1
+    )
+
+
 UNMARKED = Cause(
-    lambda c: c.manual and _wrapped(c) and "releasing" not in c.names_in_training_step(),
+    lambda c: c.manual and _wrapped(c) and not c.training_step_names("releasing"),
     "with manual optimization it cannot know which backward is a step's last. Mark that one: "
     "`with GradientRelease.releasing(optimizer): self.manual_backward(loss)`.",
 )
 STILL_WRAPPED = Cause(
     lambda c: False,  # given only where no other cause is left to explain it
     "DDP's wrapper is still in place, because another cause held at the start. Call fit again.",
+    stops_compression=True,
 )
 CAUSES = (
     Cause(
         lambda c: c.stepper.obstacle and f"{_name(c.optimizer)} {c.stepper.obstacle}",
-        "the optimizer {}. Release works with StableAdamW, LARS and every class of torch.optim but LBFGS.",
+        "the optimizer {}. {inexact}",
     ),
     Cause(
         lambda c: is_compiled(innermost(c.optimizer).step),
@@ -86,27 +116,43 @@ CAUSES = (
     Cause(
         lambda c: not strategies.is_supported(c.trainer.strategy) and _name(c.trainer.strategy),
         'the strategy ({}) is unknown to it. Use one device, strategy="ddp" or ModelParallelStrategy.',
+        stops_compression=True,
     ),
     Cause(
         lambda c: (
             user_hooks.is_custom_precision(c.trainer.precision_plugin) and _name(c.trainer.precision_plugin)
         ),
         "the precision plugin ({}) has its own backward, clipping or step. Use Trainer(precision=...).",
+        stops_compression=True,
     ),
     Cause(
         lambda c: strategies.needs_ddp_wrapper(c.trainer.strategy),
         "DDP has a communication hook (ddp_comm_hook), ignored parameters or mixed precision of its own. "
         "Use DDP without them.",
+        stops_compression=True,
     ),
     Cause(
         lambda c: _wrapped(c) and sparse_embedding(c.trainer.lightning_module, c.optimizer) is not None,
         "only DDP's wrapper can average sparse gradients. Build the embeddings with sparse=False.",
+        stops_compression=True,
     ),
     Cause(
-        lambda c: _wrapped(c) and "no_sync" in c.names_in_training_step(),
+        lambda c: _wrapped(c) and c.training_step_names("no_sync"),
         "training_step calls no_sync() on DDP's wrapper. Use self.trainer.strategy.block_backward_sync().",
+        stops_compression=True,
     ),
-    Cause(lambda c: c.sharded and arrives_too_late(c.trainable), LATE_ARRIVAL),
+    Cause(lambda c: c.sharded and arrives_too_late(c.trainable), LATE_ARRIVAL, stops_compression=True),
+    Cause(
+        lambda c: c.observations.problems.get(Problem.UNKNOWN_FSDP),
+        "this torch has changed FSDP2's internals ({}). Use a newer version of this package, or torch 2.13.",
+        stops_compression=True,
+    ),
+    Cause(
+        lambda c: c.may_compress and not c.accumulates and arrives_at_once(c),
+        "{}",
+        stops_release=False,
+        stops_compression=True,
+    ),
     UNMARKED,
     Cause(
         lambda c: _listed(c.checker.suspects(c.hooks)),
@@ -175,15 +221,16 @@ def flags(context: StepContext) -> list[int]:
     return [int(bool(cause.applies(context))) for cause in CAUSES]
 
 
-def also(flags: list[int], cause: Cause) -> list[int]:
-    return [int(flag or each is cause) for flag, each in zip(flags, CAUSES, strict=True)]
-
-
 def decide(context: StepContext, flags: list[int]) -> Decision:
     """`flags` are those of all ranks."""
-    if any(flags):
-        causes = (cause for flag, cause in zip(flags, CAUSES, strict=True) if flag)
-        return Decision(Kind.ORDINARY, tuple(_explain(cause, context) for cause in causes))
+    found = [cause for flag, cause in zip(flags, CAUSES, strict=True) if flag]
+    causes = [cause for cause in found if cause.stops_release]
+    if context.must_compress or (causes and context.may_compress):
+        causes = [cause for cause in found if cause.stops_compression]
+        if not causes:
+            return Decision(Kind.COMPRESSED)
+    if causes:
+        return Decision(Kind.ORDINARY, explain(causes, context))
     kind = Kind.TWO_PASS if context.needs_two_passes else Kind.RELEASED
     # Shards are stepped with collectives, so no rank can wait and see by itself.
     graph = None if context.sharded else context.graph
@@ -205,22 +252,25 @@ def may_hold_gradients(context: StepContext) -> bool:
 
 
 def inexact_remedy(context: StepContext) -> str:
-    """How to release in one backward, whatever the clipping, scaling and accumulation."""
-    options, obstacle = context.options, context.obstacle_to_accumulating
-    if not options.exact:
-        return f"exact=False would accumulate in the optimizer's state, but {obstacle}."
-    switch = "GradientRelease(exact=False)"
-    if options.two_pass or options.optimizer_accumulation:
-        switch += " in place of " + ("two_pass" if options.two_pass else "optimizer_accumulation")
-    if obstacle:
-        return f"{switch} can accumulate in the optimizer's state, but {obstacle}."
-    return f"Use {switch}, which trains about as well, though not bit for bit."
+    """How to save memory whatever the optimizer, the clipping, the scaling and the accumulation."""
+    options = context.options
+    if options.exact:
+        other = "two_pass" if options.two_pass else "optimizer_accumulation" * options.optimizer_accumulation
+        switch = "GradientRelease(exact=False)" + (f" in place of {other}" if other else "")
+        return f"Use {switch}, which trains about as well, though not bit for bit."
+    if options.compress is None:
+        return "This run began under version 0.2.0. Pass compress=True to keep its gradients in 8 bits."
+    if obstacle := context.obstacle_to_accumulating:
+        return f"compress=False would accumulate in the optimizer's state, but {obstacle}."
+    return "Leave out compress=False, to keep gradients in 8 bits until the step."
 
 
-def _explain(cause: Cause, context: StepContext) -> str:
-    return cause.message.format(
-        cause.applies(context) or "that of another rank",
-        inexact=inexact_remedy(context),
-        hooks=list(dict.fromkeys(map(str, context.checker.suspects(context.hooks)))) or "[...]",
-        needs="clipping by norm" if context.clips_by_norm else "the gradient scaler of 16-mixed precision",
+def explain(causes: Iterable[Cause], context: StepContext) -> tuple[str, ...]:
+    words = {
+        "inexact": inexact_remedy(context),
+        "hooks": list(dict.fromkeys(map(str, context.checker.suspects(context.hooks)))) or "[...]",
+        "needs": "clipping by norm" if context.clips_by_norm else "the gradient scaler of 16-mixed precision",
+    }
+    return tuple(
+        each.message.format(each.applies(context) or "that of another rank", **words) for each in causes
     )

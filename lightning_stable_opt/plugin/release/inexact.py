@@ -6,6 +6,7 @@ from operator import is_
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from lightning_stable_opt._messages import warn
 from lightning_stable_opt.kernels.spec import Clipping
 from lightning_stable_opt.optim.one_pass import OnePass
 from lightning_stable_opt.plugin import compat, scaling
@@ -14,6 +15,7 @@ from lightning_stable_opt.plugin.release.context import StepContext
 
 class OnePasses:
     def __init__(self) -> None:
+        self._has_warned = False
         self._names: dict[Optimizer, list[str]] = {}
         self._by_optimizer: dict[Optimizer, OnePass] = {}
         self._saved: dict[str, list[float]] = {}  # by parameter name, since groups may change on resume
@@ -25,6 +27,14 @@ class OnePasses:
         if (scaler := scaling.scaler_of(trainer)) is not None:
             unscale = scaling.unscale_on_device(scaler, trainer.strategy.root_device)
             context.stepper.skips.expect()
+        may_wait = trainer.strategy.root_device.type == "cpu" or compat.writes_row(trainer)
+        if may_wait and not self._has_warned and one_pass.clips_most_micro_batches():
+            self._has_warned = True
+            warn(
+                "Most micro-batches are being clipped, each by itself, so a small one counts as much as a "
+                "large one. GradientRelease(exact=False, compress=True) clips their sum, and takes one more "
+                "byte for each parameter."
+            )
         size = compat.micro_batches_in_step(trainer)
         by_value = Clipping(limit=context.clip[1] / size) if context.clip and limit is None else None
         one_pass.begin(limit, reached, unscale, context.last, size, by_value)

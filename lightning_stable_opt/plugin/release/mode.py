@@ -8,10 +8,12 @@ from torch import Tensor
 from lightning_stable_opt.backward import collectors, ddp
 from lightning_stable_opt.backward.guard import Guard, Use
 from lightning_stable_opt.backward.heap import Trimmer
+from lightning_stable_opt.plugin.release.compressed import Compression
 from lightning_stable_opt.plugin.release.context import StepContext
 from lightning_stable_opt.plugin.release.decision import Decision
 from lightning_stable_opt.plugin.release.inexact import OnePasses
 from lightning_stable_opt.plugin.release.status import Reporter
+from lightning_stable_opt.plugin.strategies import DDPReplacement
 from lightning_stable_opt.plugin.timeline import Run, Timeline
 
 
@@ -23,6 +25,7 @@ class Resources(NamedTuple):
     guard: Guard
     trimmer: Trimmer
     one_passes: OnePasses
+    compression: Compression
     hold_interrupts: Callable[[], None]
 
 
@@ -31,7 +34,7 @@ class Route(NamedTuple):
 
     new_collector: Callable[[collectors.Sink], collectors.Collector]
     reached: Container[int]  # ids of the parameters that will get a gradient, on any rank
-    replicated: bool  # whether the collector averages over ranks
+    replicas: DDPReplacement | None  # if the collector averages over ranks
 
 
 class Mode:
@@ -71,5 +74,19 @@ class Mode:
         """The last call where no step comes."""
 
     def _average(self) -> None:
-        if self._route.replicated:
+        if self._route.replicas:
             collectors.drain(self.context.params, self._route.new_collector(ddp.put_back))
+
+
+class Compressed(Mode):
+    """The gradients outlast one backward, so `Compression` keeps them and takes the step's events."""
+
+    def backward(self, run: Run, loss: Tensor | None) -> None:
+        context, resources, replicas = self.context, self._resources, self._route.replicas
+        resources.one_passes.drop_windows()
+        resources.reporter.saw(resources.compression.collect(context, run, resources.trimmer))
+        if replicas is not None and resources.timeline.syncs:
+            resources.compression.average(context, replicas)
+
+    def before_step(self, steps: bool) -> None:
+        self._resources.reporter.speak(self.context)

@@ -21,6 +21,7 @@ class Problem(Enum):
     IN_PARTS = auto()  # with a parameter whose gradient is not final when it first arrives
     UNREPEATABLE = auto()  # a second backward gave other gradients
     READS_LAST_GRADIENTS = auto()  # so they may not be cleared ahead of the forward
+    UNKNOWN_FSDP = auto()  # with the private name that this torch lacks
 
 
 @dataclass
@@ -31,6 +32,8 @@ class Observations:
     sharing_a_version: set[int] = field(default_factory=set)
     units: dict[int, list[Tensor]] = field(default_factory=dict)  # of FSDP2, by each parameter's id
     had_all_gradients: bool = False  # the resumed run held them, so one watched step fits in memory
+    keeps_old_rule: bool = False  # the run began under version 0.2.0, which did not compress
+    has_marks: bool = False  # a backward has been marked with `releasing`
     _extents: dict[str, tuple[list[int], Extents]] = field(default_factory=dict)
     _watched: dict[int, Counter[str]] = field(default_factory=dict)  # by optimizer
     _watches: int = 0
@@ -43,7 +46,10 @@ class Observations:
 
     def note_parameters(self, model: torch.nn.Module, params: list[Tensor]) -> None:
         self.sharing_a_version = sharing_a_version(model)
-        self.units |= units_of(model, params)
+        try:
+            self.units |= units_of(model, params)
+        except AttributeError as error:
+            self.note(Problem.UNKNOWN_FSDP, str(error))
 
     def needs_watching(self, optimizer: object, graph: Survey) -> bool:
         """The first step does, and one whose graph hides more than any that was watched."""
@@ -65,12 +71,21 @@ class Observations:
             self._extents[purpose] = addresses, Extents(tensors)
         return self._extents[purpose][1]
 
-    def late_names(self, model: torch.nn.Module) -> list[str]:
-        return [name for name, param in _named(model) if id(param) in self.read_late]
+    def note_mark(self) -> None:
+        self.has_marks = True
 
-    def resume(self, model: torch.nn.Module, read_late: list[str], had_all_gradients: bool) -> None:
-        self.read_late.update(id(param) for name, param in _named(model) if name in read_late)
-        self.had_all_gradients = had_all_gradients
+    def record(self, model: torch.nn.Module, compresses: bool) -> dict[str, object]:
+        """A run that compresses because of a problem must go on so, or its resume would have other bits."""
+        return {
+            "read_late": [name for name, param in _named(model) if id(param) in self.read_late],
+            "keeps_old_rule": self.keeps_old_rule,
+            "problems": {problem.name: detail for problem, detail in self.problems.items() if compresses},
+        }
+
+    def resume(self, model: torch.nn.Module, record: dict) -> None:
+        self.read_late.update(id(param) for name, param in _named(model) if name in record["read_late"])
+        self.had_all_gradients, self.keeps_old_rule = not record["active"], record["keeps_old_rule"]
+        self.problems |= {Problem[name]: detail for name, detail in record["problems"].items()}
 
 
 def _named(model: torch.nn.Module) -> list[tuple[str, Tensor]]:

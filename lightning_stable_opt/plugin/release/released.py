@@ -55,7 +55,7 @@ class Released(Mode):
         sink = collectors.hiding_writes(self._sink(update.step), shared)
         on_complete, watcher = resources.guard.add, None
         if self._decision.watches:
-            watcher = BackwardWatcher(context, self._route.replicated)
+            watcher = BackwardWatcher(context, self._route.replicas is not None)
             run, sink = partial(watcher.run, run, loss), _unobserved(sink)
 
             def on_complete(param: Tensor) -> None:

@@ -15,15 +15,16 @@ from lightning_stable_opt.backward import collectors, ddp, graph, groups, handle
 from lightning_stable_opt.backward.guard import Guard, Use
 from lightning_stable_opt.backward.heap import Trimmer
 from lightning_stable_opt.optim import adapter
-from lightning_stable_opt.optim.parameters import unwrapped
+from lightning_stable_opt.optim.parameters import parameters_in, unwrapped
 from lightning_stable_opt.optim.update import Stepper, is_releasing, stepper_of
 from lightning_stable_opt.plugin import compat, strategies
 from lightning_stable_opt.plugin.release import decision
+from lightning_stable_opt.plugin.release.compressed import Compression
 from lightning_stable_opt.plugin.release.context import Options, StepContext
-from lightning_stable_opt.plugin.release.decision import Kind
+from lightning_stable_opt.plugin.release.decision import Decision, Kind
 from lightning_stable_opt.plugin.release.inexact import OnePasses
 from lightning_stable_opt.plugin.release.interrupts import InterruptHold
-from lightning_stable_opt.plugin.release.mode import Mode, Resources, Route
+from lightning_stable_opt.plugin.release.mode import Compressed, Mode, Resources, Route
 from lightning_stable_opt.plugin.release.observations import Observations, Problem
 from lightning_stable_opt.plugin.release.released import Released
 from lightning_stable_opt.plugin.release.status import Reporter
@@ -34,7 +35,13 @@ from lightning_stable_opt.plugin.user_hooks import HookChecker, When
 from lightning_stable_opt.torch_private import gradient_of, set_gradient
 
 _T = TypeVar("_T")
-_MODES = {Kind.ORDINARY: Mode, Kind.WATCHED: Watched, Kind.RELEASED: Released, Kind.TWO_PASS: TwoPass}
+_MODES = {
+    Kind.ORDINARY: Mode,
+    Kind.WATCHED: Watched,
+    Kind.RELEASED: Released,
+    Kind.TWO_PASS: TwoPass,
+    Kind.COMPRESSED: Compressed,
+}
 _marks: list[Optimizer] = []  # of the `releasing` blocks that are open
 
 
@@ -59,8 +66,15 @@ class Session(Subscriber):
         self._one_passes, self._interrupts = OnePasses(), InterruptHold()
         self._released = Guard(self._released_gradient_used, self._is_stepping)
         self._cleared = Guard(self._cleared_gradient_used, self._is_stepping)
+        self._compression = Compression(self._timeline)
         self._resources = Resources(
-            self._timeline, self.reporter, self._released, Trimmer(), self._one_passes, self._hold_interrupts
+            self._timeline,
+            self.reporter,
+            self._released,
+            Trimmer(),
+            self._one_passes,
+            self._compression,
+            self._hold_interrupts,
         )
         self._modes: dict[Optimizer, Mode] = {}  # from each one's backward until its step
         self._steppers: dict[Optimizer, Stepper] = {}
@@ -69,6 +83,7 @@ class Session(Subscriber):
         self._flags_elsewhere = [0] * len(decision.CAUSES)  # that only other ranks had at the start
         self._batches = 0
         self._timeline.subscribe(self)
+        self._timeline.subscribe(self._compression)
 
     def start(self) -> None:
         """Once the optimizers exist: find what is known already, and take over from DDP's wrapper."""
@@ -82,15 +97,19 @@ class Session(Subscriber):
         for context in map(self._context, trainer.optimizers):
             flags = self._on_any_rank(own := decision.flags(context))
             self._flags_elsewhere = list(map(sub, flags, own))
-            likely += [] if any(flags) else [context]
-            if any(flags) or context.manual:
-                flags = flags if any(flags) else decision.also(flags, decision.UNMARKED)
-                self.reporter.deferred(context, decision.decide(context, flags).reasons)
+            decided = decision.decide(context, flags)
+            if decided.kind is Kind.ORDINARY:
+                self.reporter.deferred(context, decided.reasons)
+            else:
+                likely.append((context, decided.kind is Kind.COMPRESSED))
         if likely and strategies.has_ddp_wrapper(trainer.strategy):
             self._ddp = strategies.DDPReplacement(trainer)
             self._timeline.subscribe(self._ddp)
-        if likely and not likely[0].manual:
-            self.reporter.released(likely[0], self._ddp)
+        for context, compresses in likely[:1]:
+            if compresses or not context.manual:
+                self.reporter.released(context, self._ddp, compresses)
+            else:
+                self.reporter.deferred(context, (decision.UNMARKED.message,))
 
     def batch_start(self, batch: object) -> None:
         self._batches += 1
@@ -100,11 +119,10 @@ class Session(Subscriber):
     def around_forward(self, run: Callable[[], _T]) -> _T:
         trainer = self._trainer
         begins_window = self._timeline.batch_idx % trainer.accumulate_grad_batches == 0
-        if (
-            begins_window
-            and trainer.lightning_module.automatic_optimization
-            and not self.reporter.status.active
-        ):
+        mode = self.reporter.status.mode
+        # Under accumulation the codes are there in every other forward, so clearing them early gains nothing.
+        holds = mode == "ordinary" or (mode == "compressed" and trainer.accumulate_grad_batches == 1)
+        if holds and begins_window and trainer.lightning_module.automatic_optimization:
             self._clear_last_gradients(self._context(trainer.optimizers[0]))
         return run()
 
@@ -113,21 +131,22 @@ class Session(Subscriber):
             if stepper_of(optimizer) is None:
                 self._context(optimizer)  # now, so that a monitor finds its stepper before the backward
 
-    def around_backward(self, run: Run, loss: Tensor) -> None:
-        if (optimizer := self._optimizer_to_release()) is not None:
-            self._backward(optimizer, run, loss)
-            return
-        for mode in self._modes.values():
-            mode.another_backward(loss)
+    def around_backward(self, run: Run, loss: Tensor | None) -> None:
+        optimizers = self._optimizers_to_take()
+        for optimizer, mode in self._modes.items():
+            if optimizer not in optimizers and loss is not None:
+                mode.another_backward(loss)
+        for optimizer in optimizers:
+            run = partial(self._backward, optimizer, run, loss)
         run()
-        if self._ddp is not None:
-            self._ddp.average_others([])
+        if self._ddp is not None and not compat.is_accumulating(self._trainer):
+            self._ddp.average_others([param for each in optimizers for param in parameters_in(each)])
 
     def close_window(self) -> None:
         """The earlier micro-batches must still be averaged, or stepped from the state."""
         automatic = self._trainer.lightning_module.automatic_optimization
         if automatic and (self._ddp is not None or self._one_passes.inside_window):
-            self._backward(self._trainer.optimizers[0], lambda: None, None)
+            self.around_backward(lambda: None, None)
 
     def around_unscale(self, run: Run, optimizer: Optimizer) -> None:
         self._modes[optimizer].unscale(run) if optimizer in self._modes else run()
@@ -141,10 +160,11 @@ class Session(Subscriber):
 
     def before_optimizer_step(self, optimizer: Optimizer) -> None:
         """Under manual optimization, notice a step that no marked backward came before."""
-        if optimizer not in self._modes and not self._trainer.lightning_module.automatic_optimization:
-            context = self._context(optimizer)
-            flags = decision.also(decision.flags(context), decision.UNMARKED)
-            self.reporter.defer(context, decision.decide(context, flags).reasons)
+        if optimizer in self._modes or self._trainer.lightning_module.automatic_optimization:
+            return
+        if not (context := self._context(optimizer)).must_compress:
+            causes = (each for each in decision.CAUSES if each is decision.UNMARKED or each.applies(context))
+            self.reporter.defer(context, decision.explain(causes, context))
             self.reporter.saw_gradients_on(context.params)
 
     def before_arithmetic(self, optimizer: Optimizer) -> None:
@@ -176,27 +196,28 @@ class Session(Subscriber):
     fit_end = loop_end
 
     def close(self) -> None:
-        for subscriber in filter(None, (self, self._ddp)):
+        for subscriber in filter(None, (self, self._compression, self._ddp)):
             self._timeline.unsubscribe(subscriber)
         self.fit_end()
 
     def record(self) -> dict[str, object]:
         """What a checkpoint keeps, in plain values. Our own optimizers mark a half-done step themselves."""
         return {
-            "version": 1,
+            "version": 2,
             "active": self.reporter.status.active,
             "half_done": any(
                 each.latest.half_done and not each.reports_updates for each in self._steppers.values()
             ),
             "inside_window": self._one_passes.inside_window,
             "one_pass": self._one_passes.state(),
-            "read_late": self._observations.late_names(self._trainer.lightning_module),
+            **self._observations.record(
+                self._trainer.lightning_module, self.reporter.status.mode == "compressed"
+            ),
         }
 
     def resume(self, record: dict) -> None:
-        self._one_passes.load(record.get("one_pass", {}))
-        model = self._trainer.lightning_module
-        self._observations.resume(model, record.get("read_late", []), not record.get("active"))
+        self._one_passes.load(record["one_pass"])
+        self._observations.resume(self._trainer.lightning_module, record)
 
     def _context(self, optimizer: Optimizer, inside_step: bool = True) -> StepContext:
         """This also takes on what is new, since a callback may swap optimizers or unfreeze parameters."""
@@ -213,10 +234,11 @@ class Session(Subscriber):
             self._prepared.update(map(id, context.trainable))
         return context
 
-    def _optimizer_to_release(self) -> Optimizer | None:
+    def _optimizers_to_take(self) -> list[Optimizer]:
+        """Those whose gradients this backward may take off the parameters."""
         optimizers = self._trainer.optimizers
         if self._trainer.lightning_module.automatic_optimization:
-            return optimizers[0]
+            return optimizers[:1]
         marked = [each for each in optimizers if each in _marks]
         if len(marked) > 1:
             raise RuntimeError("A backward can release for one optimizer only: do not nest releasing().")
@@ -225,30 +247,44 @@ class Session(Subscriber):
                 "A marked backward has already stepped this optimizer, and optimizer.step() has not been "
                 "called since. Mark only the last backward before each step."
             )
-        return marked[0] if marked else None
+        if marked:
+            self._observations.note_mark()
+        return (
+            optimizers if not self._options.exact and self._context(optimizers[0]).must_compress else marked
+        )
 
     def _backward(self, optimizer: Optimizer, run: Run, loss: Tensor | None) -> None:
         last = not compat.is_accumulating(self._trainer)
         context = self._context(optimizer, self._timeline.in_step or not last)
         self._end_last_step(context, context.manual or (loss is not None and self._timeline.window.kept == 1))
-        if not (last or context.frees_micro_batches):
+        if not (last or context.frees_micro_batches or context.may_compress):
             run()
             return
-        context = context.with_graph(survey := graph.survey(loss, context.weights))
-        if self._observations.needs_watching(optimizer, survey):
-            self._checker.find_backward_hooks(again=self.reporter.status.active)
-        flags, route = self._agree(context, survey)
-        decided = decision.decide(context, flags)
-        if decided.kind is not Kind.ORDINARY:
-            self.reporter.released(context, self._ddp)
-            if context.sharded:
-                self._observations.note_watched(optimizer, survey)
+        if context.must_compress and not last and self.reporter.status.mode == "compressed":
+            decided, route = (
+                Decision(Kind.COMPRESSED),
+                Route(collectors.Bundler, (), None),
+            )  # no rank need agree
+        else:
+            context = context.with_graph(survey := graph.survey(loss, context.weights))
+            decided, route = self._decide(context, survey)
+        if decided.kind is not Kind.COMPRESSED:
+            self._compression.restore(context.params)
         mode = self._modes[optimizer] = _MODES[decided.kind](context, decided, route, self._resources)
         mode.backward(run, loss)
         if not last:
             del self._modes[optimizer]
-        elif self._ddp is not None:
-            self._ddp.average_others(context.params)
+
+    def _decide(self, context: StepContext, survey: graph.Survey) -> tuple[Decision, Route]:
+        if not context.must_compress and self._observations.needs_watching(context.optimizer, survey):
+            self._checker.find_backward_hooks(again=self.reporter.status.mode == "released")
+        flags, route = self._agree(context, survey)
+        decided = decision.decide(context, flags)
+        if decided.kind is not Kind.ORDINARY:
+            self.reporter.released(context, self._ddp, decided.kind is Kind.COMPRESSED)
+            if context.sharded:
+                self._observations.note_watched(context.optimizer, survey)
+        return decided, route
 
     def _end_last_step(self, context: StepContext, begins_window: bool) -> None:
         if (mode := self._modes.pop(context.optimizer, None)) is not None:  # its step never came
@@ -277,15 +313,16 @@ class Session(Subscriber):
             own_code = survey.has_functions or bool(self._checker.backward_hooks)
             facts = survey.arrivals, context.held, own_code, survey.compiled
             flags, order = ddp.agree(flags, context.params, self._ddp.ranks, self._ddp.bucket_bytes, *facts)
-            return flags, Route(partial(self._ddp.reducer, order), order.reached, replicated=True)
+            return flags, Route(partial(self._ddp.reducer, order), order.reached, self._ddp)
         if strategies.has_ddp_wrapper(self._trainer.strategy):
             flags = list(map(max, flags, self._flags_elsewhere))
-            flags = flags if any(flags) else decision.also(flags, decision.STILL_WRAPPED)
+            if decision.decide(context, flags).kind is not Kind.ORDINARY:
+                flags[decision.CAUSES.index(decision.STILL_WRAPPED)] = 1
         else:
             flags = self._on_any_rank(flags)
         bundler = partial(collectors.Bundler, units=self._observations.units, total=context.gradient_bytes)
         reached = context.params if context.sharded else survey.arrivals  # a graph hides shards
-        return flags, Route(bundler, set(map(id, reached)), replicated=False)
+        return flags, Route(bundler, set(map(id, reached)), None)
 
     def _on_any_rank(self, flags: list[int]) -> list[int]:
         strategy = self._trainer.strategy
@@ -302,6 +339,8 @@ class Session(Subscriber):
             or not strategies.is_supported(self._trainer.strategy)
         ):
             return
+        for param in self._compression.clear(context.params):
+            self._cleared.add(param)
         for param in context.params:
             if gradient_of(param) is not None:
                 set_gradient(param, None)

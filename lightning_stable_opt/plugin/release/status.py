@@ -7,14 +7,12 @@ from torch import Tensor
 
 from lightning_stable_opt._messages import inform, warn
 from lightning_stable_opt.backward.collectors import bundle_bytes, bytes_on, gradient_bytes
-from lightning_stable_opt.optim import shards
+from lightning_stable_opt.optim.compressed import stored_bytes
 from lightning_stable_opt.plugin.release.context import StepContext
-from lightning_stable_opt.plugin.release.decision import inexact_remedy
+from lightning_stable_opt.plugin.release.decision import arrives_at_once, inexact_remedy
 from lightning_stable_opt.plugin.release.observations import Observations, Problem
 from lightning_stable_opt.plugin.strategies import DDPReplacement
-from lightning_stable_opt.torch_private import fsdp_units
 
-_MOST = 0.75  # where this share of the gradients arrives at once, the saving counts as lost
 _NOT_STARTED = "training has not started."
 
 
@@ -22,13 +20,19 @@ _NOT_STARTED = "training has not started."
 class ReleaseStatus:
     """What `GradientRelease.status` holds. Bytes are those of this rank."""
 
-    active: bool = False  # whether the latest step was released; before the first, whether it is likely to be
+    active: bool = False  # whether `mode` is not "ordinary"; before the first step, both are a forecast
     reason: str | None = _NOT_STARTED  # the first of `reasons`
     backend: str | None = None
     gradient_bytes: int = 0  # of all trainable parameters
     saved_bytes: int = 0  # an estimate of the gradient bytes that are no longer held
     peak_gradient_bytes: int = 0  # the most that were alive at once, outside the steps that were watched
     reasons: tuple[str, ...] = (_NOT_STARTED,)  # why not, or why nothing is saved; each with its remedy
+    mode: str = "ordinary"  # of the latest step: "released", "compressed" or "ordinary"
+
+    def __setstate__(self, saved: dict[str, object]) -> None:
+        """Version 0.1.0 had no `reasons`, and version 0.2.0 no `mode`."""
+        mode, reasons = "released" if saved["active"] else "ordinary", tuple(filter(None, [saved["reason"]]))
+        vars(self).update({"mode": mode, "reasons": reasons} | saved)
 
 
 class _Estimate(NamedTuple):
@@ -45,7 +49,7 @@ class Reporter:
         self._estimated_for: tuple = ()
         self._estimate = _Estimate(0, 0, ())
 
-    def too_late(self, what: str, then: str = "from now on gradients are kept") -> None:
+    def too_late(self, what: str, then: str = "from now on gradients are kept until the step") -> None:
         if self._strict:
             raise RuntimeError(f"{what} With strict=True that is an error.")
         if what not in self._said:
@@ -62,17 +66,17 @@ class Reporter:
         self.speak(context)
 
     def deferred(self, context: StepContext, causes: tuple[str, ...]) -> None:
-        total, _, obstacles = self._estimated(context, None)
-        self._set(context, False, (*causes, *obstacles), total, 0)
+        total, _, obstacles = self._estimated(context, None, False)
+        self._set(context, "ordinary", tuple(dict.fromkeys(causes + obstacles)), total, 0)
 
-    def released(self, context: StepContext, ddp: DDPReplacement | None) -> None:
-        total, at_once, obstacles = self._estimated(context, None if ddp is None else ddp.bucket_bytes)
+    def released(self, context: StepContext, ddp: DDPReplacement | None, compresses: bool) -> None:
+        total, at_once, obstacles = self._estimated(context, ddp.bucket_bytes if ddp else None, compresses)
         saved = total - at_once + (total if ddp is not None and ddp.had_second_copy else 0)
-        self._set(context, True, obstacles, total, saved)
+        self._set(context, "compressed" if compresses else "released", obstacles, total, saved)
         if context.graph is not None:
             self.saw(context.graph.burst_bytes)  # hooks meet these one by one, but they were made together
 
-    def _estimated(self, context: StepContext, bucket_bytes: int | None) -> _Estimate:
+    def _estimated(self, context: StepContext, bucket_bytes: int | None, compresses: bool) -> _Estimate:
         graph = context.graph  # lazy modules have their sizes once there is one
         facts = (
             context.accumulates,
@@ -81,45 +85,29 @@ class Reporter:
             list(map(id, context.trainable)),
             context.held,
             bucket_bytes,
+            compresses,
         )
         if facts != self._estimated_for:  # an estimate walks the whole model
-            self._estimated_for, self._estimate = facts, _estimate(context, bucket_bytes)
+            self._estimated_for, self._estimate = facts, _estimate(context, bucket_bytes, compresses)
         return self._estimate
 
-    def _set(
-        self, context: StepContext, active: bool, reasons: tuple[str, ...], total: int, saved: int
-    ) -> None:
+    def _set(self, context: StepContext, mode: str, reasons: tuple[str, ...], total: int, saved: int) -> None:
         backend = self.status.backend or context.stepper.backend_name()
         peak = self.status.peak_gradient_bytes
-        self.status = ReleaseStatus(active, next(iter(reasons), None), backend, total, saved, peak, reasons)
+        first = next(iter(reasons), None)
+        self.status = ReleaseStatus(mode != "ordinary", first, backend, total, saved, peak, reasons, mode)
 
     def speak(self, context: StepContext) -> None:
         """Say how things stand, if that is news. Call this only once a step has shown it."""
         status = self.status
-        reasons = status.reasons
-        remedy = inexact_remedy(context)  # long, and often shared
-        first = next((each for each in reasons if remedy in each), None)
-        short = [
-            each if each is first else each.replace(remedy, "Or use the remedy above.") for each in reasons
-        ]
-        listed = (
-            "".join(f"\n  {n}. {each}" for n, each in enumerate(short, 1))
-            if len(reasons) > 1
-            else f" {status.reason}"
-        )
-        if not status.active and self._strict:
-            raise RuntimeError(f"Gradient release is not possible, and strict=True:{listed}")
-        if not self._said.issuperset(reasons):
-            self._said.update(reasons)
-            outcome = (
-                "is on, but saves no memory on gradients"
-                if status.active
-                else "is off, and the ordinary step is used"
-            )
-            warn(f"Gradient release {outcome}:{listed}")
-        elif not reasons and (mode := f"exact=False: {', '.join(context.approximations)}") not in self._said:
-            self._said.add(mode)
-            scope = " for marked backwards" if context.manual else ""
+        if status.reasons:
+            self._warn(inexact_remedy(context))
+            return
+        compresses = status.mode == "compressed"
+        ways = ("gradients kept in 8 bits until the step",) if compresses else context.approximations
+        if (how := f" With exact=False: {', '.join(ways)}." if ways else "") not in self._said:
+            self._said.add(how)
+            scope = " for marked backwards" if context.manual and not compresses else ""
             means = (
                 f"{status.backend} back end"
                 if context.stepper.reports_updates
@@ -127,8 +115,27 @@ class Reporter:
             )
             inform(
                 f"Gradient release is on{scope} ({means}): about {_human(status.saved_bytes)} of gradients "
-                f"are no longer held.{f' With {mode}.' if context.approximations else ''}"
+                f"are no longer held.{how}"
             )
+
+    def _warn(self, remedy: str) -> None:
+        """Several reasons may share this `remedy`, which is spelt out once."""
+        active, reasons = self.status.active, self.status.reasons
+        first = next((each for each in reasons if remedy in each), None)
+        short = [
+            each if each is first else each.replace(remedy, "The same remedy helps.") for each in reasons
+        ]
+        listed = (
+            "".join(f"\n  {n}. {each}" for n, each in enumerate(short, 1)) if short[1:] else f" {short[0]}"
+        )
+        if self._strict and not active:
+            raise RuntimeError(f"Gradient release is not possible, and strict=True:{listed}")
+        if not self._said.issuperset(reasons):
+            self._said.update(reasons)
+            outcome = (
+                "on, but saves no memory on gradients" if active else "off, and the ordinary step is used"
+            )
+            warn(f"Gradient release is {outcome}:{listed}")
 
     def saw(self, live_bytes: int) -> None:
         if live_bytes > self.status.peak_gradient_bytes:
@@ -143,42 +150,24 @@ def _human(size: int) -> str:
     return f"{size} bytes" if unit == 0 else f"{size / 1024**unit:.1f} {' KMG'[unit]}iB"
 
 
-def _estimate(context: StepContext, bucket_bytes: int | None) -> _Estimate:
+def _estimate(context: StepContext, bucket_bytes: int | None, compresses: bool) -> _Estimate:
     """`bucket_bytes` is None unless gradients are averaged in buckets."""
-    sizes = list(map(gradient_bytes, context.trainable))
-    total, burst = sum(sizes), context.graph.burst_bytes if context.graph else 0
-    units = [
-        sum(gradient_bytes(param) for param in unit if param.requires_grad)
-        for unit in fsdp_units(context.trainer.lightning_module)
-    ]
-    or_cut = "" if bucket_bytes is None else ", or lower DDPStrategy's bucket_cap_mb"
-    obstacles = {
-        "with gradient accumulation, gradients must persist between micro-batches. "
-        f"{inexact_remedy(context)}": (context.accumulates and not context.frees_micro_batches),
-        "torch.compile of the whole model delivers all gradients at once. "
-        f"Compile each block instead{or_cut}.": burst > _MOST * total,
-        "HSDP holds gradients until backward ends. Use FSDP2 on a 1-D mesh.": (
-            units and any(map(_is_hybrid, context.params))
-        ),
-        "fully_shard on the root alone delivers all gradients at once. Apply it to each block as well.": (
-            units and max(units) > _MOST * total
-        ),
-    }
-    if any(obstacles.values()):
-        return _Estimate(total, total, tuple(text for text, applies in obstacles.items() if applies))
-    at_once = max([0, *sizes, *units, burst])
-    if bucket_bytes is None and sizes and not units:
-        at_once += bundle_bytes(context.trainable[0], total, total, len(sizes))  # which the largest may join
+    params, total = context.trainable, context.gradient_bytes
+    obstacles = () if compresses and context.accumulates else tuple(filter(None, [arrives_at_once(context)]))
+    if context.accumulates and not (context.frees_micro_batches or context.may_compress):
+        persist = "with gradient accumulation, gradients must persist between micro-batches."
+        obstacles = (f"{persist} {inexact_remedy(context)}", *obstacles)
+    if obstacles or not params:
+        return _Estimate(total, total, obstacles)
+    at_once = max(
+        *map(gradient_bytes, params), context.unit_bytes, context.graph.burst_bytes if context.graph else 0
+    )
     if bucket_bytes is not None:
         at_once = 3 * max(at_once, bucket_bytes)  # the largest bucket's size twice in flight, and one filling
-    at_once += sum(gradient_bytes(param) for param in context.trainable if id(param) in context.held)
+    elif not context.sharded:
+        at_once += bundle_bytes(params[0], total, total, len(params))  # which the largest may join
+    if compresses:
+        at_once += sum(map(stored_bytes, params))
+    else:
+        at_once += sum(gradient_bytes(param) for param in params if id(param) in context.held)
     return _Estimate(total, min(at_once, total), ())
-
-
-def _is_hybrid(param: Tensor) -> bool:
-    return (
-        shards.is_distributed(param)
-        and param.device_mesh.ndim > 1
-        and param.placements[0].is_replicate()
-        and param.device_mesh.size(0) > 1
-    )

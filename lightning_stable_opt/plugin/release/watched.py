@@ -24,7 +24,10 @@ from lightning_stable_opt.plugin.timeline import Phase, Run
 class Watched(Mode):
     def backward(self, run: Run, loss: Tensor | None) -> None:
         context, guard = self.context, self._resources.guard
-        self._hooks, watcher = HookWatcher(context), BackwardWatcher(context, self._route.replicated)
+        self._hooks, watcher = (
+            HookWatcher(context),
+            BackwardWatcher(context, self._route.replicas is not None),
+        )
 
         def note_complete(param: Tensor) -> None:
             guard.add(param)
@@ -88,10 +91,15 @@ class Watched(Mode):
         self._hooks.conclude()
         # Without the graph, since the gradients that are now on the parameters are this step's own.
         context, reporter = self.context.with_graph(None), self._resources.reporter
-        if reasons := decision.decide(context, decision.flags(context)).reasons:
+        decided = decision.decide(context, decision.flags(context))
+        if decided.kind in (
+            decision.Kind.ORDINARY,
+            decision.Kind.COMPRESSED,
+        ):  # the next one may be compressed
             self._resources.guard.discard(context.params)
             reporter.saw_gradients_on(context.params)
-            reporter.defer(context, reasons)
+            if decided.reasons:
+                reporter.defer(context, decided.reasons)
             return
         if steps:
             self._resources.hold_interrupts()

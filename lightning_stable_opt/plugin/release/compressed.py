@@ -1,0 +1,217 @@
+"""Keeping gradients in 8 bits, and stepping once the whole gradient is known.
+
+No weight moves during backward, and code that touches `.grad` finds the decoded gradient there.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_stable_opt.backward import collectors, ddp
+from lightning_stable_opt.backward.guard import Guard, Use
+from lightning_stable_opt.backward.heap import Trimmer
+from lightning_stable_opt.kernels.spec import ABS, SQUARES
+from lightning_stable_opt.optim.compressed import GradientStore
+from lightning_stable_opt.optim.parameters import innermost, parameters_in
+from lightning_stable_opt.optim.report import Report
+from lightning_stable_opt.optim.update import Policy, is_releasing
+from lightning_stable_opt.plugin import scaling
+from lightning_stable_opt.plugin.release.context import StepContext
+from lightning_stable_opt.plugin.strategies import DDPReplacement
+from lightning_stable_opt.plugin.timeline import Phase, Role, Run, Subscriber, Timeline
+from lightning_stable_opt.torch_private import gradient_of, is_compiled, local_shard, set_gradient
+
+_STEP_BUNDLE = 4 * 2**20  # bytes that are decoded at a time, at least
+
+
+class _Edit(NamedTuple):
+    """Lightning's unscaling or clipping, to be applied to a gradient when it is decoded."""
+
+    factor: Tensor | None = None
+    limit: float | None = None  # of clipping by value
+    unscales: bool = False
+
+    def apply(self, grad: Tensor) -> None:
+        if self.limit is not None:
+            local_shard(grad).clamp_(-self.limit, self.limit)
+        elif self.factor is not None and not (self.factor.is_cpu and self.factor == 1):
+            local_shard(grad).mul_(self.factor.to(grad.device))
+
+
+class _Bundler(collectors.Bundler):
+    def add(self, param: Tensor) -> None:
+        # With create_graph=True the gradient's own graph is wanted, so it stays where it is.
+        if (grad := gradient_of(param)) is not None and not grad.requires_grad:
+            super().add(param)
+
+
+class Compression(Subscriber):
+    """The stored gradients of a fit. They last until they are cleared, as ordinary ones do."""
+
+    ROLE = Role.COMPRESSION
+
+    def __init__(self, timeline: Timeline) -> None:
+        self._timeline = timeline
+        self._store = GradientStore()
+        self._guard = Guard(self._gradient_used, lambda: timeline.phase is Phase.STEPPING)
+        self._edits: dict[int, tuple[_Edit, ...]] = {}  # by the id of each stored parameter that has some
+        self._contexts: dict[Optimizer, StepContext] = {}  # of each one's latest backward
+        self._bundlers: list[_Bundler] = []  # of the backward that is running
+
+    def collect(self, context: StepContext, run: Run, trimmer: Trimmer) -> int:
+        """Run a backward, and add its gradients to the sums. Returns the peak of live gradient bytes."""
+        self._contexts[context.optimizer] = context
+        self.restore(param for param in context.params if id(param) in self._edits)
+        sink = trimmer.around(self._sink(context, averaged=False))
+        bundler = _Bundler(sink, context.observations.units, context.gradient_bytes)
+        self._bundlers.append(bundler)
+        try:
+            return collectors.collect(run, context.sized, bundler, (), self._guard.add) + self._store.nbytes
+        finally:
+            self._bundlers.remove(bundler)
+
+    def average(self, context: StepContext, replicas: DDPReplacement) -> None:
+        """In full precision, a bucket at a time. Every rank encodes the same mean with the same seeds."""
+        absent = {id(p) for p in context.params if p not in self._store and gradient_of(p) is None}
+        order = replicas.order_for(context.params)._replace(absent=absent)
+        reducer = replicas.reducer(order, self._sink(context, averaged=True))
+        for param in (param for bucket in order.buckets for param in bucket if id(param) not in absent):
+            self.restore([param])
+            reducer.add(param)
+        reducer.finish()
+
+    def _sink(self, context: StepContext, averaged: bool) -> collectors.Sink:
+        """The rounding's seeds depend only on where the run stands, so that a resumed one has the same."""
+        trainer, timeline = context.trainer, self._timeline
+        backward = trainer.global_step, timeline.batch_idx, timeline.window.kept
+        where = *backward, trainer.optimizers.index(context.optimizer), averaged
+        places = {id(param): place for place, param in enumerate(context.params)}
+
+        def add(params: list[Tensor], grads: list[Tensor]) -> None:
+            self._store.add(params, grads, [hash((*where, places[id(param)])) % 2**48 for param in params])
+            for param in params:
+                self._guard.add(param)
+
+        return add
+
+    def _gradient_used(self, use: Use) -> None:
+        for bundler in self._bundlers:
+            bundler.finish()
+        self.clear([use.param]) if use.clears else self.restore([use.param])
+
+    def clear(self, params: Iterable[Tensor]) -> list[Tensor]:
+        """Returns those that had a stored gradient."""
+        self._guard.discard(stored := self._stored(params))
+        self._store.drop(stored)
+        for param in stored:
+            self._edits.pop(id(param), None)
+        return stored
+
+    @torch.no_grad()
+    def restore(self, params: Iterable[Tensor]) -> None:
+        """Turn stored gradients into ordinary ones."""
+        for param in self._stored(params):
+            (grad,), own = self._decoded([param]), gradient_of(param)
+            self.clear([param])
+            with torch.set_grad_enabled(own is not None and own.requires_grad):
+                set_gradient(param, grad if own is None else own + grad)
+
+    def _stored(self, params: Iterable[Tensor]) -> list[Tensor]:
+        return [param for param in params if param in self._store] if self._contexts else []
+
+    def _stored_for(self, optimizer: Optimizer) -> list[Tensor]:
+        """A parameter that also has an ordinary gradient, from a backward of the user's own, is restored."""
+        stored = self._stored(parameters_in(optimizer)) if optimizer in self._contexts else []
+        self.restore(param for param in stored if gradient_of(param) is not None)
+        return self._stored(stored)
+
+    @torch.no_grad()
+    def _decoded(self, params: list[Tensor]) -> list[Tensor]:
+        grads = self._store.decode(params)
+        for param, grad in zip(params, grads, strict=True):
+            for edit in self._edits.get(id(param), ()):
+                edit.apply(grad)
+        return grads
+
+    def _edit(self, stored: list[Tensor], edit: _Edit) -> None:
+        self._edits.update((id(param), (*self._edits.get(id(param), ()), edit)) for param in stored)
+
+    def around_measure(self, run: Callable[[], Report], optimizer: Optimizer) -> Report:
+        stored = self._stored_for(optimizer)
+        edits = self._edits.get(id(stored[0]), ()) if stored else ()  # they are the same for all
+        if any(edit.limit is not None for edit in edits):  # which leaves the norms unknown
+            self.restore(stored)
+        if not (stored := self._stored(stored)):
+            return run()
+        report = self._store.report(stored)
+        for factor in (edit.factor.to(report.stats) for edit in edits if edit.factor is not None):
+            report.stats[:, ABS] *= factor
+            report.stats[:, SQUARES] *= factor.square()
+        return Report.join([report, others]) if (others := run()).params else report
+
+    def around_unscale(self, run: Run, optimizer: Optimizer) -> None:
+        if not (stored := self._stored_for(optimizer)):
+            run()
+            return
+        trainer = self._contexts[optimizer].trainer
+        scaler, device = scaling.scaler_of(trainer), trainer.strategy.root_device
+        assert scaler is not None
+        with scaling.stand_in_gradient(
+            optimizer, ~self._store.report(stored).stats[:, SQUARES].sum().isfinite(), device
+        ):
+            run()
+        self._edit(stored, _Edit(scaling.unscale_on_device(scaler, device), unscales=True))
+
+    @torch.no_grad()
+    def around_clip(self, run: Run, optimizer: Optimizer, algorithm: str, limit: float) -> None:
+        if not self._stored_for(optimizer):
+            run()
+            return
+        edit = _Edit(limit=limit)
+        if algorithm == "norm":
+            # What `clip_grad_norm_` multiplies by. After this, Lightning finds nothing above the limit.
+            edit = _Edit((limit / (self._timeline.measure(optimizer).norms()[1] + 1e-6)).clamp(max=1.0))
+        self._edit(self._stored_for(optimizer), edit)
+        for grad in map(gradient_of, parameters_in(optimizer)):
+            if grad is not None:
+                edit.apply(grad)
+        if algorithm == "norm":
+            run()  # for its refusal of fused optimizers under mixed precision
+
+    def before_scaled_step(self, optimizer: Optimizer) -> None:
+        if stored := self._stored_for(optimizer):
+            context = self._contexts[optimizer]
+            is_unscaled = any(edit.unscales for edit in self._edits.get(id(stored[0]), ()))
+            if not is_unscaled and (scaler := scaling.scaler_of(context.trainer)) is not None:
+                scaler.unscale_(optimizer)  # which Lightning leaves out for a fused optimizer
+            if innermost(optimizer) is not optimizer or _sees_all_gradients(context):
+                self.restore(stored)
+
+    def before_arithmetic(self, optimizer: Optimizer) -> None:
+        """The optimizer's own step follows, for the gradients that are on the parameters."""
+        if is_releasing(optimizer) or not (stored := self._stored_for(optimizer)):
+            return
+        context = self._contexts[optimizer]
+        if _sees_all_gradients(context):
+            self.restore(stored)
+            return
+        update = context.stepper.begin_update(Policy(is_measured=True))
+        size = collectors.bundle_bytes(stored[0], sum(param.nbytes for param in stored), 0, 0)
+        for params in ddp.buckets_of(stored, max(size, _STEP_BUNDLE)):
+            update.step(params, self._decoded(params))
+
+    def loop_end(self) -> None:
+        for context in list(self._contexts.values()):
+            self.clear(context.params)
+        self._contexts.clear()
+        self._guard.close()
+
+
+def _sees_all_gradients(context: StepContext) -> bool:
+    """Whether the step needs them together, or has code of the user's in it that may look at them."""
+    in_step = [hook for hook in context.hooks if hook.name in ("step", "step_pre_hook", "step_post_hook")]
+    is_suspect = any(hook in in_step for hook in context.checker.suspects(in_step))
+    return bool(context.stepper.obstacle) or is_compiled(innermost(context.optimizer).step) or is_suspect
