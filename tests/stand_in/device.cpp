@@ -80,12 +80,18 @@ Tensor on_host(const Tensor& tensor) {
 
 // ---- One device with one stream
 
-struct Guard : c10::impl::NoOpDeviceGuardImpl<kType> {
+struct Guard : c10::impl::DeviceGuardImplInterface {
+  c10::DeviceType type() const override { return kType; }
+  c10::DeviceIndex deviceCount() const noexcept override { return 1; }
   c10::Device getDevice() const override { return kDevice; }
   c10::Device exchangeDevice(c10::Device) const override { return kDevice; }
+  void setDevice(c10::Device) const override {}
+  void uncheckedSetDevice(c10::Device) const noexcept override {}
   c10::Stream getStream(c10::Device) const noexcept override { return c10::Stream(c10::Stream::DEFAULT, kDevice); }
   c10::Stream getDefaultStream(c10::Device) const override { return getStream(kDevice); }
   c10::Stream exchangeStream(c10::Stream) const noexcept override { return getStream(kDevice); }
+  bool queryStream(const c10::Stream&) const override { return true; }
+  void synchronizeStream(const c10::Stream&) const override { wait_for_device(); }
   void record(void**, const c10::Stream&, const c10::DeviceIndex, const c10::EventFlag) const override {}
   void block(void*, const c10::Stream&) const override {}
 };
@@ -191,6 +197,10 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("view", at::native::view);
   library.impl("_reshape_alias", at::native::_reshape_alias);
   library.impl("_has_compatible_shallow_copy_type", can_swap_data);
+}
+
+TORCH_LIBRARY_IMPL(aten, AutogradPrivateUse1, library) {
+  library.impl("_has_compatible_shallow_copy_type", can_swap_data);  // torch 2.7 has no fallback here
 }
 
 TORCH_LIBRARY_IMPL(_, PrivateUse1, library) {
