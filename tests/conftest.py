@@ -33,12 +33,28 @@ def pytest_configure(config):
         device.install(form)
 
 
-def in_sample(item):
+def is_drawn(item, one_in):
     """By a hash, so that a new row in a table moves no other."""
-    return item.path.name == "checks.py" or zlib.crc32(item.name.encode()) % 10 == 0
+    return zlib.crc32(item.name.encode()) % one_in == 0
+
+
+def in_sample(item):
+    return item.path.name == "checks.py" or is_drawn(item, 10)
+
+
+def mark_most_interpreted_cases_slow(items):
+    """Triton's interpreter takes seconds for a case. A test's first and a third of its others stay quick."""
+    seen = set()
+    for item in items:
+        if hasattr(item, "callspec") and item.callspec.params.get("backend") == "triton":
+            if item.function in seen and not is_drawn(item, 3):
+                item.add_marker(pytest.mark.slow)
+            seen.add(item.function)
 
 
 def pytest_collection_modifyitems(config, items):
+    if not torch.cuda.is_available():
+        mark_most_interpreted_cases_slow(items)
     if part := config.getoption("--part"):
         items[:] = [item for item in items if in_sample(item) == (part == "sample")]
     for item in items:

@@ -29,6 +29,7 @@ def test_the_language_model_learns_a_users_text(tmp_path):
 
 
 @pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="torch has Muon from 2.9 on")
+@pytest.mark.slow
 def test_the_language_model_learns_with_muon_and_adamw(tmp_path):
     (tmp_path / "text.txt").write_text("Grüße aus dem Süden. " * 200, "utf-8")
     arguments = ["--config", ROOT / "configs/muon.yaml", "--text", "text.txt", "--steps", "32"]
@@ -36,11 +37,13 @@ def test_the_language_model_learns_with_muon_and_adamw(tmp_path):
     assert score(output) < 1 and "Back end: Muon and numba. Gradient release: on" in output
 
 
+@pytest.mark.slow
 def test_the_gan_learns_the_whole_ring(tmp_path):
     output = run_python(EXAMPLES / "gan.py", cwd=tmp_path, OMP_NUM_THREADS="1")
     assert score(output) < 0.2 and "covering 12 of 12" in output and "Gradient release: on" in output
 
 
+@pytest.mark.slow
 def test_the_digits_are_learnt(tmp_path):
     output = run_python(EXAMPLES / "digits.py", "--epochs", "30", cwd=tmp_path, OMP_NUM_THREADS="1")
     assert score(output) > 90 and "Gradient release: on" in output

@@ -137,7 +137,9 @@ def test_without_omegaconf_or_the_peers_it_checks_inexact_release_parity_and_the
     without = partial(run_python, PYTHONPATH=os.pathsep.join([str(tmp_path), str(ROOT)]))
     paths = ["tests/kernels/test_gpu.py", *(path for path, needs in parts.KERNEL_TESTS.items() if not needs)]
     chosen = "parity_with_float64 and StableAdamW or moments_follows_its_rule and triton"
-    assert "3 passed" in without("-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", chosen, *paths)
+    assert "3 passed" in without(
+        "-m", "pytest", "-q", "--slow", "-p", "no:cacheprovider", "-k", chosen, *paths
+    )
     assert "Failed" not in without("-m", "benchmarks.gpu_check.one_device", "--device=cpu", "--width=64")
 
     arguments = ["--steps=40", f"--logs={tmp_path}"]

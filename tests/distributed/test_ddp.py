@@ -150,6 +150,7 @@ def test_replicas_hold_the_same_eight_bit_state_as_without_release(two_nodes, op
     assert_same(others, [first, first])
 
 
+@pytest.mark.slow
 def test_processes_that_lightning_starts(tmp_path):
     codes, output = run_together([["-m", JOBS, "launched_by_lightning"]], tmp_path)
     assert codes == [0], output

@@ -7,15 +7,15 @@ from tests.distributed import int8_jobs
 from tests.distributed.launch import run_ranks
 from tests.support import assert_same
 
-pytestmark = pytest.mark.xdist_group("int8_sharded")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("int8_sharded")]
 
 
 @pytest.fixture(scope="module")
-def results(tmp_path_factory, request):
-    """By rank count. Three ranks resume the four ranks' checkpoints only with --slow."""
+def results(tmp_path_factory):
+    """By rank count. Three ranks resume the four ranks' checkpoints."""
     folder, found = tmp_path_factory.mktemp("int8"), {}
     int8_jobs.train(save=str(folder / "single"))
-    for ranks, job in [(4, "four_ranks"), (3, "three_ranks")][: 1 + request.config.getoption("--slow")]:
+    for ranks, job in [(4, "four_ranks"), (3, "three_ranks")]:
         codes, output = run_ranks("tests.distributed.int8_jobs", job, ranks, folder)
         assert codes == [0] * ranks, output
         found[ranks] = torch.load(folder / f"{job}.pt")

@@ -66,6 +66,7 @@ print("hits:", sum(_compiled_schedule().stats.cache_hits.values()))
     assert "hits: 0" in run_python("-c", STEP + script, cwd=tmp_path)
 
 
+@pytest.mark.slow
 def test_kernels_cached_by_different_processes_do_not_get_mixed_up(tmp_path):
     script = """
 import sys, torch
@@ -81,6 +82,7 @@ for name in sys.argv[1:]:
     assert "adam 0.75\nlars 0.5\n" in output
 
 
+@pytest.mark.slow
 def test_a_damaged_cache_is_made_anew(tmp_path):
     def zero_the_middle(path):
         data = bytearray(path.read_bytes())

@@ -46,9 +46,8 @@ PATTERNS = {
 AMD_IR = r"{} <(4 x float|8 x half|8 x i16)>.* ptr addrspace\(1\) .*align 16"
 
 
-@pytest.mark.parametrize(
-    "target", [pytest.param(name, marks=[pytest.mark.slow] * (name != "sm_90")) for name in TARGETS]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("target", TARGETS)
 def test_every_variant_compiles_once_with_wide_accesses_and_no_atomics(target, tmp_path):
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
     environment["PYTHONPATH"] = os.path.abspath(f"{__file__}/../../..")  # the package need not be installed
