@@ -11,7 +11,6 @@ from types import ModuleType
 _MOVED = {
     "config.durations.Duration": "config.schema.Duration",
     "config.load.load_config": "config.load_config",
-    "config.schedulers.JointScheduler": "config.scheduler_classes.JointScheduler",
     "config.schedules.Curve": "config.curves.Curve",
     "config.schedules.CurveScheduler": "config.curves.CurveScheduler",
     "config.schema.GroupRule": "config.schema.GroupConfig",

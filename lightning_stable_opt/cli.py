@@ -1,18 +1,19 @@
 """The command line: `lightning-stable-opt check FILE` and `lightning-stable-opt plot LOGDIR`."""
 
 import argparse
+import csv
 import io
 import re
 import sys
 import warnings
 from collections.abc import Sequence
-from dataclasses import fields
+from fractions import Fraction
 from pathlib import Path
 
 from lightning_stable_opt.config import ConfigError, load_config
-from lightning_stable_opt.config.check import PRECISIONS, STRATEGIES, MemorySetup, describe_memory, summarise
+from lightning_stable_opt.config.check import PRECISIONS, STRATEGIES, describe_memory, summarise
 from lightning_stable_opt.optim.stableadamw import SPIKE_RMS
-from lightning_stable_opt.plot import PlotError, plot
+from lightning_stable_opt.plot.logs import PlotError, latest_run
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -27,10 +28,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A file may hold what the locale cannot print.
     try:
-        return arguments.run(arguments)
+        arguments.run(arguments)
     except (ConfigError, PlotError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
+    return 0
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -43,13 +45,13 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument(
         "overrides", nargs="*", default=[], metavar="key=value", help="as in optimizer.lr=1e-3"
     )
-    check.add_argument("--steps", type=_positive, metavar="N", help="optimizer steps that the Trainer takes")
-    check.add_argument("--steps-per-epoch", type=_positive, metavar="N", help="optimizer steps in one epoch")
+    check.add_argument("--steps", type=_count, metavar="N", help="optimizer steps that the Trainer takes")
+    check.add_argument("--steps-per-epoch", type=_count, metavar="N", help="optimizer steps in one epoch")
     check.add_argument(
         "--parameters", type=_count, metavar="N", help="also print the memory; as in 124M or 7B"
     )
     check.add_argument("--precision", choices=PRECISIONS, metavar="NAME", help="the Trainer's: %(choices)s")
-    check.add_argument("--devices", type=_positive, metavar="N", help="in all; default: 1")
+    check.add_argument("--devices", type=_count, metavar="N", help="in all; default: 1")
     check.add_argument("--strategy", choices=STRATEGIES, help="for several devices; default: ddp")
     check.add_argument(
         "--largest", type=_count, metavar="N", help="elements of the largest tensor, or FSDP2 unit"
@@ -71,31 +73,21 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _positive(text: str) -> int:
-    if not text.isdecimal() or not 0 < int(text) < 10**18:
-        raise argparse.ArgumentTypeError(f"expected a whole number from 1 up, not {text!r}")
-    return int(text)
-
-
 def _count(text: str) -> int:
     match = re.fullmatch(r"(\d+\.?\d*(?:E\d\d?)?)([KMBT]?)", re.sub("[_,](?=\\d{3})", "", text.upper()))
-    count = float(match[1]) * 1000 ** " KMBT".index(match[2] or " ") if match else 0
-    if not 1 <= count < 10**18:
+    count = Fraction(match[1]) * 1000 ** " KMBT".index(match[2] or " ") if match else 0
+    if not 1 <= count < 10**18 or (count % 1 and count < 1000):  # 1.5 is no count, but 1.2345K may be one.
         raise argparse.ArgumentTypeError(f"expected a count such as 350000, 124M or 1.5B, not {text!r}")
     return round(count)
 
 
-def _setup(arguments: argparse.Namespace) -> MemorySetup | None:
-    given = {each.name: value for each in fields(MemorySetup) if (value := getattr(arguments, each.name))}
-    if given and not arguments.parameters:
-        arguments.refuse(f"--{next(iter(given))} needs --parameters")
+def _check(arguments: argparse.Namespace) -> None:
+    names = ("parameters", "precision", "devices", "strategy", "largest")
+    setup = {name: value for name in names if (value := getattr(arguments, name))}
+    if setup and not arguments.parameters:
+        arguments.refuse(f"--{next(iter(setup))} needs --parameters")
     if arguments.largest and arguments.largest > arguments.parameters:
         arguments.refuse("--largest cannot be more than --parameters")
-    return MemorySetup(**given) if given else None
-
-
-def _check(arguments: argparse.Namespace) -> int:
-    setup = _setup(arguments)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         config = load_config(arguments.file, arguments.overrides)
@@ -106,13 +98,25 @@ def _check(arguments: argparse.Namespace) -> int:
             callbacks_to_add(config, None, [])
         print(summarise(config, arguments.steps, arguments.steps_per_epoch))
         if setup:
-            print(f"\n{describe_memory(config, setup)}")
+            print(f"\n{describe_memory(config, **setup)}")
     for message in dict.fromkeys(str(warning.message) for warning in caught):
         print(f"warning: {message}", file=sys.stderr)
-    return 0
 
 
-def _plot(arguments: argparse.Namespace) -> int:
-    run = plot(Path(arguments.logdir), Path(arguments.output), arguments.spike_threshold)
-    print(f"Drew {run} to {arguments.output}")
-    return 0
+def _plot(arguments: argparse.Namespace) -> None:
+    logdir, output = Path(arguments.logdir), Path(arguments.output)
+    try:
+        run = latest_run(logdir)
+        from lightning_stable_opt.plot.figure import draw
+    except ImportError as error:
+        remedy = "Install this package's plot extra, or: pip install matplotlib tensorboard"
+        raise PlotError(f"drawing {logdir} needs another package ({error}). {remedy}") from error
+    except (OSError, csv.Error) as error:
+        raise PlotError(f"cannot read {logdir}: {error}") from error
+    figure = draw(run, arguments.spike_threshold)
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        figure.savefig(output, dpi=110, format=output.suffix[1:] or "png")
+    except (OSError, ValueError) as error:
+        raise PlotError(f"cannot write {output}: {error}") from error
+    print(f"Drew {run.folder} to {arguments.output}")

@@ -3,9 +3,9 @@
 | Step        | What it does                                                                        |
 |-------------|-------------------------------------------------------------------------------------|
 | `source/`   | A file, mapping or DictConfig to a tree; overrides and interpolation                |
-| `sections/` | Checks each section, in our form or one of `dialects`, and gives `schema`'s classes |
+| `sections/` | Checks each section, in our form or another project's, and gives `schema`'s classes |
 | `unread`    | Finds the training settings that the file has elsewhere                             |
-| `build`     | `schema`'s classes to torch objects, with `groups`, `curves`, `scheduler_classes`   |
+| `build`     | `schema`'s classes to optimizers, with `groups`; `schedulers` and `curves` likewise |
 | `check`     | `schema`'s classes in words, for the command line                                   |
 """
 

@@ -1,4 +1,4 @@
-"""From the dataclasses to torch objects for a model: each entry's optimizer, and its scheduler."""
+"""From the dataclasses to torch objects for a model: each entry's optimizer."""
 
 import re
 from dataclasses import replace
@@ -6,28 +6,14 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import StateDict
 
 from lightning_stable_opt._messages import inform, warn
 from lightning_stable_opt.backward.collectors import sparse_embedding
 from lightning_stable_opt.config.classes import arguments_of
-from lightning_stable_opt.config.curves import Curve, CurveScheduler
 from lightning_stable_opt.config.errors import ConfigError, first_few, first_line
-from lightning_stable_opt.config.groups import (
-    assign_entries,
-    build_groups,
-    embedding_parameters,
-    names_by_parameter,
-)
-from lightning_stable_opt.config.scheduler_classes import (
-    announce,
-    counted_in_steps,
-    in_proportion,
-    instantiate,
-    rates_of,
-)
-from lightning_stable_opt.config.schema import Config, NamedSchedule, OptimizerConfig, RunLength, Schedule
+from lightning_stable_opt.config.groups import assign_entries, build_groups, names_by_parameter, tables_in
+from lightning_stable_opt.config.schema import Config, OptimizerConfig, RunLength
 from lightning_stable_opt.config.unread import mentions
 from lightning_stable_opt.optim.base import FusedOptimizer
 from lightning_stable_opt.optim.checks import Group
@@ -72,7 +58,7 @@ def build_optimizers(config: Config, module: nn.Module, run: RunLength, as_one: 
 
 def _check_muon(module: nn.Module, config: OptimizerConfig, groups: list[Group]) -> None:
     """Muon is for the matrices of hidden layers. torch's refusal of other tensors gives only their shape."""
-    names, embeddings = names_by_parameter(module), embedding_parameters(module)
+    names, embeddings = names_by_parameter(module), tables_in(module)
     given = {names[p][0]: p for group in groups if group.get("use_muon", True) for p in group["params"]}
     others = [name for name, param in given.items() if param.ndim != 2]
     if others and config.target is getattr(torch.optim, "Muon", None):
@@ -110,10 +96,8 @@ def build_optimizer(
         scale = config.batch_size * run.world_size * run.accumulation / _SOLO_LEARN_BATCH
         arguments["lr"] = arguments_of(config)["lr"] * scale
         groups = [{**group, "lr": group["lr"] * scale} if "lr" in group else group for group in groups]
-        rates = {entry.name: entry.arguments.get("lr") for entry in config.groups}
-        others = "".join(
-            f", {name} {lr * scale:g}" for name, lr in rates.items() if isinstance(lr, int | float)
-        )
+        rates = ((group.name, group.arguments.get("lr")) for group in config.groups)
+        others = "".join(f", {name} {lr * scale:g}" for name, lr in rates if isinstance(lr, int | float))
         inform(
             f"Learning rate {arguments['lr']:g}{others}: the file's, times batch_size {config.batch_size} "
             f"x {run.world_size} processes x {run.accumulation} accumulated batches / {_SOLO_LEARN_BATCH}."
@@ -122,57 +106,6 @@ def build_optimizer(
         return config.target(groups, **arguments)
     except Exception as error:  # The class may be anybody's.
         raise ConfigError(f"{config.where}: {config.target.__name__}: {first_line(error)}.") from error
-
-
-def build_scheduler(schedule: Schedule, optimizer: Optimizer, run: RunLength) -> LRScheduler:
-    if isinstance(schedule, NamedSchedule):
-        curve = Curve.fit(schedule, run)
-        _warn_of_odd_lengths(curve, run)
-        return CurveScheduler(optimizer, curve)
-    if schedule.interval == "epoch" and not schedule.interval_stated and (key := counted_in_steps(schedule)):
-        warn(
-            f"{schedule.where}: {key} looks like a count of steps, but {schedule.target.__name__} will "
-            "advance once an epoch. Add 'interval: step', or 'interval: epoch' if that is what you mean."
-        )
-    scaled = in_proportion(schedule, optimizer, rates_of(optimizer))
-    announce(schedule, scaled, optimizer)
-    try:
-        return instantiate(scaled, optimizer, run)
-    except ConfigError:
-        raise
-    except Exception as error:
-        raise ConfigError(f"{schedule.where}: {schedule.target.__name__}: {first_line(error)}.") from error
-
-
-def _warn_of_odd_lengths(curve: Curve, run: RunLength) -> None:
-    schedule, total = curve.schedule, curve.total
-    if any(duration.from_tokens for duration in schedule.durations):
-        inform(
-            "Durations in tokens are counted as global_train_batch_size x max_seq_len for each step. "
-            "That is approximate where padding is not counted."
-        )
-    if total is None:
-        return
-    stated = schedule.t_max or schedule.max_duration
-    if stated is not None and run.total_steps not in (None, total):
-        warn(
-            f"{stated.where}: the schedule lasts {total:,} steps, but the Trainer will take "
-            f"{run.total_steps:,}. The schedule follows the file; the Trainer decides when to stop."
-        )
-    if curve.warmup > total:
-        warn(
-            f"{schedule.where}: the warm-up of {curve.warmup:,} "
-            f"outlasts the schedule's {total:,} {schedule.interval}s."
-        )
-    elif curve.decay_start < curve.warmup:
-        warn(
-            f"{schedule.where}: t_warmup and {'t_cooldown' if curve.cosine else 't_decay'} together exceed "
-            f"the schedule's {total:,} steps, so the rate starts its decay below the peak."
-        )
-    elif curve.cosine and curve.decay_start < total and curve.rate(1, curve.decay_start) < schedule.alpha_f:
-        warn(
-            f"{schedule.where}: the rate falls below alpha_f before the cooldown, which then raises it again."
-        )
 
 
 def _reorder_modernbert_groups(optimizer: Optimizer, saved: StateDict) -> StateDict | None:

@@ -3,31 +3,23 @@
 import math
 import textwrap
 import warnings
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from typing import cast
 
 import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from lightning_stable_opt.backward.ddp import BUCKET_BYTES
-from lightning_stable_opt.config import unread
-from lightning_stable_opt.config.build import build_optimizer, build_scheduler
+from lightning_stable_opt.config import schema, unread
+from lightning_stable_opt.config.build import build_optimizer
 from lightning_stable_opt.config.classes import arguments_of, error_of, stand_in_parameter
 from lightning_stable_opt.config.curves import SHAPES, CurveScheduler
 from lightning_stable_opt.config.errors import ConfigError
-from lightning_stable_opt.config.scheduler_classes import MOST_STEPS_AHEAD, rates_of, warn_if_erased
-from lightning_stable_opt.config.schema import (
-    FLAGS,
-    ClassSchedule,
-    Config,
-    Entry,
-    NamedSchedule,
-    OptimizerConfig,
-    RunLength,
-    Schedule,
-)
-from lightning_stable_opt.config.source.section import is_number
+from lightning_stable_opt.config.schedulers import MOST_STEPS_AHEAD, build_scheduler, rates_of, warn_if_erased
+from lightning_stable_opt.config.schema import ClassSchedule, Config, Entry, RunLength, Schedule
+from lightning_stable_opt.config.source import is_number
+from lightning_stable_opt.config.source.tree import walk
 from lightning_stable_opt.optim.base import FusedOptimizer
 
 _ASSUMED_STEPS = 10_000
@@ -52,7 +44,7 @@ def summarise(config: Config, steps: int | None = None, epoch_steps: int | None 
     for entry in config.entries:
         own = [*_optimizer_lines(entry.optimizer), f"scheduler: {_schedule_line(entry.scheduler)}"]
         lines += [_entry_line(entry), *(f"  {line}" for line in own)] if config.optimizers else own
-    for key in ("gradient_release", "grad_norms", *FLAGS):
+    for key in ("gradient_release", "grad_norms", *schema.FLAGS):
         switch = getattr(config, key)
         arguments = _settings(getattr(switch, "arguments", {}))
         lines.append(f"{key}: {(arguments or 'true') if switch else 'false'}")
@@ -93,7 +85,7 @@ def _settings(arguments: Mapping[str, object]) -> str:
     return ", ".join(f"{key}={value}" for key, value in arguments.items())
 
 
-def _optimizer_lines(config: OptimizerConfig) -> list[str]:
+def _optimizer_lines(config: schema.OptimizerConfig) -> list[str]:
     lines = [f"optimizer: {config.target.__name__}"]
     # `gradient_release` has a line of its own.
     lines += [f"  {key}: {value}" for key, value in arguments_of(config).items() if key != "gradient_release"]
@@ -118,8 +110,9 @@ def _schedule_line(schedule: Schedule | None) -> str:
     if isinstance(schedule, ClassSchedule):
         keys = {"interval": schedule.interval, "frequency": schedule.frequency, "monitor": schedule.monitor}
         return f"{_call(schedule)}, {_settings({key: value for key, value in keys.items() if value})}"
-    own = SHAPES[schedule.name].keys if schedule.name in SHAPES else ("warmup_start_lr", "min_lr", "interval")
-    values = {key: getattr(schedule, key) for key in ("t_warmup", *own, "t_max")}
+    solo_learn = ("t_warmup", "warmup_start_lr", "min_lr", "interval")
+    own = SHAPES[schedule.name].keys if schedule.name in SHAPES else solo_learn
+    values = {key: getattr(schedule, key) for key in own}
     values["max_duration"] = schedule.max_duration or schedule.one_dur
     return f"{schedule.name}, {_settings({key: value for key, value in values.items() if value is not None})}"
 
@@ -131,22 +124,9 @@ def _call(schedule: ClassSchedule) -> str:
 
 
 def _preview(entry: Entry, steps: int | None, epoch_steps: int | None) -> list[str]:
-    config, schedule = entry.optimizer, entry.scheduler
-    run, assumptions = _assume_run(schedule, steps, epoch_steps)
-    groups = {"default": {}, **{group.name: group.arguments for group in config.groups}}
-    stand_ins = [{"name": name, **own, "params": [stand_in_parameter()]} for name, own in groups.items()]
-    optimizer = build_optimizer(config, stand_ins, run)
-    heading = f"learning rate of {entry.name}" if entry.name else "learning rate"
-    heading += f", assuming {' and '.join(assumptions)}:" if assumptions else ":"
-    return [heading, *_rate_lines(schedule, optimizer, run)]
-
-
-def _assume_run(
-    schedule: Schedule | None, steps: int | None, epoch_steps: int | None
-) -> tuple[RunLength, list[str]]:
-    assumptions = []
+    schedule, assumptions = entry.scheduler, []
     needs_steps = needs_epochs = False
-    if isinstance(schedule, NamedSchedule):
+    if isinstance(schedule, schema.NamedSchedule):
         lengths = (schedule.t_max, schedule.max_duration)
         needs_steps = all(length is None or length.unit == "dur" for length in lengths)
         needs_epochs = any(duration.unit == "ep" for duration in schedule.durations)
@@ -161,71 +141,68 @@ def _assume_run(
     if epoch_steps is None and needs_epochs:
         assumptions.append(f"{_ASSUMED_EPOCH_STEPS} steps in an epoch (--steps-per-epoch)")
     epoch_steps = epoch_steps or _ASSUMED_EPOCH_STEPS
-    return RunLength(steps, (epoch_steps,), epochs=steps and math.ceil(steps / epoch_steps)), assumptions
+    run = RunLength(steps, (epoch_steps,), epochs=steps and math.ceil(steps / epoch_steps))
+    heading = f"learning rate of {entry.name}" if entry.name else "learning rate"
+    heading += f", assuming {' and '.join(assumptions)}:" if assumptions else ":"
+    return [heading, *_rate_lines(entry.optimizer, schedule, run)]
 
 
-def _rate_lines(schedule: Schedule | None, optimizer: Optimizer, run: RunLength) -> list[str]:
+def _rate_lines(config: schema.OptimizerConfig, schedule: Schedule | None, run: RunLength) -> Iterator[str]:
+    by_name = {"default": {}, **{group.name: group.arguments for group in config.groups}}
+    stand_ins = [{"name": name, **own, "params": [stand_in_parameter()]} for name, own in by_name.items()]
+    optimizer = build_optimizer(config, stand_ins, run)
+
     def row(label: str) -> str:
         groups = optimizer.param_groups
         rates = (f"{g['lr']:.6g}" + (f" ({g['name']})" if len(groups) > 1 else "") for g in groups)
         return f"  {label:<16} {'  '.join(rates)}"
 
     if schedule is None:
-        return [row("every step")]
-    if isinstance(schedule, ClassSchedule) and schedule.has_group_lists:
-        return ["  depends on the model, because the scheduler has a value for each parameter group"]
-    if isinstance(schedule, ClassSchedule):
+        yield row("every step")
+    elif isinstance(schedule, schema.NamedSchedule):
+        scheduler = cast(CurveScheduler, build_scheduler(schedule, optimizer, run))
+        curve, total = scheduler.curve, scheduler.curve.total or 0
+        warmup = 0, curve.warmup // 2, curve.warmup, curve.warmup + curve.cosine
+        for t in sorted({*warmup, curve.decay_start, (curve.decay_start + total) // 2, total}):
+            if t >= 0 and (curve.total is None or t <= total):
+                scheduler.move_to(t)
+                yield row(f"{schedule.interval} {t:,}")
+    elif schedule.has_group_lists:
+        yield "  depends on the model, because the scheduler has a value for each parameter group"
+    else:
         warn_if_erased(schedule, [(optimizer, rates_of(optimizer))], run)
-    scheduler = build_scheduler(schedule, optimizer, run)
-    if isinstance(schedule, ClassSchedule) and isinstance(scheduler, ReduceLROnPlateau):
-        return [row("at first"), f"  then it depends on {schedule.monitor}"]
-
-    lines = []
-    if isinstance(scheduler, CurveScheduler):
-        curve = scheduler.curve
-        total = curve.total or 0
-        middle = (curve.decay_start + total) // 2
-        points = {0, curve.warmup // 2, curve.warmup, max(0, curve.decay_start), max(0, middle), total}
-        points.add(curve.warmup + curve.cosine)
-        for t in sorted(t for t in points if curve.total is None or t <= total):
-            scheduler.move_to(t)
-            lines.append(row(f"{schedule.interval} {t:,}"))
-        return lines
-
-    assert isinstance(schedule, ClassSchedule) and run.total_steps is not None
-    total = math.ceil(run.total_steps / (run.epoch_steps[0] if schedule.interval == "epoch" else 1))
-    last = min(total, MOST_STEPS_AHEAD) - 1
-    shown = {0, min(1, last), last // 10, last // 4, last // 2, 3 * last // 4, last}
-    for t in range(last + 1):
-        if t and t % schedule.frequency == 0 and (problem := error_of(scheduler.step)):
-            return [*lines, f"  at {schedule.interval} {t:,} the scheduler stops: {problem}"]
-        if t in shown:
-            lines.append(row(f"{schedule.interval} {t:,}"))
-    return lines
+        step = build_scheduler(schedule, optimizer, run).step
+        if issubclass(schedule.target, ReduceLROnPlateau):
+            yield from (row("at first"), f"  then it depends on {schedule.monitor}")
+            return
+        last = min(run.scheduler_steps(schedule.interval, 1) or 0, MOST_STEPS_AHEAD) - 1
+        for t in range(last + 1):
+            if t and t % schedule.frequency == 0 and (problem := error_of(step)):
+                yield f"  at {schedule.interval} {t:,} the scheduler stops: {problem}"
+                return
+            if t in (0, 1, last // 10, last // 4, last // 2, 3 * last // 4, last):
+                yield row(f"{schedule.interval} {t:,}")
 
 
-@dataclass(frozen=True)
-class MemorySetup:
-    """What stands for the model and the Trainer."""
+def describe_memory(
+    config: Config,
+    parameters: int,
+    precision: str = "32-true",
+    devices: int = 1,
+    strategy: str = "ddp",
+    largest: int | None = None,
+) -> str:
+    """`largest` counts the elements of the largest tensor, or under FSDP2 of the largest unit."""
+    dtype = PRECISIONS[precision]
+    elements = largest or round(_LARGEST_SHARE * parameters)
+    replicated = devices > 1 and strategy == "ddp"
+    shards = 1 if replicated else devices
 
-    parameters: int
-    precision: str = "32-true"
-    devices: int = 1
-    strategy: str = "ddp"
-    largest: int | None = None  # elements of the largest tensor, or under FSDP2 of the largest unit
-
-
-def describe_memory(config: Config, setup: MemorySetup) -> str:
-    dtype = PRECISIONS[setup.precision]
-    largest = setup.largest or round(_LARGEST_SHARE * setup.parameters)
-    replicated = setup.devices > 1 and setup.strategy == "ddp"
-    shards = 1 if replicated else setup.devices
-
-    weights = setup.parameters * dtype.itemsize / shards
+    weights = parameters * dtype.itemsize / shards
     rates = {entry.name: _state_bytes(entry.optimizer, {}, dtype) for entry in config.entries}
     rate = max(rates.values())
-    state = setup.parameters * rate / shards
-    kept, released = weights, largest * dtype.itemsize / shards
+    state = parameters * rate / shards
+    kept, released = weights, elements * dtype.itemsize / shards
     if replicated:
         kept, released = 2 * weights, min(3 * max(released, BUCKET_BYTES), weights)
     rows = {
@@ -235,36 +212,31 @@ def describe_memory(config: Config, setup: MemorySetup) -> str:
         "total": (weights + state + kept, weights + state + released),
     }
 
-    where = f"each of {setup.devices} devices under {setup.strategy}" if setup.devices > 1 else "one device"
+    where = f"each of {devices} devices under {strategy}" if devices > 1 else "one device"
     gathered = ", nor are the one or two units that FSDP2 has gathered" if shards > 1 else ""
     notes = [f"Activations are not counted{gathered}.", f"State takes {rate:.3g} bytes a parameter."]
     for entry in config.entries:
         if rates[entry.name] != rate:
-            notes.append(
-                f"In entry {entry.name} it takes {rates[entry.name]:.3g}, which the table leaves out."
-            )
+            notes += [f"In entry {entry.name} it takes {rates[entry.name]:.3g}, which the table leaves out."]
         for group in entry.optimizer.groups:
             if (own := _state_bytes(entry.optimizer, group.arguments, dtype)) != rates[entry.name]:
                 notes.append(f"In group {group.name} it takes {own:.3g}, which the table leaves out.")
     unit = "unit" if shards > 1 else "tensor"
-    if setup.largest is None:
-        notes.append(f"The largest {unit} is assumed to have {largest:,} elements (--largest).")
+    if largest is None:
+        notes.append(f"The largest {unit} is assumed to have {elements:,} elements (--largest).")
     if replicated:
         notes.append("Without release, DDP's buckets are a second copy of the gradients.")
     chosen = config.gradient_release.arguments
     if chosen.get("exact", True) and not (chosen.get("two_pass") or chosen.get("optimizer_accumulation")):
         notes.append("Release under clipping by norm, accumulation or 16-mixed needs exact: false.")
-    return "\n".join(
-        [
-            f"memory on {where}, for {setup.parameters:,} parameters in {setup.precision}:",
-            f"  {'':<10} {'without release':>16} {'with release':>16}",
-            *(f"  {name:<10} {_size(one):>16} {_size(other):>16}" for name, (one, other) in rows.items()),
-            textwrap.fill(" ".join(notes), 100, initial_indent="  ", subsequent_indent="  "),
-        ]
-    )
+    lines = [f"memory on {where}, for {parameters:,} parameters in {precision}:"]
+    lines.append(f"  {'':<10} {'without release':>16} {'with release':>16}")
+    lines += [f"  {name:<10} {_size(one):>16} {_size(other):>16}" for name, (one, other) in rows.items()]
+    lines += textwrap.wrap(" ".join(notes), 100, initial_indent="  ", subsequent_indent="  ")
+    return "\n".join(lines)
 
 
-def _state_bytes(config: OptimizerConfig, own: Mapping[str, object], dtype: torch.dtype) -> float:
+def _state_bytes(config: schema.OptimizerConfig, own: Mapping[str, object], dtype: torch.dtype) -> float:
     """For each parameter, found by stepping one matrix, so that any optimizer class can be asked."""
     weight = torch.nn.Parameter(torch.ones(_SAMPLE, dtype=dtype, device="cpu"))
     weight.grad = torch.ones_like(weight)
@@ -278,15 +250,8 @@ def _state_bytes(config: OptimizerConfig, own: Mapping[str, object], dtype: torc
             f"{config.where}: the size of {config.target.__name__}'s state is unknown, since it cannot step "
             f"a {dtype} matrix on the CPU: {problem}."
         )
-    return _bytes_in(optimizer.state[weight]) / weight.numel()
-
-
-def _bytes_in(value: object) -> int:
-    if isinstance(value, Mapping):
-        value = list(value.values())
-    if isinstance(value, list | tuple):
-        return sum(map(_bytes_in, value))
-    return value.nbytes if isinstance(value, torch.Tensor) and value.ndim else 0
+    tensors = (each for _, each in walk(optimizer.state[weight]) if isinstance(each, torch.Tensor))
+    return sum(tensor.nbytes for tensor in tensors if tensor.ndim) / weight.numel()
 
 
 def _size(count: float) -> str:

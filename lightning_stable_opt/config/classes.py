@@ -1,21 +1,39 @@
-"""Classes that a file names: finding them, and checking arguments against their signatures."""
+"""Classes that a file names: in which form, where they are, and whether arguments fit their signatures.
 
-import importlib
+| Project      | The key that names the class                                    |
+|--------------|-----------------------------------------------------------------|
+| Hydra        | `_target_`                                                      |
+| torchtune    | `_component_`                                                   |
+| LightningCLI | `class_path`                                                    |
+| many others  | `type`, `target` or `class`; arguments under `args` or `params` |
+"""
+
 import inspect
+import pkgutil
+import sys
 import typing
 import warnings
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Sequence
+from dataclasses import replace
 from types import ModuleType, NoneType, SimpleNamespace, UnionType
 from typing import Any, Literal, SupportsFloat, get_args, get_origin
 
 import torch
 
-from lightning_stable_opt.config.errors import did_you_mean, first_line, folded, shown
+from lightning_stable_opt.config.errors import did_you_mean, first_line, folded
 from lightning_stable_opt.config.schema import OptimizerConfig, Value
-from lightning_stable_opt.config.source.section import Section, is_number
+from lightning_stable_opt.config.source import Section, is_number
 from lightning_stable_opt.optim.lars import LARS
 from lightning_stable_opt.optim.stableadamw import StableAdamW
 
+_SELECTORS = ("name", "_target_", "_component_", "class_path")
+# These count only where none of the above is given, since a class may have arguments of these names.
+_PLAIN_SELECTORS = ("type", "target", "class", "class_name")
+_CONTAINERS = ("args", "params", "init_args")
+_CLI_ADVICE = (
+    " If LightningCLI's command line set this key, it has dropped the section's others: "
+    "pass such changes to load_config as overrides."
+)
 _TORCH_ADAMW = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 1e-2}
 NAMED_OPTIMIZERS: dict[str, tuple[type, dict[str, object]]] = {
     "stableadamw": (StableAdamW, {}),
@@ -39,6 +57,40 @@ _KINDS: dict[object, str] = {
 }
 
 
+def selector_of(values: Container[str]) -> str | None:
+    return next((key for key in (*_SELECTORS, *_PLAIN_SELECTORS) if key in values), None)
+
+
+def split_selector(section: Section) -> tuple[str, Section]:
+    """The key that says what to build, and all the other keys in one flat section."""
+    selectors = [key for key in _SELECTORS if key in section.values]
+    if len(selectors) > 1:
+        raise section.error(selectors[0], f"give either {selectors[0]} or {selectors[1]}, not both.")
+    if (selector := selector_of(section.values)) is None:
+        section.refuse_near_misses(_SELECTORS, cutoff=0.7)
+        # jsonargparse replaces a nested mapping by the one key that the command line gives, as text.
+        from_cli = len(section.values) == 1 and all(isinstance(v, str) for v in section.values.values())
+        advice = _CLI_ADVICE if from_cli and section.document.origin.name == "optimizer_config" else ""
+        forms = ", ".join(_SELECTORS[1:])
+        raise section.lacks(None, f"say what to build: add 'name', or a class as {forms} or type.{advice}")
+    rest = section.without(selector)
+    if selector == "class_path":
+        rest = rest.flattened("init_args", "dict_kwargs")
+    else:
+        rest = rest.flattened(*(key for key in _CONTAINERS if isinstance(rest.values.get(key), dict)))
+    if selector in _PLAIN_SELECTORS and isinstance(rest.values.get("kwargs"), dict):
+        rest = rest.flattened("kwargs")  # Beside `name`, this key is solo-learn's.
+    if selector == "_target_":
+        # Hydra files mark what the program passes in with ???.
+        rest = rest.without("_partial_", "_convert_", "_recursive_").without_unset("params", "optimizer")
+    return selector, rest
+
+
+def is_name(section: Section, selector: str) -> bool:
+    """Whether the selector may hold one of our own names, and not only a class."""
+    return selector in ("name", "type") and "." not in section.text(selector)
+
+
 def classes_in(module: ModuleType, base: type) -> dict[str, type]:
     return {
         name: value
@@ -55,28 +107,20 @@ def optimizers_by_name() -> dict[str, type]:
 
 def find_class(section: Section, key: str, base: type, home: ModuleType) -> type:
     """The subclass of `base` that a key names. A name without dots is one of those in `home`."""
-    path = section.text(key)
-    module_name, _, name = path.rpartition(".")
-    if not module_name or module_name == home.__name__:
-        classes = classes_in(home, base)
-        for spelling, target in classes.items():
-            if folded(spelling) == folded(name):
-                return target
-        raise section.error(key, f"{home.__name__} has no class {shown(name)}.{did_you_mean(name, classes)}")
-    # Importing a package's __main__ would run its program.
-    if not all(part.isidentifier() for part in path.split(".")) or ".__main__" in path:
+    path, usual = section.text(key), classes_in(home, base)
+    module, _, name = path.rpartition(".")
+    if module in ("", home.__name__):
+        return usual[replace(section, values={key: name}).choice(key, usual)]
+    if ".__main__" in path:  # Importing that would run a package's program.
         raise section.expected(key, "the import path of a class")
     try:
-        module = importlib.import_module(module_name)
-        found = getattr(module, name, None)
+        found = pkgutil.resolve_name(f"{module}:{name}")
     except (Exception, SystemExit) as error:
-        usual = [f"{home.__name__}.{known}" for known in classes_in(home, base)]
-        close = path.startswith(home.__name__[:3]) and did_you_mean(path, usual)
-        advice = close or " Install its package, or name another class."
+        known = [f"{home.__name__}.{each}" for each in usual if path[:3] == home.__name__[:3]]
+        advice = did_you_mean(path, known) or " Install its package, or name another class."
+        if module in sys.modules:
+            advice = did_you_mean(name, [each for each in dir(sys.modules[module]) if each[0].isupper()])
         raise section.error(key, f"cannot import {path}: {first_line(error)}.{advice}") from None
-    if found is None:
-        advice = did_you_mean(name, [known for known in dir(module) if known[:1].isupper()])
-        raise section.error(key, f"cannot import {path}: {module_name} has no {shown(name)}.{advice}")
     if not isinstance(found, type) or not issubclass(found, base) or found is base:
         raise section.error(key, f"{path} is not a subclass of {home.__name__}.{base.__name__}.")
     return found
@@ -86,9 +130,8 @@ def keywords_of(target: type) -> dict[str, inspect.Parameter]:
     """The arguments that a file may give."""
     # The parameters, or the optimizer, are ours to pass. ChainedScheduler takes the latter second.
     others = list(inspect.signature(target).parameters.values())[1:]
-    return {
-        p.name: p for p in others if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) and p.name != "optimizer"
-    }
+    named = (each for each in others if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD))
+    return {each.name: each for each in named if each.name != "optimizer"}
 
 
 def takes_any_keyword(target: type) -> bool:

@@ -17,7 +17,11 @@ from lightning_stable_opt.optim.checks import Group
 class Shape(NamedTuple):
     # The share of the way from the final rate to the peak, given the decay's progress x.
     height: Callable[[float, NamedSchedule], float]
-    keys: tuple[str, ...]
+    own_keys: tuple[str, ...]
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        return "t_warmup", *self.own_keys, "t_max"
 
 
 def _cosine(x: float) -> float:

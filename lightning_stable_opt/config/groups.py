@@ -27,7 +27,8 @@ def names_by_parameter(module: nn.Module) -> _Names:
     return names
 
 
-def embedding_parameters(model: nn.Module) -> set[nn.Parameter]:
+def tables_in(model: nn.Module) -> set[nn.Parameter]:
+    """The parameters of its embeddings."""
     tables = (each for each in model.modules() if isinstance(each, nn.Embedding))
     return {param for table in tables for param in table.parameters()}
 
@@ -41,9 +42,7 @@ def assign_entries(entries: Sequence[Entry], module: nn.Module) -> dict[nn.Param
             owners[parameter] = entry.name
     for entry in entries:
         _require_match(entry, names)
-    if left := [
-        aliases[0] for param, aliases in names.items() if param.requires_grad and param not in owners
-    ]:
+    if left := [names[param][0] for param in names if param.requires_grad and param not in owners]:
         raise ConfigError(
             f"{entries[-1].where}: neither this nor an earlier entry takes {first_few(left, 5)}. "
             "Add a last entry without match, or freeze them with requires_grad_(False)."
@@ -82,11 +81,8 @@ def build_groups(
     for entry in config.groups:
         _require_match(entry, names)
         if not members[entry.name]:
-            warn(
-                f"{entry.where}: earlier groups take every parameter that this matches; the first match wins."
-                if only is None
-                else f"{entry.where}: other entries or earlier groups take every parameter that this matches."
-            )
+            takers = "earlier groups" if only is None else "other entries or earlier groups"
+            warn(f"{entry.where}: {takers} take every parameter that this matches; the first match wins.")
 
     groups = []
     for entry in (default, *config.groups):
@@ -174,7 +170,7 @@ def _depths(
 
 def _depths_in(blocks: list[nn.Module], model: nn.Module, top: int) -> dict[nn.Parameter, tuple[int, str]]:
     """Depth, and whether before, in, between or after the blocks, by the order of the model's parameters."""
-    first, inputs = top - len(blocks), embedding_parameters(model)
+    first, inputs = top - len(blocks), tables_in(model)
     found = {p: (depth, "in") for depth, block in enumerate(blocks, first) for p in block.parameters()}
     last, place = max(found.values()), (first - 1, "before")
     for param in model.parameters():
@@ -268,9 +264,7 @@ def _warn_of_stages(config: OptimizerConfig, model: nn.Module, outer: str) -> No
 def _named_stacks(
     config: OptimizerConfig, patterns: Sequence[str], model: nn.Module
 ) -> dict[str, list[nn.Module]]:
-    modules = {
-        plain_name(name): blocks for name, each in model.named_modules() if (blocks := _blocks_of(each))
-    }
+    modules = {plain_name(name): _blocks_of(each) for name, each in model.named_modules() if _blocks_of(each)}
     stacks: dict[str, list[nn.Module]] = {}
     for pattern in patterns:
         fitting = [name for name in modules if fnmatchcase(name, pattern)]

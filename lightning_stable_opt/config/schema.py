@@ -4,7 +4,7 @@ A `where` field is the place in the file, for errors that only show once there i
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
@@ -23,32 +23,6 @@ TOP_LEVEL_KEYS = (*SECTIONS, *SWITCHES, "max_duration", "global_train_batch_size
 
 
 @dataclass(frozen=True)
-class Batching:
-    """How the whole run's batches make steps, under automatic optimization."""
-
-    per_epoch: int | None = None
-    accumulation: tuple[int, ...] = (1,)  # in each of the first epochs; the last holds for all later ones
-
-    def scheduler_steps(self, steps: int, frequency: int) -> int:
-        """Lightning steps a scheduler after a step whose batch number in its epoch `frequency` divides."""
-        count, batches = 0, self.per_epoch
-        for epoch, size in enumerate(self.accumulation, 1):
-            period = math.lcm(size, frequency)
-            if not batches:
-                return steps * size // period
-            epoch_steps = math.ceil(batches / size)
-            epochs = steps // epoch_steps
-            if epoch < len(self.accumulation):
-                epochs = min(epochs, 1)
-            # An epoch's last batch always ends a step, even a short one.
-            count += epochs * (batches // period + (batches % size > 0 and batches % frequency == 0))
-            steps -= epochs * epoch_steps
-            if not epochs:
-                break
-        return count + steps * size // period
-
-
-@dataclass(frozen=True)
 class RunLength:
     """What the Trainer knows. None and () stand for endless or unknown."""
 
@@ -58,10 +32,12 @@ class RunLength:
     world_size: int = 1
     accumulation: int = 1
     epochs: int | None = None
-    batching: Batching = Batching()
     # What had passed before the schedules began.
     first_step: int = 0
     first_epoch: int = 0
+    # Under automatic optimization, the batches in an epoch; and those in a step, from the Trainer's epoch 0.
+    epoch_batches: int | None = None
+    step_batches: tuple[int, ...] = (1,)
 
     def scheduler_steps(self, interval: str | None, frequency: int, span: int | None = None) -> int | None:
         """How often a scheduler is stepped in its first `span` steps or epochs, by default in all."""
@@ -69,8 +45,20 @@ class RunLength:
             return None
         if interval != "step":
             return (self.first_epoch + span) // frequency - self.first_epoch // frequency
-        until = self.batching.scheduler_steps
-        return until(self.first_step + span, frequency) - until(self.first_step, frequency)
+        return self._stepped(self.first_step + span, frequency) - self._stepped(self.first_step, frequency)
+
+    def _stepped(self, steps: int, frequency: int) -> int:
+        """Lightning steps a scheduler after a step whose batch number in its epoch `frequency` divides."""
+        count, batches = 0, self.epoch_batches
+        for epoch, size in enumerate(self.step_batches, 1):
+            period = math.lcm(size, frequency)
+            if not batches or steps < (epoch_steps := math.ceil(batches / size)):
+                break
+            epochs = 1 if epoch < len(self.step_batches) else steps // epoch_steps
+            # An epoch's last batch always ends a step, even a short one.
+            count += epochs * (batches // period + (batches % size > 0 and batches % frequency == 0))
+            steps -= epochs * epoch_steps
+        return count + steps * size // period
 
     def steps_in(self, epochs: float) -> int:
         listed = min(int(epochs), len(self.epoch_steps) - 1)
@@ -187,14 +175,19 @@ class ClassSchedule:
     interval_stated: bool = field(default=True, compare=False, repr=False)
 
     @property
+    def family(self) -> list["ClassSchedule"]:
+        """This one and all that it holds."""
+        return [self, *(each for child in self.children for each in child.family)]
+
+    @property
     def needs_length(self) -> bool:
-        return self.length_key is not None or any(child.needs_length for child in self.children)
+        return any(each.length_key for each in self.family)
 
     @property
     def has_group_lists(self) -> bool:
         """Whether an argument has an entry for each parameter group, whose number depends on the model."""
-        own = any(isinstance(value, list) for key, value in self.arguments.items() if key != "milestones")
-        return own or any(child.has_group_lists for child in self.children)
+        arguments = (item for each in self.family for item in each.arguments.items())
+        return any(isinstance(value, list) for key, value in arguments if key != "milestones")
 
 
 Schedule = NamedSchedule | ClassSchedule
@@ -262,8 +255,6 @@ class Config:
         """Those of `optimizers`, or one without a name."""
         return self.optimizers or (Entry("", self.optimizer, self.scheduler),)
 
-    def with_entries(self, entries: Sequence[Entry]) -> "Config":
-        several = tuple(entries) if self.optimizers else ()
-        return replace(
-            self, optimizer=entries[0].optimizer, scheduler=entries[0].scheduler, optimizers=several
-        )
+    def with_entries(self, change: Callable[[Entry], Entry]) -> "Config":
+        first, several = change(self.entries[0]), tuple(map(change, self.optimizers))
+        return replace(self, optimizer=first.optimizer, scheduler=first.scheduler, optimizers=several)

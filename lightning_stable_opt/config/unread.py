@@ -12,8 +12,7 @@ from lightning_stable_opt._messages import warn
 from lightning_stable_opt.config.classes import arguments_of
 from lightning_stable_opt.config.errors import OTHER_NAMES, KeyPath, dotted, first_few, folded
 from lightning_stable_opt.config.schema import SECTIONS, SWITCHES, Config, Entry, Unread, Value
-from lightning_stable_opt.config.source import Document
-from lightning_stable_opt.config.source.section import is_number, parsed
+from lightning_stable_opt.config.source import Document, is_number, parsed
 from lightning_stable_opt.config.source.tree import walk
 from lightning_stable_opt.config.source.yaml_text import scalar
 from lightning_stable_opt.optim.base import SETTINGS

@@ -25,20 +25,21 @@ _LEAST_RANGE, _MOST_RANGE = 10.0, 100.0  # of the colours, as a factor on either
 _COLOURS = ListedColormap(colormaps["RdBu_r"](np.linspace(0.1, 0.9, 255))).with_extremes(
     over="black", bad="lightgrey"
 )
+_PANELS = {
+    "Gradient norm": ("l2_norm", "l2_norm_max", "l1_norm"),
+    "Update RMS": ("rms_max",),
+    "Trust ratio": ("trust_ratio_max", "trust_ratio_min"),
+    "Update ratio": ("update_ratio",),
+    "Weight norm": ("weight_norm",),
+}
 
 
 def draw(run: LoggedRun, spike_threshold: float) -> Figure:
     start = f"{run.prefix}/"
     ours = {key.removeprefix(start): series for key, series in run.series.items() if key.startswith(start)}
     losses = [key for key in sorted(run.series) if "loss" in key.lower() and not key.startswith(start)]
-    panels = {
-        "Loss": {key: run.series[key] for key in losses[:_MOST_LOSSES]},
-        "Gradient norm": _pick(ours, "l2_norm", "l2_norm_max", "l1_norm"),
-        "Update RMS": _pick(ours, "rms_max"),
-        "Trust ratio": _pick(ours, "trust_ratio_max", "trust_ratio_min"),
-        "Update ratio": _pick(ours, "update_ratio"),
-        "Weight norm": _pick(ours, "weight_norm"),
-    }
+    panels = {"Loss": {key: run.series[key] for key in losses[:_MOST_LOSSES]}}
+    panels |= {title: {key: ours[key] for key in keys if key in ours} for title, keys in _PANELS.items()}
     panels = {title: lines for title, lines in panels.items() if lines}
     layers = _norms_by_layer(ours, run.labels)
     listing = _listing(run.spikes)
@@ -63,10 +64,6 @@ def draw(run: LoggedRun, spike_threshold: float) -> Figure:
         _draw_layers(figure, axes[-1], layers, run)
     axes[-1].set_xlabel("Step" if layers else "Step (log with per_layer=True for a map of the layers)")
     return figure
-
-
-def _pick(series: dict[str, Series], *keys: str) -> dict[str, Series]:
-    return {key: series[key] for key in keys if key in series}
 
 
 def _listing(spikes: list[LoggedSpike]) -> list[str]:

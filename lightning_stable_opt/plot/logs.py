@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 Series = dict[int, float]  # by step
-INSTALL = "Install this package's plot extra, or: pip install matplotlib tensorboard"
 # The first line with a column named step. The delimiter is what stands before that word, or after it.
 _HEADER = re.compile(r'(?im)^(?:.*([,;\t|]) *"?step"? *(?=\1|$)| *"?step"? *([,;\t|]))')
 
@@ -54,8 +53,8 @@ def latest_run(logdir: Path) -> LoggedRun:
         # Of the keys that end so, a layer's and a single optimizer's are longer than the monitor's own.
         if key := min((key for key in series if key.endswith("/l2_norm")), key=len, default=None):
             folder = source if source.is_dir() else source.parent
-            prefix = key.removesuffix("/l2_norm")
-            return LoggedRun(folder, prefix, series, _read_spikes(folder), _read_labels(folder))
+            labels = {name: str(own) for name, own in _json_object(_text_of(folder / "layers.json")).items()}
+            return LoggedRun(folder, key.removesuffix("/l2_norm"), series, _read_spikes(folder), labels)
     raise PlotError(
         f"the logs in {logdir} hold no gradient norms: no key ending in /l2_norm has a value. Train with "
         "GradientRelease or GradNormMonitor, for at least the Trainer's log_every_n_steps."
@@ -110,19 +109,13 @@ def _step(number: float | None) -> int | None:
 def _read_spikes(folder: Path) -> list[LoggedSpike]:
     """In order, and each once: a resumed run may meet the same one again."""
     spikes = {}
-    for line in _text_of(folder / "spikes.jsonl").splitlines():
-        fields = _json_object(line)
-        place = [_step(_number(fields.get(key))) for key in ("step", "batch_idx", "epoch", "rank")]
-        if len(counts := [each for each in place if each is not None]) == len(place):
-            step, batch_idx, epoch, rank = counts
+    for fields in map(_json_object, _text_of(folder / "spikes.jsonl").splitlines()):
+        step, batch, epoch, rank = (_step(_number(fields.get(key))) for key in LoggedSpike._fields[:4])
+        if step is not None and batch is not None and epoch is not None and rank is not None:
             layer = None if fields.get("layer") is None else str(fields["layer"])
             loss, norm = _number(fields.get("loss")), _number(fields.get("norm"))
-            spikes[tuple(counts)] = LoggedSpike(step, batch_idx, epoch, rank, layer, loss, norm)
+            spikes[step, batch, epoch, rank] = LoggedSpike(step, batch, epoch, rank, layer, loss, norm)
     return [spikes[place] for place in sorted(spikes)]
-
-
-def _read_labels(folder: Path) -> dict[str, str]:
-    return {layer: str(label) for layer, label in _json_object(_text_of(folder / "layers.json")).items()}
 
 
 def _text_of(file: Path) -> str:
@@ -140,9 +133,7 @@ def _json_object(text: str) -> dict[str, object]:
 
 
 def _read_events(folder: Path) -> dict[str, Series]:
-    try:
-        from tensorboard.backend.event_processing.event_accumulator import SCALARS, EventAccumulator
-    except ImportError as error:
-        raise PlotError(f"reading {folder} needs tensorboard ({error}). {INSTALL}") from error
+    from tensorboard.backend.event_processing.event_accumulator import SCALARS, EventAccumulator
+
     events = EventAccumulator(str(folder), size_guidance={SCALARS: 0}).Reload()  # 0: no sampling
     return {tag: {each.step: each.value for each in events.Scalars(tag)} for tag in events.Tags()[SCALARS]}

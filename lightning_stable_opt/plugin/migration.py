@@ -14,7 +14,7 @@ import torch
 
 from lightning_stable_opt._messages import inform, warn
 from lightning_stable_opt.config.classes import NAMED_OPTIMIZERS
-from lightning_stable_opt.config.schema import Config, NamedSchedule
+from lightning_stable_opt.config.schema import Config, Entry, NamedSchedule
 from lightning_stable_opt.plugin.mixin import record
 from lightning_stable_opt.plugin.mixin.optimizers import Start
 from lightning_stable_opt.plugin.mixin.resume import SavedRun, schedules
@@ -31,7 +31,7 @@ def migrate(checkpoint: dict[str, Any], current: Config) -> tuple[SavedRun, Conf
     timing: record.Timing | None = checkpoint.get(record.TIMING_KEY)
     saved = record.config_in(own) if "config" in own else None
     if saved and not (timing and timing["dur_of_max_duration"]):
-        saved, as_before = _with_dur_of_t_max(saved), _with_dur_of_t_max(current)
+        saved, as_before = saved.with_entries(_with_dur_of_t_max), current.with_entries(_with_dur_of_t_max)
         if schedules(as_before) == schedules(saved) != schedules(current):
             current = as_before
             inform("In this run 'dur' stays a share of t_max, as it was when the run began.")
@@ -76,12 +76,7 @@ def with_saved_class(config: Config, saved: SavedRun) -> Config:
     return replace(config, optimizer=replace(optimizer, target=target, arguments=arguments, groups=groups))
 
 
-def _with_dur_of_t_max(config: Config) -> Config:
-    return config.with_entries(
-        [
-            replace(entry, scheduler=replace(entry.scheduler, one_dur=None))
-            if isinstance(entry.scheduler, NamedSchedule)
-            else entry
-            for entry in config.entries
-        ]
-    )
+def _with_dur_of_t_max(entry: Entry) -> Entry:
+    if not isinstance(entry.scheduler, NamedSchedule):
+        return entry
+    return replace(entry, scheduler=replace(entry.scheduler, one_dur=None))

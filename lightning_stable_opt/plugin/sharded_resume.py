@@ -11,11 +11,10 @@ under other strategies.
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.strategies import Strategy
 from torch.optim import Optimizer
 from torch.optim.optimizer import StateDict
 
@@ -34,43 +33,31 @@ def mend_resume(trainer: Trainer) -> None:
     strategy = trainer.strategy
     if not isinstance(strategy, _MODEL_PARALLEL):
         return
-    timeline, loading = Timeline.of(trainer), _Loading(strategy)
-    timeline.wrap(strategy, "load_checkpoint", loading.weights)
-    timeline.wrap(strategy, "load_model_state_dict", loading.optimizers)
+    pending: list[Path] = []  # the checkpoint whose optimizers are still to be loaded
 
-
-class _Loading:
-    """The strategy's loading in two stages. Each method stands around one of the strategy's."""
-
-    def __init__(self, strategy: Strategy) -> None:
-        self._strategy = strategy
-        self._path: Path | None = None  # of a checkpoint whose optimizers are still to be loaded
-
-    def weights(
-        self, original: Callable[..., object], checkpoint_path: str | Path, *args: object, **kwargs: object
+    def load_weights(
+        original: Callable[..., object], checkpoint_path: str | Path, *args: object, **kwargs: object
     ) -> object:
-        optimizers, path = self._strategy.optimizers, Path(self._strategy.broadcast(checkpoint_path))
+        optimizers, path = strategy.optimizers, Path(strategy.broadcast(checkpoint_path))
         # A subclass of the strategy may have a format of its own.
         if optimizers and (path.is_file() or (path / "meta.pt").is_file()):
-            self._path, self._strategy.optimizers = path, []
+            pending[:], strategy.optimizers = [path], []
         try:
             return original(checkpoint_path, *args, **kwargs)
         finally:
-            self._strategy.optimizers = optimizers
+            strategy.optimizers = optimizers
 
-    def optimizers(
-        self, original: Callable[..., None], checkpoint: dict[str, Any], strict: bool = True
-    ) -> None:
+    def load_optimizers(original: Callable[..., None], checkpoint: StateDict, strict: bool = True) -> None:
         original(checkpoint, strict=strict)
-        path, self._path = self._path, None
-        if path is None:
-            return
-        model = cast(torch.nn.Module, self._strategy.model)
-        for number, optimizer in enumerate(self._strategy.optimizers):
-            if path.is_file():
+        path, model = pending.pop() if pending else None, cast(torch.nn.Module, strategy.model)
+        for number, optimizer in enumerate(strategy.optimizers):
+            if path and path.is_file():
                 _load_whole(checkpoint["optimizer_states"][number], model, optimizer, strict)
-            else:
+            elif path:
                 _load_shards(path, f"optimizer_{number}", model, optimizer)
+
+    Timeline.of(trainer).wrap(strategy, "load_checkpoint", load_weights)
+    Timeline.of(trainer).wrap(strategy, "load_model_state_dict", load_optimizers)
 
 
 def _load_whole(saved: StateDict, model: torch.nn.Module, optimizer: Optimizer, strict: bool) -> None:
@@ -126,16 +113,13 @@ def _load_shards(path: Path, name: str, model: torch.nn.Module, optimizer: Optim
         return
     states: dict[str, dict[str, torch.Tensor | None]] = {}
     for param, key in entries:
-        room = None
-        if (entry := tensors.get((param, key))) is not None:
-            # Scales that were cut for another mesh are small, and every rank reads them whole.
-            alike = [params[param], present["state"].get(param, {}).get(key)]
-            like = next((each for each in alike if getattr(each, "shape", None) == entry.size), None)
-            dtype = entry.properties.dtype
-            room = (
-                torch.empty(entry.size, dtype=dtype) if like is None else torch.empty_like(like, dtype=dtype)
-            )
-        states.setdefault(param, {})[key] = room
+        states.setdefault(param, {})[key] = None
+    for (param, key), entry in tensors.items():
+        # Scales that were cut for another mesh are small, and every rank reads them whole.
+        alike, dtype = [params[param], present["state"].get(param, {}).get(key)], entry.properties.dtype
+        like = next((each for each in alike if getattr(each, "shape", None) == entry.size), None)
+        room = torch.empty(entry.size, dtype=dtype) if like is None else torch.empty_like(like, dtype=dtype)
+        states[param][key] = room
     load(saved := {name: {"state": states, "param_groups": present["param_groups"]}}, checkpoint_id=path)
     if _keys_in(saved[name]) != list(params):
         raise ValueError(f"The optimizer in {path} has other parameters or groups than this one")

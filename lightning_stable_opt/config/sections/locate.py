@@ -6,11 +6,10 @@ from typing import Any, NoReturn
 
 import torch
 
-from lightning_stable_opt.config import classes, dialects
+from lightning_stable_opt.config import classes
 from lightning_stable_opt.config.errors import KeyPath, as_yaml, dotted, first_few, folded, nearest
 from lightning_stable_opt.config.schema import SECTIONS, SWITCHES, TOP_LEVEL_KEYS, Unread
-from lightning_stable_opt.config.source import Document
-from lightning_stable_opt.config.source.section import is_number, parsed
+from lightning_stable_opt.config.source import Document, is_number, parsed
 from lightning_stable_opt.config.source.tree import value_at, walk
 from lightning_stable_opt.config.unread import argument_meant, loose_settings, mentions
 
@@ -73,16 +72,15 @@ def _refuse_near_misses(document: Document, path: KeyPath) -> None:
             )
 
 
-def _holds_section(node: object) -> bool:
-    """Not where the key only wraps Lightning's `{optimizer: ..., lr_scheduler: ...}`."""
-    values = [node[key] for key in _KEYS if key in node] if isinstance(node, dict) else []
-    return any(not _wraps(value) for value in values)
+def _holds_section(node: dict) -> bool:
+    return any(key in node and not _wraps(node[key]) for key in _KEYS)
 
 
 def _wraps(value: object) -> bool:
+    """Whether it is Lightning's `{optimizer: ..., lr_scheduler: ...}`, which only wraps the section."""
     if not isinstance(value, dict) or not isinstance(inner := value.get("optimizer"), dict):
         return False
-    return dialects.selector_of(value) is None and "optimizer" not in inner
+    return classes.selector_of(value) is None and "optimizer" not in inner
 
 
 def _homes(document: Document) -> list[KeyPath]:
@@ -97,7 +95,7 @@ def _homes(document: Document) -> list[KeyPath]:
 
 def _is_optimizer(node: object) -> bool:
     """Judged by its name, since a model's node has the same form and its module should not be imported."""
-    name = node.get(dialects.selector_of(node) or "") if isinstance(node, dict) else None
+    name = node.get(classes.selector_of(node) or "") if isinstance(node, dict) else None
     if not isinstance(name, str):
         return False
     *packages, last = name.split(".")
@@ -139,9 +137,8 @@ def _refuse_absence(document: Document) -> NoReturn:
 
 def refuse_flat_form(document: Document, path: KeyPath, name: str) -> NoReturn:
     """The keys around an optimizer's mere name lean on some script's defaults, so they are only shown."""
-    given = document.whole | (
-        beside if isinstance(beside := value_at(document.whole, path[:-1]), dict) else {}
-    )
+    beside = value_at(document.whole, path[:-1])
+    given = document.whole | (beside if isinstance(beside, dict) else {})
     optimizer: dict[str, Any] = {"name": name}
     block, advice = {"optimizer": optimizer}, ""
     if path == ("opt",):

@@ -1,4 +1,4 @@
-"""The `optimizer` section."""
+"""The `optimizer` section, in our form or in solo-learn's."""
 
 import re
 from dataclasses import replace
@@ -6,12 +6,11 @@ from functools import partial
 
 import torch
 
-from lightning_stable_opt.config import classes, dialects, unread
+from lightning_stable_opt.config import classes, unread
 from lightning_stable_opt.config.classes import NAMED_OPTIMIZERS, arguments_of, keywords_of, takes_any_keyword
 from lightning_stable_opt.config.errors import as_yaml, folded
 from lightning_stable_opt.config.schema import GroupConfig, OptimizerConfig, Unread
-from lightning_stable_opt.config.source import Document
-from lightning_stable_opt.config.source.section import Section, is_number
+from lightning_stable_opt.config.source import Section, is_number
 from lightning_stable_opt.optim.base import SETTINGS
 from lightning_stable_opt.optim.lars import LARS
 from lightning_stable_opt.optim.stableadamw import StableAdamW
@@ -25,21 +24,23 @@ _ADVICE = (
     "Our own form is {name: adamw, lr: 1e-3}, with state_dtype: int8 for 8-bit state."
 )
 _GROUP_KEYS = ("match", "name", "lr_scale", "filter_bias_norm_wd")
+_SOLO_LEARN_KEYS = ("batch_size", "classifier_lr", "kwargs", "exclude_bias_n_norm_wd")
+_LARS_KEYS = {"eta": "trust_coeff", "clip_lr": "trust_clip"}  # solo-learn's names, and ours
 
 
-def read_optimizer(whole: Section, document: Document) -> tuple[OptimizerConfig, Section]:
+def read_optimizer(whole: Section) -> tuple[OptimizerConfig, Section]:
     """The configuration, and the section's keys in our own form."""
-    selector, section = dialects.split_selector(whole)
+    selector, section = classes.split_selector(whole)
     other_keys: tuple[str, ...] = _SECTION_KEYS
-    if dialects.is_name(whole, selector):
+    if classes.is_name(whole, selector):
         from_torch = classes.classes_in(torch.optim, torch.optim.Optimizer)
         names = [*from_torch, *NAMED_OPTIMIZERS]  # Of two that are spelt alike, the later one counts.
         means_torch = selector == "type" or "args" in whole  # as the projects with these forms do
         name = whole.choice(selector, [*names, *from_torch] if means_torch else names, advice=_ADVICE)
         config = OptimizerConfig(*NAMED_OPTIMIZERS.get(name) or (from_torch[name], {}))
-        if not means_torch:
-            section, config = dialects.read_solo_learn_optimizer(section, config)
-            other_keys += dialects.SOLO_LEARN_KEYS
+        other_keys += () if means_torch else _SOLO_LEARN_KEYS
+        if not means_torch and section.values.keys() & _SOLO_LEARN_KEYS:
+            section, config = _read_solo_learn(section.flattened("kwargs"), config)
     else:
         config = OptimizerConfig(classes.find_class(whole, selector, torch.optim.Optimizer, torch.optim), {})
 
@@ -54,21 +55,39 @@ def read_optimizer(whole: Section, document: Document) -> tuple[OptimizerConfig,
     config = replace(config, filter_bias_norm_wd=_read_filter(section, config))
     config = _read_layer_decay(section.without(*own), config)
 
-    groups = section.sections("groups")
-    if len(groups) > _MAX_GROUPS:
+    if len(groups := section.sections("groups")) > _MAX_GROUPS:
         raise section.error("groups", f"past the limit of {_MAX_GROUPS:,} groups.")
-    entries = config.groups
     for group in groups:
-        entries += (_read_group(group, config, {"default", *(entry.name for entry in entries)}),)
+        config = replace(config, groups=(*config.groups, _read_group(group, config)))
     # `groups: [{match: ..., name: muon}]` reads as if it chose that optimizer.
     known = {"muon": None, "lion": None, "lamb": None, **classes.optimizers_by_name()}
-    for entry in entries:
+    for entry in config.groups:
         meant = known.get(label := folded(entry.name), config.target)
         if meant is not config.target and label != folded(config.target.__name__):
-            document.unread.append(Unread(f"the group name '{entry.name}'", "label"))
+            section.document.unread.append(Unread(f"the group name '{entry.name}'", "label"))
     keys = {*keywords_of(config.target), *_SECTION_KEYS}
-    document.warn_of_strays(whole.path, keys - section.values.keys())
-    return replace(config, groups=entries), section
+    section.document.warn_of_strays(whole.path, keys - section.values.keys())
+    return config, section
+
+
+def _read_solo_learn(section: Section, start: OptimizerConfig) -> tuple[Section, OptimizerConfig]:
+    """Move what solo-learn's own keys say into the configuration; the section returned is in our form."""
+    arguments = start.arguments | ({"momentum": 0.9} if start.target is LARS else {})
+    vectors: dict[str, object] = {"weight_decay": 0.0} if section.flag("exclude_bias_n_norm_wd") else {}
+    if start.target is LARS and arguments.get("adapt", True):
+        arguments["always_adapt"] = True
+        if section.flag("exclude_bias_n_norm"):
+            vectors = {"weight_decay": 0.0, "adapt": False}
+        section = section.renamed(_LARS_KEYS).without("exclude_bias_n_norm")
+        section.without(*_SOLO_LEARN_KEYS).refuse_near_misses([*_LARS_KEYS, "exclude_bias_n_norm"], 0.8)
+    size = section.count("batch_size") if "batch_size" in section else None
+    config = replace(start, arguments=arguments, vector_arguments=vectors, batch_size=size)
+    if "classifier_lr" in section:
+        own: dict[str, object] = {"lr": section.number("classifier_lr")}
+        own |= {"weight_decay": 0.0} if "weight_decay" in keywords_of(start.target) else {}
+        patterns, where = ("classifier.*", "*.classifier.*"), section.locate("classifier_lr")
+        config = replace(config, groups=(GroupConfig("classifier", patterns, own, False, where),))
+    return section.without(*_SOLO_LEARN_KEYS), config
 
 
 def _refuse_misplaced(section: Section, target: type) -> None:
@@ -99,8 +118,8 @@ def _read_layer_decay(section: Section, config: OptimizerConfig) -> OptimizerCon
         if "layer_stack" in section:
             raise section.error("layer_stack", "this has no effect without layer_decay.")
         return config
-    if not is_number(decay := section.get("layer_decay")) or not 0 < decay <= 1:
-        raise section.expected("layer_decay", "a factor above 0 and up to 1, such as 0.75")
+    what = "a factor above 0 and up to 1, such as 0.75"
+    decay = section.checked("layer_decay", what, lambda x: is_number(x) and 0 < x <= 1)
     if not is_number(arguments_of(config).get("lr")):
         raise section.error("layer_decay", "there is no optimizer.lr to scale.")
     if isinstance(given := section.values.get("layer_stack"), dict) and given and all(given.values()):
@@ -110,9 +129,9 @@ def _read_layer_decay(section: Section, config: OptimizerConfig) -> OptimizerCon
     return replace(config, layer_decay=float(decay), layer_stack=towers[0], parallel_stacks=tuple(towers[1:]))
 
 
-def _read_group(section: Section, config: OptimizerConfig, taken: set[str]) -> GroupConfig:
+def _read_group(section: Section, config: OptimizerConfig) -> GroupConfig:
     arguments = classes.read_arguments(section, config.target, _GROUP_KEYS)
-    patterns = section.patterns()
+    patterns = section.texts("match", may_be_empty=False)
     for key in SETTINGS:
         if key in arguments:
             raise section.error(key, "this holds for the whole optimizer, and cannot be set in a group.")
@@ -126,6 +145,7 @@ def _read_group(section: Section, config: OptimizerConfig, taken: set[str]) -> G
 
     # Loggers take the name as part of a metric's, and some of them refuse * and brackets.
     name = section.text("name", re.sub(r"\W+", "_", patterns[0]).strip("_") or "all")
+    taken = {"default", *(group.name for group in config.groups)}
     if name in taken and "name" in section:
         raise section.error("name", f"another group is already named '{name}'.")
     while name in taken:

@@ -4,27 +4,16 @@ import math
 import re
 from dataclasses import replace
 from fractions import Fraction
-from functools import partial
+from typing import Any
 
-import torch
 from torch.optim import lr_scheduler
 
-from lightning_stable_opt.config import classes, dialects
-from lightning_stable_opt.config.classes import arguments_of
+from lightning_stable_opt.config import classes
 from lightning_stable_opt.config.curves import RAMPS, SHAPES
 from lightning_stable_opt.config.errors import did_you_mean, dotted
-from lightning_stable_opt.config.scheduler_classes import LENGTH_KEYS, instantiate, take_step
-from lightning_stable_opt.config.schema import (
-    ClassSchedule,
-    Duration,
-    NamedSchedule,
-    OptimizerConfig,
-    RunLength,
-    Schedule,
-    Unread,
-)
-from lightning_stable_opt.config.source import Document
-from lightning_stable_opt.config.source.section import Section, is_number
+from lightning_stable_opt.config.schedulers import try_a_step
+from lightning_stable_opt.config.schema import ClassSchedule, Duration, NamedSchedule, Schedule, Unread
+from lightning_stable_opt.config.source import Document, Section, is_number
 from lightning_stable_opt.config.source.yaml_text import scalar
 
 _LIGHTNING_KEYS = ("interval", "frequency", "monitor")
@@ -32,72 +21,66 @@ _LIGHTNING_KEYS = ("interval", "frequency", "monitor")
 _DICTIONARY_KEYS = (*_LIGHTNING_KEYS, "scheduler", "name", "strict", "reduce_on_plateau")
 _COMBINERS = (lr_scheduler.SequentialLR, lr_scheduler.ChainedScheduler)
 _DEFAULT_SHARES = {"t_decay": 0.1, "t_cosine": 0.25, "t_cooldown": 0}
+_MOST = {"alpha_f": 1, "alpha_s": 1, "num_cycles": 1e6, "power": math.inf}
+# solo-learn has one set of keys for all of its schedules, and each ignores those of the others.
+_SOLO_LEARN_KEYS = ("warmup_epochs", "warmup_start_lr", "min_lr", "lr_decay_steps", "interval")
+_SOLO_LEARN_NAMES = ("warmup_cosine", "step")
 _ADVICE = (
     " For another package's class, give its import path. Our own form is {name: cosine_with_warmup, "
     "t_warmup: 100}, in which optimizer.lr is the peak rate, and not a factor as in Noam's schedule."
 )
-_ANY_RUN = RunLength(10**9, (1000,), epochs=10**6)
+# Arguments that mean the length of the run.
+_LENGTH_KEYS = ("total_steps", "T_max", "num_training_steps", "max_steps", "max_iters", "max_epochs")
 # transformers' functions and their copies are known by name, so the package need not be installed.
 _PACKAGES = ("transformers", "torchtune", "diffusers", "")
 _SPAN = ("num_warmup_steps", "num_training_steps")
-# Each function's name in `get_scheduler`, its curve, and its arguments.
+_CYCLES = (*_SPAN, "num_cycles")
+_OUR_KEYS = {"num_warmup_steps": "t_warmup", "num_training_steps": "t_max", "min_lr_rate": "alpha_f"}
+# By its name in `get_scheduler`: the middle of each function's own name, its curve, and its arguments.
 _FUNCTIONS = {
-    "get_constant_schedule": ("constant", "constant_with_warmup", ()),
-    "get_constant_schedule_with_warmup": ("constant_with_warmup", "constant_with_warmup", _SPAN[:1]),
-    "get_linear_schedule_with_warmup": ("linear", "linear_decay_with_warmup", _SPAN),
-    "get_cosine_schedule_with_warmup": ("cosine", "cosine_with_warmup", (*_SPAN, "num_cycles")),
-    "get_cosine_with_hard_restarts_schedule_with_warmup": (
-        "cosine_with_restarts",
-        "cosine_with_restarts",
-        (*_SPAN, "num_cycles"),
-    ),
-    "get_cosine_with_min_lr_schedule_with_warmup": (
-        "cosine_with_min_lr",
-        "cosine_with_warmup",
-        (*_SPAN, "num_cycles", "min_lr", "min_lr_rate"),
-    ),
-    "get_polynomial_decay_schedule_with_warmup": (
-        "polynomial",
-        "polynomial_with_warmup",
-        (*_SPAN, "lr_end", "power"),
-    ),
+    "constant": ("constant", "constant_with_warmup", ()),
+    "constant_with_warmup": ("constant", "constant_with_warmup", _SPAN[:1]),
+    "linear": ("linear", "linear_decay_with_warmup", _SPAN),
+    "cosine": ("cosine", "cosine_with_warmup", _CYCLES),
+    "cosine_with_restarts": ("cosine_with_hard_restarts", "cosine_with_restarts", _CYCLES),
+    "cosine_with_min_lr": ("cosine_with_min_lr", "cosine_with_warmup", (*_CYCLES, "min_lr", "min_lr_rate")),
+    "polynomial": ("polynomial_decay", "polynomial_with_warmup", (*_SPAN, "lr_end", "power")),
+}
+_SHORT_NAMES = {
+    f"get_{middle}_schedule{'_with_warmup' if keys else ''}": name
+    for name, (middle, _, keys) in _FUNCTIONS.items()
 }
 _WITH_UNIT = re.compile(r"(.{1,60}?) ?(ba|ep|dur|sp|tok)", re.IGNORECASE)
 _FORMS = "a duration: steps (100 or 100ba), 2ep, 0.05dur, 4096sp or 1_000_000tok"
-_MOST = 10**18
 # The top-level keys whose product is the amount that one optimizer step consumes.
 _STEP_SIZE_KEYS = {"sp": ("global_train_batch_size",), "tok": ("global_train_batch_size", "max_seq_len")}
 
 
-def scheduler_key(holder: Section) -> str:
+def read_scheduler(holder: Section, lr: object) -> Schedule | None:
+    """`holder` is the section that has the key, and `lr` is its optimizer's."""
     if "scheduler" in holder and "lr_scheduler" in holder:
         raise holder.error("lr_scheduler", "give either scheduler or lr_scheduler, not both.")
-    return "lr_scheduler" if "lr_scheduler" in holder or "scheduler" not in holder.values else "scheduler"
-
-
-def read_scheduler(holder: Section, optimizer: OptimizerConfig, document: Document) -> Schedule | None:
-    """`holder` is the section that has the key."""
-    key = scheduler_key(holder)
-    if isinstance(holder.get(key) if key in holder else None, str):
+    key = "lr_scheduler" if "lr_scheduler" in holder else "scheduler"
+    if key in holder and isinstance(holder.get(key), str):
         raise holder.expected(key, "a section, such as {name: cosine_with_warmup, t_warmup: 100}")
     outer = whole = holder.section(key)
-    if "scheduler" in outer.values and dialects.selector_of(outer.without("name").values) is None:
+    if "scheduler" in outer.values and classes.selector_of(outer.without("name").values) is None:
         outer.allow_only(_DICTIONARY_KEYS)
-        whole = outer.section("scheduler")
-        whole = whole.joined(outer, _LIGHTNING_KEYS) if whole.values else whole
+        whole, beside = outer.section("scheduler"), {key: key for key in _LIGHTNING_KEYS if key in outer}
+        whole = whole.without(*beside).with_keys(outer, beside) if whole.values else whole
     if not whole.values or ("name" in whole.values and "name" not in whole):
         # solo-learn's files switch a schedule off in this way on purpose, and keep its keys.
-        if whole.without("name", *dialects.SOLO_LEARN_SCHEDULE_KEYS).values:
-            document.unread.append(Unread(f"{dotted(whole.path)} (its name is empty)", "schedule"))
+        if whole.without("name", *_SOLO_LEARN_KEYS).values:
+            holder.document.unread.append(Unread(f"{dotted(whole.path)} (its name is empty)", "schedule"))
         return None
     whole = _as_function(whole)
-    selector, section = dialects.split_selector(whole)
-    schedule = _read_any(whole, selector, section, optimizer, document)
+    selector, section = classes.split_selector(whole)
+    schedule = _read_any(whole, selector, section, lr)
     if isinstance(schedule, ClassSchedule):
         keys = (*classes.keywords_of(schedule.target), *_LIGHTNING_KEYS)
     else:
-        keys = _named_keys(schedule.name) if schedule.name in SHAPES else dialects.SOLO_LEARN_SCHEDULE_KEYS
-    document.warn_of_strays(outer.path, keys - section.values.keys())
+        keys = SHAPES[schedule.name].keys if schedule.name in SHAPES else _SOLO_LEARN_KEYS
+    holder.document.warn_of_strays(outer.path, keys - section.values.keys())
     if whole.path != outer.path and "name" in outer:
         schedule = replace(schedule, label=outer.text("name"))
     if whole.path != outer.path and isinstance(schedule, ClassSchedule):
@@ -105,18 +88,16 @@ def read_scheduler(holder: Section, optimizer: OptimizerConfig, document: Docume
     return schedule
 
 
-def _read_any(
-    whole: Section, selector: str, section: Section, optimizer: OptimizerConfig, document: Document
-) -> Schedule:
+def _read_any(whole: Section, selector: str, section: Section, lr: object) -> Schedule:
     if _is_function(path := whole.text(selector)):
-        return _read_function(path, _without_lightning_keys(section), optimizer, document)
-    if dialects.is_name(whole, selector):
+        return _read_function(path, section, lr)
+    if classes.is_name(whole, selector):
         from_torch = classes.classes_in(lr_scheduler, lr_scheduler.LRScheduler)
-        name = whole.choice(selector, [*SHAPES, *dialects.SOLO_LEARN_SCHEDULES, *from_torch], advice=_ADVICE)
-        if name in dialects.SOLO_LEARN_SCHEDULES:
-            return dialects.read_solo_learn_schedule(name, section)
+        name = whole.choice(selector, [*SHAPES, *_SOLO_LEARN_NAMES, *from_torch], advice=_ADVICE)
+        if name in _SOLO_LEARN_NAMES:
+            return _read_solo_learn(name, section)
         if name in SHAPES:
-            return _read_named(name, _without_lightning_keys(section), document)
+            return _with_max_duration(_read_curve(name, section), whole.document)
 
     schedule = _read_class(whole, _LIGHTNING_KEYS)
     counts_steps = "steps" in (schedule.length_key or "")
@@ -128,60 +109,64 @@ def _read_any(
         monitor=section.text("monitor") if "monitor" in section else None,
     )
     if issubclass(schedule.target, lr_scheduler.ReduceLROnPlateau) and schedule.monitor is None:
-        nested = ("init_args",) if selector == "class_path" else ()
-        raise section.error(
-            None,
-            f"{schedule.target.__name__} needs the name of a logged metric to watch. "
-            f"Set {'.'.join(map(str, whole.path + nested))}.monitor, for example to val/loss.",
-        )
+        key = dotted((*whole.path, *(["init_args"] if selector == "class_path" else []), "monitor"))
+        problem = f"{schedule.target.__name__} needs the name of a logged metric to watch"
+        raise section.error(None, f"{problem}. Set {key}, for example to val/loss.")
     return schedule
 
 
-def _without_lightning_keys(section: Section) -> Section:
-    """A curve may be given Lightning's keys, as long as they say what it does anyway."""
+def _read_curve(name: str, section: Section, **defaults: float) -> NamedSchedule:
+    """Each key is a field of `NamedSchedule`. One that is absent keeps its default."""
+    # A curve may be given Lightning's keys, as long as they say what it does anyway.
     if section.choice("interval", ("step", "epoch"), "step") != "step":
         raise section.expected("interval", "step: this schedule counts steps. For epochs, write 5ep")
     if section.count("frequency", 1) != 1:
         raise section.expected("frequency", "1: this schedule advances with every step")
-    return section.without(*_LIGHTNING_KEYS)
+    section.without(*_LIGHTNING_KEYS).allow_only(SHAPES[name].keys)
+    values: dict[str, Any] = {"t_warmup": Duration(0), **defaults}
+    values |= {"num_cycles": 1.0} if name == "cosine_with_restarts" else {}
+    for key in SHAPES[name].keys:
+        if key in _DEFAULT_SHARES:
+            values[key] = Duration(_DEFAULT_SHARES[key], "dur", where=section.locate(key))
+        if key.startswith("t_"):
+            values[key] = _read_duration(section, key) or values.get(key)
+        elif key in section.values:
+            values[key] = section.number(key, most=_MOST[key]) if key in _MOST else section.choice(key, RAMPS)
+    return NamedSchedule(name, **values, where=section.locate())
 
 
-def _named_keys(name: str) -> tuple[str, ...]:
-    return "t_warmup", "t_max", *SHAPES[name].keys
+def _with_max_duration(schedule: NamedSchedule, document: Document) -> NamedSchedule:
+    """That top-level key is read only where it makes a difference."""
+    t_max, parts = schedule.t_max, replace(schedule, t_max=None).durations
+    is_length = t_max is None or t_max.unit == "dur"
+    is_dur = t_max is not None and any(part.unit == "dur" and part.amount for part in parts)
+    top = document.read(*(["max_duration"] if is_length or is_dur else []))
+    if (length := _read_duration(top, "max_duration")) and length.unit == "dur":
+        raise top.error("max_duration", "the length of the run cannot be a fraction of itself.")
+    return replace(schedule, max_duration=length if is_length else None, one_dur=length if is_dur else None)
 
 
-def _read_named(name: str, section: Section, document: Document) -> NamedSchedule:
-    keys = _named_keys(name)
-    section.allow_only(keys)
-    t_max = _read_duration(section, "t_max", document)
-    parts = {
-        key: _read_duration(section, key, document) or Duration(share, "dur", where=section.locate(key))
-        for key, share in _DEFAULT_SHARES.items()
-        if key in keys
-    }
-    t_warmup = _read_duration(section, "t_warmup", document) or Duration(0)
-    has_shares = any(part.unit == "dur" and part.amount for part in (t_warmup, *parts.values()))
+def _read_solo_learn(name: str, section: Section) -> Schedule:
+    section.allow_only(_SOLO_LEARN_KEYS)
+    section = section.without(*(key for key in _SOLO_LEARN_KEYS if key not in section))
+    if name == "step":
+        epochs = section.get("lr_decay_steps")
+        if not isinstance(epochs, list) or not all(type(epoch) is int and epoch >= 0 for epoch in epochs):
+            raise section.expected("lr_decay_steps", "a list of epochs, such as [60, 80]")
+        arguments = {"milestones": epochs, "gamma": 0.1}
+        return ClassSchedule(lr_scheduler.MultiStepLR, arguments, where=section.locate())
     return NamedSchedule(
         name,
-        t_warmup=t_warmup,
-        t_decay=parts.get("t_decay"),
-        t_cosine=parts.get("t_cosine"),
-        t_cooldown=parts.get("t_cooldown"),
-        t_max=t_max,
-        max_duration=_read_max_duration(document) if t_max is None or t_max.unit == "dur" else None,
-        one_dur=_read_max_duration(document) if t_max is not None and has_shares else None,
-        alpha_f=section.number("alpha_f", 0, most=1),
-        alpha_s=section.number("alpha_s", 0, most=1),
-        power=section.number("power", 2),
-        num_cycles=section.number("num_cycles", 1 if name == "cosine_with_restarts" else 0.5, most=1e6),
-        warmup_schedule=section.choice("warmup_schedule", RAMPS, "linear"),
-        cooldown_schedule=section.choice("cooldown_schedule", RAMPS, "linear"),
+        Duration(section.number("warmup_epochs", 10, most=1e9), "ep", where=section.locate("warmup_epochs")),
+        warmup_start_lr=section.number("warmup_start_lr", 3e-5),
+        min_lr=section.number("min_lr", 0),
+        interval=section.choice("interval", ("step", "epoch"), "step"),
         where=section.locate(),
     )
 
 
 def _read_class(whole: Section, other_keys: tuple[str, ...] = ()) -> ClassSchedule:
-    selector, section = dialects.split_selector(whole)
+    selector, section = classes.split_selector(whole)
     target = classes.find_class(whole, selector, lr_scheduler.LRScheduler, lr_scheduler)
     function = classes.keywords_of(target).get("lr_lambda")
     if function is not None and function.default is function.empty:
@@ -201,29 +186,21 @@ def _read_class(whole: Section, other_keys: tuple[str, ...] = ()) -> ClassSchedu
         arguments["monitor"] = section.text("monitor")  # LightningCLI's own subclass takes it too.
     classes.require_arguments(section, target, [*arguments, *other_keys, length_key or ""])
     schedule = ClassSchedule(target, arguments, children, length_key=length_key, where=section.locate())
-    if _is_from_torch(schedule) and not schedule.has_group_lists:
-        classes.try_out(section, arguments, partial(_take_a_step, schedule))
+    is_torchs = all(each.target.__module__ == lr_scheduler.__name__ for each in schedule.family)
+    if is_torchs and not schedule.has_group_lists:
+        classes.try_out(section, arguments, lambda **given: try_a_step(replace(schedule, arguments=given)))
     return schedule
 
 
 def _missing_length(section: Section, target: type) -> str | None:
     """The argument that must be given the run's length, since the file leaves it open."""
-    given = section.without_unset(*LENGTH_KEYS, "epochs", "steps_per_epoch").values
+    given = section.without_unset(*_LENGTH_KEYS, "epochs", "steps_per_epoch").values
     if issubclass(target, lr_scheduler.OneCycleLR):
         if "total_steps" in given or given.keys() >= {"epochs", "steps_per_epoch"}:
             return None
         return "steps_per_epoch" if "epochs" in given else "total_steps"
     required = [key for key, each in classes.keywords_of(target).items() if each.default is each.empty]
-    return next((key for key in required if key in LENGTH_KEYS and key not in given), None)
-
-
-def _is_from_torch(schedule: ClassSchedule) -> bool:
-    return schedule.target.__module__ == lr_scheduler.__name__ and all(map(_is_from_torch, schedule.children))
-
-
-def _take_a_step(schedule: ClassSchedule, /, **arguments: object) -> None:
-    optimizer = torch.optim.SGD([classes.stand_in_parameter()], lr=1.0, momentum=0.9)
-    take_step(instantiate(replace(schedule, arguments=arguments), optimizer, _ANY_RUN))
+    return next((key for key in required if key in _LENGTH_KEYS and key not in given), None)
 
 
 def _as_function(section: Section) -> Section:
@@ -231,10 +208,10 @@ def _as_function(section: Section) -> Section:
     path = section.values.get("_target_")
     if not (isinstance(path, str) and _is_function(path) and path.endswith(".get_scheduler")):
         return section
-    by_name = {name: function for function, (name, _, _) in _FUNCTIONS.items()}
-    function = by_name[section.choice("name", by_name)]
-    unused = set(_SPAN) - set(_FUNCTIONS[function][2])  # it takes both for every name
-    rest = dialects.flatten(section, "scheduler_specific_kwargs").without("name", *unused)
+    name = section.choice("name", _FUNCTIONS)
+    unused = set(_SPAN) - set(_FUNCTIONS[name][2])  # it takes both for every name
+    rest = section.flattened("scheduler_specific_kwargs").without("name", *unused)
+    function = next(function for function, short in _SHORT_NAMES.items() if short == name)
     return replace(rest, values={**rest.values, "_target_": function})
 
 
@@ -243,49 +220,35 @@ def _is_function(path: str) -> bool:
     return package.partition(".")[0] in _PACKAGES and name.startswith("get_")
 
 
-def _read_function(
-    path: str, section: Section, optimizer: OptimizerConfig, document: Document
-) -> NamedSchedule:
-    function = path.rpartition(".")[2]
-    if function not in _FUNCTIONS:
-        raise section.error(
-            None,
-            f"the function {function} is not read.{did_you_mean(function, _FUNCTIONS)} "
-            f"Use a named schedule, or one of {', '.join(_FUNCTIONS)}.",
-        )
-    _, name, keys = _FUNCTIONS[function]
+def _read_function(path: str, section: Section, lr: object) -> NamedSchedule:
+    if (function := path.rpartition(".")[2]) not in _SHORT_NAMES:
+        advice = f"{did_you_mean(function, _SHORT_NAMES)} Use a named schedule, or one of"
+        raise section.error(None, f"the function {function} is not read.{advice} {', '.join(_SHORT_NAMES)}.")
+    _, name, keys = _FUNCTIONS[_SHORT_NAMES[function]]
     section = section.without_unset("last_epoch", "num_training_steps", "min_lr", "min_lr_rate")
-    section.allow_only(keys)
+    section.without(*_LIGHTNING_KEYS).allow_only(keys)
     if keys and "num_warmup_steps" not in section:
         raise section.lacks("num_warmup_steps")
     if "min_lr" in keys and ("min_lr" in section) == ("min_lr_rate" in section):
         raise section.error("min_lr", "give either min_lr or min_lr_rate.")
 
-    alpha_f = section.number("min_lr_rate", 0, most=1)
+    defaults = {"power": 1.0} if "power" in keys else {}
     if "lr_end" in keys or "min_lr" in section:
-        key, peak = "lr_end" if "lr_end" in keys else "min_lr", arguments_of(optimizer).get("lr")
-        if not isinstance(peak, int | float) or not (last := section.number(key, 1e-7)) < peak:
+        key = "lr_end" if "lr_end" in keys else "min_lr"
+        if not isinstance(lr, int | float) or not (last := section.number(key, 1e-7)) < lr:
             raise section.error(key, "this must be below the optimizer's lr.")
-        alpha_f = last / peak
-    return NamedSchedule(
-        name,
-        t_warmup=_read_duration(section, "num_warmup_steps", document) or Duration(0),
-        t_max=_read_duration(section, "num_training_steps", document),
-        alpha_f=alpha_f,
-        power=section.number("power", 1 if "power" in keys else 2),
-        num_cycles=section.number("num_cycles", 1 if name == "cosine_with_restarts" else 0.5, most=1e6),
-        where=section.locate(),
-    )
+        defaults["alpha_f"] = last / lr
+    return _read_curve(name, section.without("lr_end", "min_lr").renamed(_OUR_KEYS), **defaults)
 
 
-def _read_duration(section: Section, key: str, document: Document) -> Duration | None:
+def _read_duration(section: Section, key: str) -> Duration | None:
     """None where the key is absent. Samples and tokens become steps here, rounded up."""
     if key not in section:
         return None
     amount, unit = section.get(key), None
     if isinstance(amount, str) and (match := _WITH_UNIT.fullmatch(amount)):
         amount, unit = scalar(match[1]), match[2].lower()
-    if not is_number(amount) or not 0 <= amount <= _MOST:
+    if not is_number(amount) or not 0 <= amount <= 10**18:
         raise section.expected(key, _FORMS)
     if unit is None and isinstance(amount, float) and 0 < amount <= 1:
         raise section.error(key, f"{amount} has no unit. For a fraction of the run, write {amount}dur.")
@@ -297,17 +260,9 @@ def _read_duration(section: Section, key: str, document: Document) -> Duration |
         raise section.expected(key, "a whole number of steps, samples or tokens")
 
     size_keys = _STEP_SIZE_KEYS.get(unit or "ba", ()) if amount else ()
-    sizes = document.read(*size_keys)
+    sizes = section.document.read(*size_keys)
     for size_key in size_keys:
         if size_key not in sizes:
             raise section.error(key, f"a duration in {unit} needs the top-level key {size_key}.")
     steps = math.ceil(Fraction(int(amount), math.prod(map(sizes.count, size_keys))))
     return Duration(steps, from_tokens=unit == "tok" and steps > 0, where=section.locate(key))
-
-
-def _read_max_duration(document: Document) -> Duration | None:
-    top = document.read("max_duration")
-    length = _read_duration(top, "max_duration", document)
-    if length is not None and length.unit == "dur":
-        raise top.error("max_duration", "the length of the run cannot be a fraction of itself.")
-    return length

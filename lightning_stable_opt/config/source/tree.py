@@ -51,9 +51,9 @@ def undo_partial(value: object, _: KeyPath = ()) -> object:
 def walk(tree: object, path: KeyPath = ()) -> Iterator[tuple[KeyPath, object]]:
     """Every node with its path, parents first."""
     yield path, tree
-    children = tree.items() if isinstance(tree, dict) else enumerate(tree) if isinstance(tree, list) else ()
-    for key, child in children:
-        yield from walk(child, (*path, key))
+    if isinstance(tree, dict | list | tuple):
+        for key, child in tree.items() if isinstance(tree, dict) else enumerate(tree):
+            yield from walk(child, (*path, key))
 
 
 def copy_tree(

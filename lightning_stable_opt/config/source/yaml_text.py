@@ -1,27 +1,20 @@
 """YAML text to dicts, lists and scalars, with the line of every key.
 
-PyYAML composes the nodes, and none of its constructors runs: a tag in somebody else's section
+Only PyYAML's parser runs, and none of its constructors: a tag in somebody else's section
 neither fails nor makes an object.
 """
 
 import json
 import re
 import unicodedata
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
-from yaml.composer import Composer
 
-from lightning_stable_opt.config.errors import (
-    ConfigError,
-    KeyPath,
-    MissingSourceError,
-    Origin,
-    did_you_mean,
-    first_line,
-    shown,
-)
+from lightning_stable_opt.config import errors
+from lightning_stable_opt.config.errors import ConfigError, KeyPath, Origin, first_line, shown
 from lightning_stable_opt.config.schema import Value
 from lightning_stable_opt.config.source.tree import copy_tree, excess
 
@@ -50,26 +43,24 @@ def scalar(text: str) -> Value:
 
 
 def odd_space_problem(text: str) -> str | None:
-    found = ODD_SPACE.search(text)
-    if found is None:
+    if not (found := ODD_SPACE.search(text)):
         return None
-    name = unicodedata.name(found.group()).lower()
-    return f"there is a {name} (U+{ord(found.group()):04X}) here. Retype it as an ordinary space."
+    name = unicodedata.name(found[0]).lower()
+    return f"there is a {name} (U+{ord(found[0]):04X}) here. Retype it as an ordinary space."
 
 
-def read_file(path: Path) -> tuple[Value, Origin]:
+def read_file(path: Path, origin: Origin) -> Value:
     try:
         with path.expanduser().open("rb") as file:
             raw = file.read(_MAX_BYTES + 1)
     except FileNotFoundError:
-        beside = (other.name for other in path.parent.glob("*.y*ml"))
-        raise MissingSourceError(f"{path}: no such file.{did_you_mean(path.name, beside)}") from None
+        advice = errors.did_you_mean(path.name, (other.name for other in path.parent.glob("*.y*ml")))
+        raise errors.MissingSourceError(f"{path}: no such file.{advice}") from None
     except (OSError, ValueError, RuntimeError) as error:
         raise ConfigError(f"{path}: cannot be read: {first_line(error)}.") from None
     if len(raw) > _MAX_BYTES:
         raise ConfigError(f"{path}: the file is larger than the limit of {_MAX_BYTES:,} bytes.")
-    origin = Origin(str(path))
-    return read_text(raw.decode(json.detect_encoding(raw), errors="replace"), origin), origin
+    return read_text(raw.decode(json.detect_encoding(raw), errors="replace"), origin)
 
 
 def read_text(text: str, origin: Origin) -> Value:
@@ -81,14 +72,12 @@ def read_text(text: str, origin: Origin) -> Value:
     for index, line in enumerate(lines):
         if index in verbatim:
             tidy[index] = line
-        elif line.startswith("```"):
-            raise origin.line_error(index, "this is a Markdown code fence. Delete the lines with ```.")
         elif _ODD_SPACE_IN_LAYOUT.match(line) and line.split("#")[0].strip():
             raise origin.line_error(index, odd_space_problem(line))
         elif re.match("\ufffd[ \ufffd]+[a-z_]+:", line):
             raise origin.line_error(index, "this line is indented with bytes that are not UTF-8. Use spaces.")
     try:
-        return _Loader("\n".join(tidy), origin).read()
+        return _Composer("\n".join(tidy), origin).read()
     except yaml.MarkedYAMLError as error:
         marks = [mark.line for mark in (error.problem_mark, error.context_mark) if mark is not None]
         raise _syntax_error(origin, lines, marks, str(error.problem)) from None
@@ -101,14 +90,14 @@ def _block_scalar_lines(lines: list[str], tidy: list[str]) -> set[int]:
     """The lines that are text under a `|` or `>`, found by reading with the `#` of each comment put back."""
     outline = [line if line.lstrip(" ")[:1] == "#" else kept for line, kept in zip(lines, tidy, strict=True)]
     try:
-        loader = _Loader("\n".join(_CONTROL.sub("?", line) for line in outline), Origin(""))
-        loader.read()
+        composer = _Composer("\n".join(_CONTROL.sub("?", line) for line in outline), Origin(""))
+        composer.read()
     except (yaml.YAMLError, UnicodeError, ConfigError):
         return set()  # The reading that counts will say what is wrong.
     found = set()
-    for block in loader.block_scalars:
-        end, indentation = block.end_mark, ""
-        for index in range(block.start_mark.line + 1, end.line + (end.column > 0)):
+    for header, end in composer.block_scalars:
+        indentation = ""
+        for index in range(header + 1, end.line + (end.column > 0)):
             indentation = indentation or outline[index].removesuffix(outline[index].lstrip(" "))
             if indentation and lines[index].startswith(indentation):
                 found.add(index)
@@ -121,100 +110,93 @@ def _block_scalar_lines(lines: list[str], tidy: list[str]) -> set[int]:
 def _syntax_error(origin: Origin, lines: list[str], marks: list[int], problem: str) -> ConfigError:
     """Name the invisible character where one is the likely cause; else pass on the parser's words."""
     marks = [min(mark, len(lines) - 1) for mark in marks[:2]] or [0]
-    for mark in marks:
+    for mark in [*(index for index, line in enumerate(lines) if line.startswith("```")), *marks]:
         code = lines[mark].split("#")[0]
+        if code.lstrip().startswith("```"):
+            return origin.line_error(mark, "this is a Markdown code fence. Delete the lines with ```.")
         if "\t" in code:
             return origin.line_error(mark, "there is a tab here. YAML needs spaces.")
-        if ODD_SPACE.search(code):
-            return origin.line_error(mark, odd_space_problem(code))
+        if odd_space := odd_space_problem(code):
+            return origin.line_error(mark, odd_space)
         if re.fullmatch(r" *\w+:[^\s:/][^:]*", code):
-            return origin.line_error(
-                mark, f"not valid YAML: put a space after the colon in {shown(code.strip())}."
-            )
+            return origin.line_error(mark, f"put a space after the colon in {shown(code.strip())}.")
     line = lines[marks[0]].strip()
     advice = " Quote a pattern that starts with *." if re.search(r"[:\[,-] *\*", line) else ""
-    if line.startswith("```"):
-        advice = " Delete the Markdown code fence."
     return origin.line_error(marks[0], f"not valid YAML: {problem}, at {shown(line)}.{advice}")
 
 
-class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader), Composer):  # type: ignore[misc]
-    """libyaml's parser under PyYAML's Python composer, which can be stopped at the limits."""
+class _Node(NamedTuple):
+    line: int
+    text: str  # what it is called as a key
+    value: Any  # a scalar, or a list or dict of nodes
+
+
+class _Composer:
+    """Values from the parser's events. PyYAML's own composer has no limits, and lets a duplicate key pass."""
 
     def __init__(self, text: str, origin: Origin) -> None:
-        super().__init__(text)  # type: ignore[call-arg]
-        self.anchors = {}
-        self.block_scalars: list[yaml.ScalarNode] = []
+        self.block_scalars: list[tuple[int, yaml.Mark]] = []  # the line of each header, and the end
         self._text, self._origin = text, origin
-        self._nodes = self._depth = 0
+        self._events: Iterator[Any] = yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+        self._anchors: dict[str, _Node] = {}
+        self._nodes = 0
 
     def read(self) -> Value:
         found = None
-        while Composer.check_node(self):
-            line = self.peek_event().start_mark.line
-            value = copy_tree(self.compose_document(), self._origin, self._unwrap)
+        starts: Iterator[Any] = (each for each in self._events if isinstance(each, yaml.DocumentStartEvent))
+        for line in (start.start_mark.line for start in starts):
+            value = copy_tree(self._compose(next(self._events), 0), self._origin, self._unwrap)
             if found is not None and value is not None:
                 raise self._origin.line_error(line, "a second YAML document starts here. Keep one to a file.")
             found = value if found is None else found
         return found
 
-    def resolve(self, *_: object) -> str:
-        return ""  # No tag is implied: `scalar` says what plain text means.
-
-    def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
-        event = self.peek_event()
-        self._count(1, event)
+    def _compose(self, event: Any, depth: int) -> _Node:
+        line, start, end = event.start_mark.line, event.start_mark.index, event.end_mark
+        self._count(1, depth, line)
         if isinstance(event, yaml.AliasEvent):
-            if event.anchor not in self.anchors:
+            if event.anchor not in self._anchors:
                 problem = f"*{event.anchor} refers to no complete anchor above it"
-                raise self._error(event, f"{problem}. Quote a pattern that starts with *.")
-            return super().compose_node(parent, index)
+                raise self._origin.line_error(line, f"{problem}. Quote a pattern that starts with *.")
+            return self._anchors[event.anchor]
+        if isinstance(event, yaml.ScalarEvent):
+            is_text = event.style or event.tag == "tag:yaml.org,2002:str"
+            node = _Node(line, event.value, event.value if is_text else scalar(event.value))
+            self.block_scalars += [(line, end)] if event.style in ("|", ">") else []
+        else:
+            children = []
+            while type(last := next(self._events)) not in (yaml.SequenceEndEvent, yaml.MappingEndEvent):
+                children.append(self._compose(last, depth + 1))
+            # It may be a key, as in a template's `{{ name }}`.
+            text = " ".join(self._text[start : last.end_mark.index][:80].split())
+            is_mapping = isinstance(event, yaml.MappingStartEvent)
+            node = _Node(line, text, self._merged(children) if is_mapping else children)
         # An anchor counts once its value is complete, so it can be used again but cannot contain itself.
-        anchor, event.anchor = event.anchor, None
-        self._depth += 1
-        node = self.anchors[anchor] = super().compose_node(parent, index)
-        self._depth -= 1
-        if isinstance(node, yaml.MappingNode):
-            node.value = self._merged(node)
-        elif isinstance(node, yaml.ScalarNode) and node.style in ("|", ">"):
-            self.block_scalars.append(node)
+        self._anchors[event.anchor] = node
         return node
 
-    def _merged(self, mapping: yaml.MappingNode) -> dict[str, tuple[yaml.Node, yaml.Node]]:
-        """The pairs by the text of their keys. PyYAML's own merging lets a duplicate key pass."""
-        own: dict[str, tuple[yaml.Node, yaml.Node]] = {}
-        inherited: dict[str, tuple[yaml.Node, yaml.Node]] = {}
-        for key, value in mapping.value:
-            name = key.value
-            if not isinstance(key, yaml.ScalarNode):  # As in a template's `{{ name }}`.
-                start = key.start_mark.index
-                name = " ".join(self._text[start : min(key.end_mark.index, start + 80)].split())
+    def _merged(self, keys_and_values: list[_Node]) -> dict[str, _Node]:
+        own: dict[str, _Node] = {}
+        inherited: dict[str, _Node] = {}
+        for (line, name, _), node in zip(keys_and_values[::2], keys_and_values[1::2], strict=True):
             if name in own:
-                first = own[name][0].start_mark.line + 1
-                raise self._error(key, f"duplicate key {shown(name)}; it is also on line {first}.")
+                problem = f"duplicate key {shown(name)}; it is also on line {own[name].line + 1}."
+                raise self._origin.line_error(line, problem)
             if name != "<<":
-                own[name] = key, value
+                own[name] = node._replace(line=line)
                 continue
-            for base in value.value if isinstance(value, yaml.SequenceNode) else [value]:
-                if not isinstance(base, yaml.MappingNode):
-                    raise self._error(key, "<< takes a mapping, or a list of mappings.")
-                self._count(len(base.value), key)
+            for base in node.value if isinstance(node.value, list) else [node]:
+                if not isinstance(base.value, dict):
+                    raise self._origin.line_error(line, "<< takes a mapping, or a list of mappings.")
+                self._count(len(base.value), 0, line)
                 inherited = base.value | inherited
         return inherited | own
 
-    def _unwrap(self, node: yaml.Node, path: KeyPath) -> object:
-        self._origin.lines.setdefault(path, node.start_mark.line + 1)
-        if isinstance(node, yaml.MappingNode):
-            for name, (key, _) in node.value.items():
-                self._origin.lines[(*path, name)] = key.start_mark.line + 1
-            return {name: value for name, (_, value) in node.value.items()}
-        is_plain = isinstance(node, yaml.ScalarNode) and not node.style
-        return scalar(node.value) if is_plain and node.tag != "tag:yaml.org,2002:str" else node.value
+    def _unwrap(self, node: _Node, path: KeyPath) -> object:
+        self._origin.lines[path] = node.line + 1
+        return node.value
 
-    def _count(self, nodes: int, place: Any) -> None:
+    def _count(self, nodes: int, depth: int, line: int) -> None:
         self._nodes += nodes
-        if problem := excess(self._nodes, self._depth):
-            raise self._error(place, problem)
-
-    def _error(self, place: Any, problem: str) -> ConfigError:
-        return self._origin.line_error(place.start_mark.line, problem)
+        if problem := excess(self._nodes, depth):
+            raise self._origin.line_error(line, problem)

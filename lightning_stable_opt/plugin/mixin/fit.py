@@ -20,14 +20,9 @@ from lightning_stable_opt._messages import inform, warn
 from lightning_stable_opt.config import ConfigError, load_config, unread
 from lightning_stable_opt.config.errors import MissingSourceError
 from lightning_stable_opt.config.schema import Config, Unread
-from lightning_stable_opt.plugin import migration
+from lightning_stable_opt.plugin import compat, migration
 from lightning_stable_opt.plugin.code_reach import is_library
-from lightning_stable_opt.plugin.compat import (
-    attached_trainer,
-    callbacks_of,
-    forget_train_data,
-    set_callbacks,
-)
+from lightning_stable_opt.plugin.compat import callbacks_of, set_callbacks
 from lightning_stable_opt.plugin.mixin import optimizers, record, resume
 from lightning_stable_opt.plugin.mixin.optimizers import BuiltOptimizers, RateSearch, Start
 from lightning_stable_opt.plugin.monitor.callback import GradNormMonitor
@@ -136,7 +131,7 @@ class ConfiguredFit:
     ) -> None:
         if plan.saved.has_loader_state:
             # Asking for the run's length has started the loaders, before Lightning could restore their state.
-            forget_train_data(trainer)
+            compat.forget_train_data(trainer)
         states, self._states = self._states, ([], [])
         resume.before_restoring(plan, built, states, own)
 
@@ -170,12 +165,15 @@ class ConfiguredFit:
                 "or return super().configure_optimizers() from it."
             )
             return
-        config, start = self._config, Start(trainer.global_step, trainer.current_epoch)
+        config = self._config if plan is None else plan.config
+        # Only now has Lightning counted the epoch that a checkpoint completed.
+        start = plan.start if plan and not plan.resets else Start(trainer.global_step, trainer.current_epoch)
+        run = optimizers.describe_run(trainer, config, start, has_data=True)
         if plan is not None:
-            config, start = plan.config, resume.after_restoring(plan, self._built, trainer)
+            resume.after_restoring(plan, self._built, trainer, run)
             self._remember(config, self._built, start)
-        optimizers.check_cycle_lengths(trainer, config, start, resumes=plan is not None)
-        optimizers.report_rates(trainer, self._built, start)
+        optimizers.check_cycle_lengths(trainer, config, run, resumes=plan is not None)
+        optimizers.report_rates(trainer, self._built, run)
         _warn_of_lost_keys(self._config)
         unread.warn_unless(self._config, functools.partial(_is_in_effect, trainer=trainer))
 
@@ -279,7 +277,7 @@ def _is_in_effect(setting: Unread, trainer: Trainer) -> bool:
 
 
 def _running_trainer(module: LightningModule) -> Trainer | None:
-    trainer = attached_trainer(module)
+    trainer = compat.attached_trainer(module)
     return trainer if trainer is not None and trainer.state.status == "running" else None
 
 

@@ -23,15 +23,10 @@ _SHARED_HOOKS = (
 class _LoadFromCheckpoint:
     """Lightning's class method, with the arguments that were saved as plain values made DictConfigs again."""
 
-    def __get__(
-        self, instance: "OptimizerConfigMixin | None", owner: type["OptimizerConfigMixin"]
-    ) -> Callable[..., object]:
-        if instance is not None:
-            # Lightning's own refuses to be called on an instance, and says why.
-            return super(OptimizerConfigMixin, instance).load_from_checkpoint  # type: ignore[misc]
-        inherited = getattr(super(OptimizerConfigMixin, owner), "load_from_checkpoint", None)
-        if inherited is None:
-            raise AttributeError("load_from_checkpoint")
+    def __get__(self, instance: object, owner: type) -> Callable[..., object]:
+        # Taken from an instance, Lightning's own refuses to be called, and says why.
+        holder = owner if instance is None else instance
+        inherited = super(OptimizerConfigMixin, holder).load_from_checkpoint  # type: ignore[misc]
 
         @functools.wraps(inherited)
         def load_from_checkpoint(checkpoint_path: str, *args: object, **kwargs: object) -> object:

@@ -14,21 +14,13 @@ from torch.optim.lr_scheduler import LRScheduler, OneCycleLR, ReduceLROnPlateau
 
 from lightning_stable_opt import torch_private
 from lightning_stable_opt._messages import inform, warn
-from lightning_stable_opt.config import ConfigError, scheduler_classes
-from lightning_stable_opt.config.build import build_optimizers, build_scheduler, with_rate
+from lightning_stable_opt.config import schedulers
+from lightning_stable_opt.config.build import build_optimizers, with_rate
 from lightning_stable_opt.config.check import in_effect
-from lightning_stable_opt.config.errors import first_few
+from lightning_stable_opt.config.errors import ConfigError, first_few
 from lightning_stable_opt.config.groups import names_by_parameter
-from lightning_stable_opt.config.scheduler_classes import JointScheduler
-from lightning_stable_opt.config.schema import (
-    Batching,
-    ClassSchedule,
-    Config,
-    Entry,
-    NamedSchedule,
-    RunLength,
-    Schedule,
-)
+from lightning_stable_opt.config.schedulers import JointScheduler, build_scheduler
+from lightning_stable_opt.config.schema import ClassSchedule, Config, Entry, RunLength, Schedule
 from lightning_stable_opt.optim.combined import Combined
 from lightning_stable_opt.optim.update import name_parameters
 from lightning_stable_opt.plugin.compat import attached_trainer, callbacks_of, rate_finder_attributes
@@ -63,7 +55,7 @@ def build(
     for optimizer in optimizers:
         name_parameters(optimizer, module)
     by_entry = dict(zip((entry.name for entry in config.entries), _of_each_entry(optimizers), strict=True))
-    rates = [scheduler_classes.rates_of(optimizer) for optimizer in by_entry.values()]
+    rates = [schedulers.rates_of(optimizer) for optimizer in by_entry.values()]
     result = _with_schedulers(config, optimizers, run, manual)
 
     names = names_by_parameter(module)
@@ -139,7 +131,7 @@ def _warn_if_forgotten(scheduler: LRScheduler, schedule: Schedule) -> None:
     scheduler.optimizer.register_step_post_hook(after_step)
 
 
-def report_rates(trainer: Trainer, built: BuiltOptimizers, start: Start) -> None:
+def report_rates(trainer: Trainer, built: BuiltOptimizers, run: RunLength) -> None:
     """Log the settings in effect, and warn where the rates will not be what the file says."""
     by_place: dict[str, tuple[ClassSchedule, list[tuple[Optimizer, list[float]]]]] = {}
     for (entry, optimizer, _), rates in zip(entries_in(trainer, built.config), built.rates, strict=False):
@@ -156,10 +148,10 @@ def report_rates(trainer: Trainer, built: BuiltOptimizers, start: Start) -> None
                 f"{first_few(frozen, 3)}. Remove the key, and add each block as a group with its own lr."
             )
     for schedule, sharing in by_place.values():
-        scheduler_classes.warn_if_erased(schedule, sharing, describe_run(trainer, built.config, start, True))
+        schedulers.warn_if_erased(schedule, sharing, run)
 
 
-def check_cycle_lengths(trainer: Trainer, config: Config, start: Start, resumes: bool) -> None:
+def check_cycle_lengths(trainer: Trainer, config: Config, run: RunLength, resumes: bool) -> None:
     """`OneCycleLR` raises an error once it is stepped past its end, which may be days into a run.
 
     A length that the file states only gets a warning, since a callback may stop the run in time.
@@ -170,7 +162,6 @@ def check_cycle_lengths(trainer: Trainer, config: Config, start: Start, resumes:
         if not (schedule.needs_length or trainer.lightning_module.automatic_optimization):
             continue  # Only the module knows how often it will step this one.
         for cycle, begins, length in _cycles(schedule, scheduler.state_dict()):
-            run = describe_run(trainer, config, start, has_data=True)
             needed = (run.scheduler_steps(schedule.interval, schedule.frequency) or 0) - begins
             if needed <= length:
                 continue
@@ -204,41 +195,35 @@ def describe_run(trainer: Trainer | None, config: Config, start: Start, has_data
     if trainer is None:
         return RunLength()
     schedules = [entry.scheduler for entry in config.entries if entry.scheduler is not None]
-    named = [each for each in schedules if isinstance(each, NamedSchedule)]
-    lengthless = any(each.needs_length for each in schedules if not isinstance(each, NamedSchedule))
-    if not (named or lengthless or has_data):
+    durations = [d for each in schedules if not isinstance(each, ClassSchedule) for d in each.durations]
+    lengthless = any(each.needs_length for each in schedules if isinstance(each, ClassSchedule))
+    sizes = trainer.world_size, trainer.accumulate_grad_batches
+    if not (durations or lengthless or has_data):
         # Asking for the length makes Lightning set the data up early, so it is not done needlessly.
-        return RunLength(world_size=trainer.world_size, accumulation=trainer.accumulate_grad_batches)
+        return RunLength(None, (), *sizes)
 
-    in_epochs = lengthless or any(duration.unit == "ep" for each in named for duration in each.durations)
+    in_epochs = lengthless or any(duration.unit == "ep" for duration in durations)
     epochs = trainer.max_epochs if trainer.max_epochs is not None and trainer.max_epochs >= 0 else None
     if trainer.train_dataloader is None and (in_epochs or epochs is not None):
         trainer.fit_loop.setup_data()
-    epoch_steps: tuple[int, ...] = ()
-    if trainer.train_dataloader is not None and trainer.num_training_batches < math.inf:
-        epoch_steps = tuple(
-            math.ceil(trainer.num_training_batches / n) for n in accumulation_by_epoch(trainer)
-        )
+    batches, by_epoch = trainer.num_training_batches, tuple(accumulation_by_epoch(trainer))
+    has_length = trainer.train_dataloader is not None and batches < math.inf
+    epoch_steps = tuple(math.ceil(batches / size) for size in by_epoch if has_length)
 
     # Lightning's own estimate assumes one optimizer, and that accumulation never changes.
     per_update = steps_per_update(trainer, config)
+    first_step = start.global_step // per_update
     limits = [] if trainer.max_steps == -1 else [math.ceil(trainer.max_steps / per_update)]
     if epochs is not None and epoch_steps:
         limits.append(RunLength(epoch_steps=epoch_steps).steps_in(max(epochs, 1)))
-    total = max(0, min(limits) - start.global_step // per_update) if limits else None
+    total = max(0, min(limits) - first_step) if limits else None
     epoch_steps = epoch_steps[min(start.epoch, len(epoch_steps) - 1) :] if any(epoch_steps) else ()
     epochs = None if epochs is None else max(0, epochs - start.epoch)
     if total is not None and epoch_steps and trainer.max_steps != -1:
         until_max_steps = math.ceil(total / epoch_steps[-1])
         epochs = until_max_steps if epochs is None else min(epochs, until_max_steps)
-    batching = Batching()
-    if trainer.lightning_module.automatic_optimization:
-        batches = int(trainer.num_training_batches) if epoch_steps else None
-        batching = Batching(batches, tuple(accumulation_by_epoch(trainer)))
-    sizes = trainer.world_size, trainer.accumulate_grad_batches
-    return RunLength(
-        total, epoch_steps, *sizes, epochs, batching, start.global_step // per_update, start.epoch
-    )
+    counted = int(batches) if epoch_steps and trainer.lightning_module.automatic_optimization else None
+    return RunLength(total, epoch_steps, *sizes, epochs, first_step, start.epoch, counted, by_epoch)
 
 
 def accumulation_by_epoch(trainer: Trainer) -> list[int]:
@@ -282,7 +267,6 @@ def with_found_rate(config: Config, rate: float) -> Config:
     inform(f"Training at the finder's rate of {rate:g}. To keep it, set optimizer.lr in {config.source}.")
     schedule = entry.scheduler
     if isinstance(schedule, ClassSchedule):
-        schedule = scheduler_classes.with_peak(schedule, rate)  # `max_lr` replaces `lr`.
-    return config.with_entries(
-        [replace(entry, optimizer=with_rate(entry.optimizer, rate), scheduler=schedule)]
-    )
+        schedule = schedulers.with_peak(schedule, rate)  # `max_lr` replaces `lr`.
+    changed = replace(entry, optimizer=with_rate(entry.optimizer, rate), scheduler=schedule)
+    return config.with_entries(lambda _: changed)

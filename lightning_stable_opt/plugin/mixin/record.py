@@ -6,7 +6,7 @@ import functools
 import os
 import pickle
 from collections.abc import Mapping
-from dataclasses import fields, is_dataclass, replace
+from dataclasses import replace
 from enum import Enum
 from typing import IO, Any, TypedDict
 
@@ -17,10 +17,9 @@ from omegaconf import Container, DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from lightning_stable_opt.config.errors import ConfigError, dotted
-from lightning_stable_opt.config.schema import SECTIONS, SWITCHES, Config, Duration, Value
+from lightning_stable_opt.config.schema import SECTIONS, SWITCHES, Config, Value
 from lightning_stable_opt.config.sections import read_document
-from lightning_stable_opt.config.source import Document
-from lightning_stable_opt.config.source.section import parsed
+from lightning_stable_opt.config.source import Document, parsed
 from lightning_stable_opt.config.source.tree import undo_partial, walk
 from lightning_stable_opt.plugin.mixin.optimizers import Start
 
@@ -67,54 +66,28 @@ def config_in(record: Record) -> Config:
             f"The checkpoint's optimizer configuration has format version {record['version']}, and this "
             f"release reads up to {VERSION}. Upgrade lightning-stable-opt."
         )
-    config = read_document(Document.already_resolved(record["config"], f"{record['source']} (as saved)"))
-    return replace(config, source=record["source"])
+    document = Document.open(record["config"], f"{record['source']} (as saved)")
+    # Text that looks like an interpolation stays text: a checkpoint must not call resolvers.
+    document.resolved = copy.deepcopy(record["config"])
+    return replace(read_document(document), source=record["source"])
 
 
 def differences(saved: Config, current: Config) -> list[str]:
-    """Empty if the two mean the same. Otherwise the changes, if possible under the keys that were written."""
-    in_meaning = _compare(_settings(saved), _settings(current))
-    return in_meaning and (_compare(_written(saved), _written(current)) or in_meaning)
-
-
-def _compare(before: dict[str, object], now: dict[str, object]) -> list[str]:
-    return [
-        f"{key}: {before.get(key, 'unset')} -> {now.get(key, 'unset')}"
-        for key in {**before, **now}
-        if before.get(key) != now.get(key)
-    ]
+    """Empty if the two mean the same. Otherwise the changes, under the keys that were written."""
+    if saved.entries == current.entries:
+        return []
+    before, now = _written(saved), _written(current)
+    changed = (key for key in before | now if before.get(key) != now.get(key))
+    return [f"{key}: {before.get(key, 'unset')} -> {now.get(key, 'unset')}" for key in changed]
 
 
 def _written(config: Config) -> dict[str, object]:
     """The switches are left out, since they always follow the file."""
-    return {
+    return {"optimizers": [entry.name for entry in config.optimizers] or None} | {
         dotted(path): parsed(value) if isinstance(value, str) else value
         for path, value in walk(config.resolved)
         if not isinstance(value, dict | list) and path[0] not in SWITCHES and path[-1] not in SWITCHES
     }
-
-
-def _settings(config: Config) -> dict[str, object]:
-    if not config.optimizers:
-        return {**_leaves(config.optimizer, "optimizer"), **_leaves(config.scheduler, "scheduler")}
-    by_name = {entry.name: entry for entry in config.optimizers}
-    return {"optimizers": list(by_name), **_leaves(by_name, "optimizers")}
-
-
-def _leaves(value: object, name: str) -> dict[str, object]:
-    if is_dataclass(value) and not isinstance(value, type | Duration):
-        parts = {
-            name if field.name == "arguments" else f"{name}.{field.name}": getattr(value, field.name)
-            for field in fields(value)
-            if field.compare
-        }
-    elif isinstance(value, dict):
-        parts = {f"{name}.{key}": item for key, item in value.items()}
-    elif isinstance(value, tuple) and all(map(is_dataclass, value)):
-        parts = {f"{name}[{index}]": item for index, item in enumerate(value)}
-    else:
-        return {name: getattr(value, "__name__", value)}
-    return {key: leaf for part, item in parts.items() for key, leaf in _leaves(item, part).items()}
 
 
 def write(checkpoint: dict[str, Any], record: Record | None, hparams: object) -> None:

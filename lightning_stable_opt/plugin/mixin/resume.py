@@ -6,6 +6,7 @@
 import copy
 import warnings
 from dataclasses import dataclass
+from itertools import count
 
 from lightning.pytorch import Trainer
 from torch.optim import Optimizer
@@ -16,24 +17,11 @@ from lightning_stable_opt._messages import warn
 from lightning_stable_opt._moved import forward_old_names
 from lightning_stable_opt.config.curves import Curve, CurveScheduler, set_rate
 from lightning_stable_opt.config.errors import ConfigError, first_few
-from lightning_stable_opt.config.scheduler_classes import in_proportion, instantiate
-from lightning_stable_opt.config.schema import (
-    ClassSchedule,
-    Config,
-    Entry,
-    NamedSchedule,
-    RunLength,
-    Schedule,
-)
+from lightning_stable_opt.config.schedulers import instantiate
+from lightning_stable_opt.config.schema import ClassSchedule, Config, NamedSchedule, RunLength, Schedule
 from lightning_stable_opt.optim.combined import ENTRY
 from lightning_stable_opt.plugin.mixin import record
-from lightning_stable_opt.plugin.mixin.optimizers import (
-    BuiltOptimizers,
-    Start,
-    describe_run,
-    entries_in,
-    steps_per_update,
-)
+from lightning_stable_opt.plugin.mixin.optimizers import BuiltOptimizers, Start, entries_in, steps_per_update
 
 forward_old_names(__name__)
 
@@ -182,25 +170,19 @@ def _regroup(states: list[StateDict], before: list[list[str]], built: BuiltOptim
     for state in states:
         # Keys that only a saved group has, such as its format version, must stay.
         firsts = {group.get(ENTRY): group for group in reversed(state["param_groups"])}
-        state["state"], state["param_groups"], size = {}, [], 0
+        state["state"], state["param_groups"], numbers = {}, [], count()
         for settings, names in zip(built.settings, built.groups, strict=True):
-            if (entry := settings.get(ENTRY)) not in firsts:
-                continue
-            numbered, size = dict(enumerate(names, size)), size + len(names)
-            state["param_groups"].append({**firsts[entry], **settings, "params": list(numbered)})
-            state["state"] |= {
-                i: moments.pop((entry, n)) for i, n in numbered.items() if (entry, n) in moments
-            }
+            if (entry := settings.get(ENTRY)) in firsts:
+                own = {next(numbers): (entry, name) for name in names}
+                state["param_groups"].append({**firsts[entry], **settings, "params": list(own)})
+                state["state"] |= {number: moments.pop(key) for number, key in own.items() if key in moments}
     trained = {name for names in built.groups for name in names}
     if moved := [name for _, name in moments if name in trained]:
         warn(f"These have moved to another entry, and start without moments: {first_few(moved, 10)}.")
 
 
-def after_restoring(plan: ResumePlan, built: BuiltOptimizers, trainer: Trainer) -> Start:
-    """Set the planned hyperparameters, and move each scheduler to its place. Returns where they began."""
-    # Only now has Lightning counted the epoch that the checkpoint completed.
-    start = Start(trainer.global_step, trainer.current_epoch) if plan.resets else plan.start
-    run = describe_run(trainer, plan.config, start, has_data=True)
+def after_restoring(plan: ResumePlan, built: BuiltOptimizers, trainer: Trainer, run: RunLength) -> None:
+    """Set the planned hyperparameters, and move each scheduler to its place."""
     entries = entries_in(trainer, plan.config)
     for (entry, optimizer, scheduler), rates in zip(entries, built.rates, strict=False):
         if plan.overrides:
@@ -209,9 +191,10 @@ def after_restoring(plan: ResumePlan, built: BuiltOptimizers, trainer: Trainer) 
                 group.pop("initial_lr", None)
                 group.update(copy.deepcopy(settings))
         schedule, saved = entry.scheduler, plan.saved.scheduler_states.get(entry.name, {})
+        position = 0 if plan.resets else _position(plan, entry.name, run, trainer)
         if isinstance(scheduler, CurveScheduler) and isinstance(schedule, NamedSchedule):
             scheduler.curve = Curve.fit(schedule, run)
-            scheduler.move_to(_position(plan, entry, run, trainer))
+            scheduler.move_to(position)
             before, now = saved.get("total"), scheduler.curve.total
             if not plan.overrides and None not in (before, now) and before != now:
                 warn(
@@ -219,11 +202,9 @@ def after_restoring(plan: ResumePlan, built: BuiltOptimizers, trainer: Trainer) 
                     f"Trainer it lasts {now}, so the rate may jump. Set scheduler.t_max to fix its length."
                 )
         elif scheduler is not None and isinstance(schedule, ClassSchedule) and plan.overrides:
-            position = _position(plan, entry, run, trainer)
-            _replay(scheduler, in_proportion(schedule, optimizer, rates), run, position)
+            _replay(scheduler, schedule, run, rates, position)
         elif isinstance(schedule, ClassSchedule) and schedule.length_key:
             _compare_class_lengths(schedule, saved.get(schedule.length_key), run)
-    return start
 
 
 def _compare_class_lengths(schedule: ClassSchedule, before: int | None, run: RunLength) -> None:
@@ -238,13 +219,11 @@ def _compare_class_lengths(schedule: ClassSchedule, before: int | None, run: Run
         )
 
 
-def _position(plan: ResumePlan, entry: Entry, run: RunLength, trainer: Trainer) -> int:
+def _position(plan: ResumePlan, name: str, run: RunLength, trainer: Trainer) -> int:
     """How many times the scheduler would have stepped by now."""
-    if plan.resets:
-        return 0
-    interval, frequency = _cadence(entry.scheduler)
-    state = plan.saved.scheduler_states.get(entry.name, {})
-    before = schedules(plan.saved.config).get(entry.name) if plan.saved.config else None
+    interval, frequency = _cadence(schedules(plan.config)[name])
+    state = plan.saved.scheduler_states.get(name, {})
+    before = schedules(plan.saved.config).get(name) if plan.saved.config else None
     if _cadence(before) == (interval, frequency) and "last_epoch" in state:
         return state["last_epoch"]
     steps = (trainer.global_step - plan.start.global_step) // steps_per_update(trainer, plan.config)
@@ -252,15 +231,15 @@ def _position(plan: ResumePlan, entry: Entry, run: RunLength, trainer: Trainer) 
     return run.scheduler_steps(interval, frequency, span) or 0
 
 
-def _replay(scheduler: LRScheduler, schedule: ClassSchedule, run: RunLength, position: int) -> None:
+def _replay(scheduler: LRScheduler, schedule: ClassSchedule, run: RunLength, rates: list, to: int) -> None:
     """Most of torch's schedulers derive each rate from the one before, so they are stepped to their place."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
         if schedule.needs_length:  # Only now is it known how much of the run is left.
             for group in scheduler.optimizer.param_groups:
                 set_rate(group, float(group.get("initial_lr", group["lr"])))
-            vars(scheduler).update(vars(instantiate(schedule, scheduler.optimizer, run)))
-        for _ in range(0 if isinstance(scheduler, ReduceLROnPlateau) else position):
+            vars(scheduler).update(vars(instantiate(schedule, scheduler.optimizer, run, rates)))
+        for _ in range(0 if isinstance(scheduler, ReduceLROnPlateau) else to):
             scheduler.step()
 
 

@@ -1,0 +1,232 @@
+"""Schedulers: building one for a run, keeping the groups' rates in proportion, and joining several."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from operator import itemgetter
+from typing import Any
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import CyclicLR, LRScheduler, OneCycleLR, ReduceLROnPlateau, SequentialLR
+
+from lightning_stable_opt._messages import inform, warn
+from lightning_stable_opt.config.classes import error_of, stand_in_parameter
+from lightning_stable_opt.config.curves import Curve, CurveScheduler
+from lightning_stable_opt.config.errors import ConfigError, first_line
+from lightning_stable_opt.config.schema import ClassSchedule, NamedSchedule, RunLength, Schedule
+from lightning_stable_opt.config.source import is_number
+from lightning_stable_opt.config.source.tree import walk
+
+_NAMES_STEPS = re.compile("(total|training|max|warmup)_steps|steps_per_epoch")
+_NAMES_A_SPAN = re.compile("step|iter|milestones|^T_")
+_MANY_EPOCHS = 2000
+MOST_STEPS_AHEAD = 100_000  # A class can only be asked for its rates by stepping it.
+# These take a rate for each group. A subclass may not.
+_TAKE_LISTS = (OneCycleLR, CyclicLR)
+_RATE_KEYS = ("max_lr", "base_lr")
+
+
+def build_scheduler(schedule: Schedule, optimizer: Optimizer, run: RunLength) -> LRScheduler:
+    if isinstance(schedule, NamedSchedule):
+        curve = Curve.fit(schedule, run)
+        _warn_of_odd_lengths(curve, run)
+        return CurveScheduler(optimizer, curve)
+    if schedule.interval == "epoch" and not schedule.interval_stated and (key := _counted_in_steps(schedule)):
+        warn(
+            f"{schedule.where}: {key} looks like a count of steps, but {schedule.target.__name__} will "
+            "advance once an epoch. Add 'interval: step', or 'interval: epoch' if that is what you mean."
+        )
+    try:
+        return instantiate(schedule, optimizer, run, rates_of(optimizer), announces=True)
+    except ConfigError:
+        raise
+    except Exception as error:  # The class may be anybody's.
+        raise ConfigError(f"{schedule.where}: {schedule.target.__name__}: {first_line(error)}.") from error
+
+
+def _warn_of_odd_lengths(curve: Curve, run: RunLength) -> None:
+    schedule, total = curve.schedule, curve.total
+    if any(duration.from_tokens for duration in schedule.durations):
+        inform(
+            "Durations in tokens are counted as global_train_batch_size x max_seq_len for each step. "
+            "That is approximate where padding is not counted."
+        )
+    if total is None:
+        return
+    stated = schedule.t_max or schedule.max_duration
+    if stated is not None and run.total_steps not in (None, total):
+        warn(
+            f"{stated.where}: the schedule lasts {total:,} steps, but the Trainer will take "
+            f"{run.total_steps:,}. The schedule follows the file; the Trainer decides when to stop."
+        )
+    problem, last_part = None, "t_cooldown" if curve.cosine else "t_decay"
+    if curve.warmup > total:
+        problem = f"the warm-up of {curve.warmup:,} outlasts the schedule's {total:,} {schedule.interval}s"
+    elif curve.decay_start < curve.warmup:
+        problem = f"t_warmup and {last_part} exceed its {total:,} steps, so the decay starts below the peak"
+    elif curve.cosine and curve.decay_start < total and curve.rate(1, curve.decay_start) < schedule.alpha_f:
+        problem = "the rate falls below alpha_f before the cooldown, which then raises it again"
+    if problem:
+        warn(f"{schedule.where}: {problem}.")
+
+
+def _counted_in_steps(schedule: ClassSchedule) -> str | None:
+    """An argument that, by its name or its size, was probably meant as a number of steps."""
+    for key, value in (item for each in schedule.family for item in each.arguments.items()):
+        least = 1 if _NAMES_STEPS.search(key) else _MANY_EPOCHS if _NAMES_A_SPAN.search(key) else math.inf
+        if any(type(count) is int and count >= least for _, count in walk(value)):
+            return key
+    return None
+
+
+def instantiate(
+    schedule: ClassSchedule, optimizer: Optimizer, run: RunLength, rates: list[float], announces: bool = False
+) -> LRScheduler:
+    """`rates` are the groups' own, from before any scheduler."""
+
+    def create(part: ClassSchedule, length: int | None) -> LRScheduler:
+        """`length` is how often this part will be stepped."""
+        arguments = part.arguments | _by_group(part, optimizer, rates, announces)
+        if key := part.length_key:
+            arguments[key] = known.get(key, None if length is None else max(1, length))
+            if arguments[key] is None:
+                raise ConfigError(
+                    f"{part.where}: {part.target.__name__} needs the length of the run, which is endless "
+                    f"or unknown. Set {key}, or the Trainer's max_steps (max_epochs with interval: epoch)."
+                )
+        if not part.children:
+            return part.target(optimizer, **arguments)
+        spans = [length] * len(part.children)
+        if issubclass(part.target, SequentialLR) and isinstance(ends := arguments.get("milestones"), list):
+            bounds = zip([0, *ends], [*ends, length], strict=True)
+            spans[: len(ends) + 1] = [end and end - start for start, end in bounds]
+        children = list(map(create, part.children, spans))
+        return part.target(optimizer=optimizer, schedulers=children, **arguments)
+
+    known = {"steps_per_epoch": None, "max_epochs": run.epochs}
+    if run.epoch_steps:
+        known["steps_per_epoch"] = run.scheduler_steps("step", schedule.frequency, run.epoch_steps[0])
+    return create(schedule, run.scheduler_steps(schedule.interval, schedule.frequency))
+
+
+class JointScheduler(LRScheduler):
+    """The schedulers of those parts of a combined optimizer that advance at the same moments."""
+
+    def __init__(self, optimizer: Optimizer, parts: dict[str, LRScheduler]) -> None:
+        # Not torch's own, which would take a first step: the parts have taken theirs.
+        self.optimizer, self.parts = optimizer, parts
+
+    @property
+    def last_epoch(self) -> int:  # type: ignore[override]
+        return next(iter(self.parts.values())).last_epoch
+
+    def step(self, *metric: float) -> None:  # type: ignore[override]
+        for part in self.parts.values():
+            part.step(*metric)  # type: ignore[arg-type]
+
+    def get_last_lr(self) -> list:
+        return [group["lr"] for group in self.optimizer.param_groups]
+
+    def state_dict(self) -> dict[str, object]:
+        return {"entries": {name: part.state_dict() for name, part in self.parts.items()}}
+
+    def load_state_dict(self, state_dict: dict) -> None:
+        for name, state in state_dict.get("entries", {}).items():
+            if name in self.parts:
+                self.parts[name].load_state_dict(state)
+
+
+def rates_of(optimizer: Optimizer) -> list[float]:
+    """Zero for a class that finds its own rate."""
+    return [float(group.get("lr") or 0) for group in optimizer.param_groups]
+
+
+def _by_group(schedule: ClassSchedule, optimizer: Optimizer, rates: list[float], announces: bool) -> dict:
+    """A `max_lr` and `base_lr` for each group, where the class takes that and the groups need it."""
+    base = optimizer.defaults.get("lr")
+    given: dict[str, Any] = {key: value for key, value in schedule.arguments.items() if key in _RATE_KEYS}
+    takes_shares = schedule.target in _TAKE_LISTS and all(map(is_number, given.values()))
+    if not (takes_shares and base and set(rates) - {base}):
+        return {}
+    # A callback may have added groups since.
+    shares = [rate / base for rate in rates] + [1.0] * (len(optimizer.param_groups) - len(rates))
+    if announces:
+        peak = given["max_lr"]
+        said = (
+            f"{schedule.where}: max_lr stands for the optimizer's lr, and the groups keep their proportions: "
+            f"they peak at {peak * min(shares):g} to {peak * max(shares):g}, unless a checkpoint has others."
+        )
+        if max(shares) > 1 and peak != base:
+            warn(f"{said} Set the optimizer's lr to {peak:g} too, so that a group's own lr is its peak.")
+        else:
+            inform(said)
+    return {key: [value * share for share in shares] for key, value in given.items()}
+
+
+def with_peak(schedule: ClassSchedule, peak: float) -> ClassSchedule:
+    """With this `max_lr`, for the first group if it is a list. Other rates keep their proportion."""
+    arguments, old = dict(schedule.arguments), schedule.arguments.get("max_lr")
+    if is_number(old := old[0] if isinstance(old, list) and old else old) and old > 0:
+        for key in _RATE_KEYS:
+            if isinstance(value := arguments.get(key), list):
+                arguments[key] = [each / old * peak for each in value]
+            elif is_number(value):
+                arguments[key] = value / old * peak
+    children = tuple(with_peak(child, peak) for child in schedule.children)
+    return replace(schedule, arguments=arguments, children=children)
+
+
+def warn_if_erased(
+    schedule: ClassSchedule, built: Sequence[tuple[Optimizer, list[float]]], run: RunLength
+) -> None:
+    """Run a copy of the schedule ahead on the lowest and the highest rate, to see if they stay in proportion.
+
+    `built` has the optimizer of each entry that follows this schedule, and its groups' rates before it.
+    """
+    groups = [(rate, optimizer) for optimizer, rates in built for rate in rates if rate]
+    if len({rate for rate, _ in groups}) < 2:
+        return
+    (low, one), (high, other) = min(groups, key=itemgetter(0)), max(groups, key=itemgetter(0))
+    length = min(run.scheduler_steps(schedule.interval, schedule.frequency) or math.inf, MOST_STEPS_AHEAD)
+    seen: list[list[float]] = []
+
+    def run_ahead() -> None:
+        copies = [_copy_for(schedule, one.defaults, low, run), _copy_for(schedule, other.defaults, high, run)]
+        while len(seen) < length:
+            seen.append([rates_of(each.optimizer)[0] for each in copies])
+            for each in copies:
+                _step(each)
+
+    error_of(run_ahead)  # A list with the rate of each group does not fit a copy, and needs no check.
+    a, b = max(seen, key=lambda now: abs(now[0] / low - now[1] / high), default=(low, high))
+    if abs(a / low - b / high) > 1e-9:
+        peaked = {each.target for each in schedule.family if "max_lr" in each.arguments}
+        remedy = "Set its floor, such as eta_min or min_lr, to 0"
+        if peaked and one.defaults.get("lr") != other.defaults.get("lr"):
+            remedy = "Give each entry a 'scheduler' of its own"
+        elif peaked - set(_TAKE_LISTS):
+            remedy = "Give max_lr as a list with a rate for each group"
+        warn(
+            f"{schedule.where}: {schedule.target.__name__} does not keep the groups' rates in proportion: "
+            f"{low:.3g} and {high:.3g} will become {a:.3g} and {b:.3g}. {remedy}, or use a named schedule "
+            "such as cosine_with_warmup, whose alpha_f is a share of each rate."
+        )
+
+
+def try_a_step(schedule: ClassSchedule) -> None:
+    _step(_copy_for(schedule, {"momentum": 0.9}, 1.0, RunLength(10**9, (1000,), epochs=10**6)))
+
+
+def _copy_for(schedule: ClassSchedule, defaults: dict[str, Any], rate: float, run: RunLength) -> LRScheduler:
+    """The scheduler on a stand-in for an optimizer with these `defaults`, and one group at this rate."""
+    stand_in = Optimizer([{"params": [stand_in_parameter()], "lr": rate}], dict(defaults))
+    scheduler = instantiate(schedule, stand_in, run, [rate])
+    if isinstance(scheduler, ReduceLROnPlateau):
+        scheduler.eps = 0  # It only leaves out changes that are too small to matter.
+    return scheduler
+
+
+def _step(scheduler: LRScheduler) -> None:
+    """A scheduler that watches a metric is told of no progress."""
+    scheduler.step(*([0] if isinstance(scheduler, ReduceLROnPlateau) else []))
