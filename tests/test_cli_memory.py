@@ -65,6 +65,19 @@ def test_the_table_is_what_a_fit_holds(file, precision, overrides, capsys):
         assert {name: row[column] for name, row in printed.items()} == pytest.approx(measured, rel=0.01)
 
 
+def test_compressed_gradients_are_what_a_fit_holds(capsys):
+    sizes = ["--parameters", str(6 * 256**2), "--largest", str(256**2)]
+    always = "gradient_release={exact: false, compress: true}"
+    assert main(["check", FILE, always, *sizes]) == 0
+    printed = table_in(capsys.readouterr().out)["gradients"][1]
+    trainer = L.Trainer(**QUIET | {"max_steps": 2, "devices": 1})
+    trainer.fit(Net(load_config(FILE, [always])), DataLoader(range(2)))
+    (release,) = (each for each in trainer.callbacks if isinstance(each, GradientRelease))
+    assert printed == pytest.approx(release.status.peak_gradient_bytes, rel=0.01)
+    assert main(["check", FILE, "gradient_release={exact: false}", *sizes]) == 0
+    assert "in 8 bits, which adds 0.386 MiB" in " ".join(capsys.readouterr().out.split())
+
+
 @pytest.mark.parametrize(
     ("strategy", "largest", "totals"), [("ddp", "131M", (140e9, 85.6e9)), ("fsdp2", "202M", (14e9, 10.6e9))]
 )

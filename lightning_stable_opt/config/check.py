@@ -35,6 +35,7 @@ PRECISIONS = {
 }
 STRATEGIES = ("ddp", "fsdp2")
 _LARGEST_SHARE = 0.05
+_COMPRESSED_BYTES = 1.03  # for each element of a gradient: its code, and its share of a scale
 _SAMPLE = 512, 512
 
 
@@ -205,6 +206,8 @@ def describe_memory(
     kept, released = weights, elements * dtype.itemsize / shards
     if replicated:
         kept, released = 2 * weights, min(3 * max(released, BUCKET_BYTES), weights)
+    chosen, compressed = config.gradient_release.arguments, parameters * _COMPRESSED_BYTES / shards
+    released += compressed if chosen.get("compress") else 0
     rows = {
         "weights": (weights, weights),
         "state": (state, state),
@@ -226,9 +229,11 @@ def describe_memory(
         notes.append(f"The largest {unit} is assumed to have {elements:,} elements (--largest).")
     if replicated:
         notes.append("Without release, DDP's buckets are a second copy of the gradients.")
-    chosen = config.gradient_release.arguments
     if chosen.get("exact", True) and not (chosen.get("two_pass") or chosen.get("optimizer_accumulation")):
         notes.append("Release under clipping by norm, accumulation or 16-mixed needs exact: false.")
+    elif chosen.get("exact") is False and chosen.get("compress") is None:
+        cases = "Where they cannot be released, and under clipping by norm with accumulation"
+        notes.append(f"{cases}, gradients are kept in 8 bits, which adds {_size(compressed)}.")
     lines = [f"memory on {where}, for {parameters:,} parameters in {precision}:"]
     lines.append(f"  {'':<10} {'without release':>16} {'with release':>16}")
     lines += [f"  {name:<10} {_size(one):>16} {_size(other):>16}" for name, (one, other) in rows.items()]

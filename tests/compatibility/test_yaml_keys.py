@@ -265,6 +265,15 @@ def test_optimizer_accumulation(value, module_from):
     assert (status_of(fit(module, accumulate_grad_batches=2)).saved_bytes > 0) == value
 
 
+@pytest.mark.parametrize(
+    ("value", "accumulate", "mode"),
+    [("true", 1, "compressed"), ("null", 1, "released"), ("null", 2, "compressed"), ("false", 2, "released")],
+)
+def test_compress(value, accumulate, mode, module_from):
+    module = module_from(rest=f"gradient_release: {{exact: false, compress: {value}}}")
+    assert status_of(fit(module, accumulate_grad_batches=accumulate, **CLIP)).mode == mode
+
+
 @pytest.mark.parametrize("hooks", [[], ["on_after_backward"], ["Watcher.on_after_backward"]])
 def test_harmless_hooks(hooks, module_from):
     class Watcher(pl.Callback):

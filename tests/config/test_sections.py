@@ -120,6 +120,8 @@ def test_every_torch_optimizer_takes_its_own_defaults(name, target):
         ("scheduler={name: ReduceLROnPlateau}", "Set scheduler.monitor"),
         ("scheduler={class_path: ReduceLROnPlateau}", "Set scheduler.init_args.monitor"),
         ("gradient_release=1", "expected true, false or a mapping"),
+        ("gradient_release.compress=true", "gradient_release.compress: .* needs exact: false"),
+        ("gradient_release={exact: false, compress: 8}", "compress: expected true or false"),
         ("gradient_release.strcit=true", "Did you mean 'strict'"),
         ("grad_norms.per_layer=-1", "grad_norms.per_layer: expected"),
         ("grad_norms.spike_threshold=0", "grad_norms.spike_threshold: expected"),

@@ -21,6 +21,7 @@ _ENTRIES_FORM = "named entries, such as 'hidden: {match: \"blocks.*\", optimizer
 _Readers = dict[str, Callable[[Section, str], object]]
 RELEASE_KEYS: _Readers = {
     **dict.fromkeys(("exact", "strict", "two_pass", "optimizer_accumulation", "log_norms"), Section.flag),
+    "compress": lambda section, key: section.flag(key) if key in section else None,
     "harmless_hooks": lambda section, key: section.texts(key) if key in section else (),
 }
 MONITOR_KEYS: _Readers = {
@@ -121,6 +122,8 @@ def _read_callbacks(document: Document, optimizer: Section) -> tuple[CallbackCon
     if (chosen := release.arguments).get("exact") is False:
         for other in filter(chosen.get, ("two_pass", "optimizer_accumulation")):
             raise section.error(other, "this and exact: false solve the same problem. Choose one of them.")
+    elif chosen.get("compress"):
+        raise section.error("compress", "this rounds the gradients, so it needs exact: false beside it.")
     norms, _ = _read_callback(MONITOR_KEYS, (top, "grad_norms"), (optimizer, "log_grad_norm"))
     return release, norms if norms.stated else CallbackConfig(bool(chosen.get("log_norms", True)))
 
