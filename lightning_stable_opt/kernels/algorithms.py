@@ -1,4 +1,4 @@
-"""The update rules, whose formulas each back end has under their `name`, and passes over gradients alone."""
+"""The update rules, whose formulas are found by their `name`, and passes over gradients alone."""
 
 from typing import NamedTuple
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from lightning_stable_opt.kernels import spec
 from lightning_stable_opt.kernels.spec import COMPENSATION, Backend, Batch, Item, Kind, noise_seed
 from lightning_stable_opt.kernels.torch_backend import TorchBackend
-from lightning_stable_opt.kernels.torch_backend.pieces import Values
+from lightning_stable_opt.kernels.torch_backend.pieces import Piece
 
 CLIPPING = spec.Clipping(unscale=0.5, factor=0.7, limit=0.6)
 RAGGED = 2048 + 77  # a full block and the start of another
@@ -64,9 +64,9 @@ def sample(kind: Kind, scalars: spec.Scalars, size: int, rows: int = 1) -> Item:
         if not slot.encoding.dtype.is_floating_point:
             coded[slot.key] = value
     item = Item(tensors, scalars, noise_seed(1, size), size)
-    if coded:
-        values = Values(TorchBackend(kind), item._replace(seed=0), None)
-        values.store_all(coded, skip=torch.tensor(False, device=_CPU))
+    piece = Piece(item._replace(seed=0), kind.tensors)
+    piece.pending = coded
+    piece.flush()
     return item
 
 
@@ -117,7 +117,6 @@ def _values(batch: Batch, key: str) -> Tensor:
     """One tensor of every item, end to end. A weight counts with its compensation, which offsets a flip."""
     values = torch.cat([item.tensors[key].cpu().double().flatten() for item in batch.items])
     if key == "weight" and any(slot.key == COMPENSATION.key for slot in batch.kind.slots):
-        slot = next(slot for slot in batch.kind.slots if slot.key == COMPENSATION.key)
-        load = TorchBackend.file_for(slot.encoding).load
-        values += torch.cat([load(item, slot, torch.float64).cpu().flatten() for item in batch.items])
+        lost = (Piece(item, batch.kind.tensors)[COMPENSATION.key] for item in batch.items)
+        values += torch.cat([each.cpu().double().flatten() for each in lost])
     return values

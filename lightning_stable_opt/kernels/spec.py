@@ -3,8 +3,6 @@
 A step is two passes over a `Batch`. `measure` reads, and gives sums that add across shards. `apply` turns
 each tensor's sums into a scale, then writes state and weights. Both speak through `stats`, a tensor with a
 row for each item and the columns below.
-
-Each back end has a file for every update rule and every encoding, under that one's `name`.
 """
 
 import hashlib
@@ -15,9 +13,7 @@ from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
-from importlib import import_module
 from pathlib import Path
-from types import ModuleType
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
@@ -319,10 +315,6 @@ class Backend(ABC):
     def takes(cls, kind: Kind) -> bool:
         """Whether this back end has kernels for such tensors."""
         return True
-
-    @classmethod
-    def file_for(cls, subject: Algorithm | Encoding) -> ModuleType:
-        return import_module(f"{__package__}.{cls.name}_backend.{subject.name}")
 
     @abstractmethod
     def measure(self, batch: Batch) -> Tensor:

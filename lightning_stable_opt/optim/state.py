@@ -8,8 +8,7 @@ from torch import Tensor
 
 from lightning_stable_opt.kernels import layout, spec
 from lightning_stable_opt.kernels.spec import COMPENSATION, Algorithm, Floats, Int8, Item, Options, Slot
-from lightning_stable_opt.kernels.torch_backend import int8
-from lightning_stable_opt.kernels.torch_backend.pieces import pieces
+from lightning_stable_opt.kernels.torch_backend.pieces import Piece, pieces
 from lightning_stable_opt.optim import shards
 from lightning_stable_opt.torch_private import has_own_memory, local_shard
 
@@ -233,7 +232,7 @@ def _decode(slot: Slot, coded: dict[str, Tensor], tiling: Tiling | None, param: 
     if slot.key == COMPENSATION.key:
         weight = shards.whole(param.detach())
         tensors = {"weight": weight, slot.key: shards.whole(coded[slot.key]).to(weight.device)}
-        return int8.load(Item(tensors, (), 0, 0), slot, torch.float32)
+        return Piece(Item(tensors, (), 0, 0)).decode(slot)
     assert tiling is not None
     keys = [key for key in (slot.key, slot.bound) if key]
     codes = {key: shards.whole(coded[key]).permute(tiling.order).reshape(-1, tiling.width) for key in keys}
@@ -242,7 +241,7 @@ def _decode(slot: Slot, coded: dict[str, Tensor], tiling: Tiling | None, param: 
     for at in range(tiling.segments):
         tensors = {key: each[:, at * tiling.segment :][:, : tiling.segment] for key, each in codes.items()}
         tensors |= {key: each.split(tiling.blocks_in_segment, 1)[at] for key, each in scales.items()}
-        segments.append(int8.load(Item(tensors, (), 0, 0), slot, torch.float32))
+        segments.append(Piece(Item(tensors | {"weight": param}, (), 0, 0)).decode(slot))
     ordered = torch.cat(segments, 1).view([param.shape[at] for at in tiling.order])
     return ordered.permute([tiling.order.index(at) for at in range(param.ndim)])
 
@@ -252,10 +251,9 @@ def _encode(
 ) -> None:
     """Fill the 8-bit slots of `into`. All tensors are spread over the ranks as `param` is."""
     tensors = {key: local_shard(each) for key, each in into.items()} | {"weight": local_shard(param).detach()}
-    never = torch.zeros((), dtype=torch.bool, device=tensors["weight"].device)
     for slot in sorted(slots, key=lambda slot: bool(slot.bound)):
         if slot.key in values and isinstance(slot.encoding, Int8):
             # In the gradient's place, the values get cut as the state does.
             item = Item(tensors | {"grad": local_shard(values[slot.key])}, (), _SEED, 0)
             for piece in pieces(item, slots, writes=False):
-                int8.store(piece, slot, piece.tensors["grad"], never)
+                Piece(piece).encode(slot, piece.tensors["grad"])

@@ -6,11 +6,8 @@ import torch
 from lightning_stable_opt.kernels import probe
 from lightning_stable_opt.kernels.numba_backend import NumbaBackend
 from lightning_stable_opt.kernels.spec import Batch, noise_seed
-from lightning_stable_opt.kernels.torch_backend import TorchBackend
-from lightning_stable_opt.kernels.torch_backend.pieces import Values
+from lightning_stable_opt.kernels.torch_backend.pieces import Piece
 from tests.kernels.kinds import ADAM, BF16, CPU, F32, I8, LARS, kind_of, sum_kinds
-
-NEVER = torch.tensor(False)
 
 
 @pytest.mark.parametrize("rule", [ADAM, LARS], ids=["adam", "lars"])
@@ -33,8 +30,10 @@ def test_numba_agrees_with_torch_on_a_sum_of_gradients(weight):
 
 def stored(seed, **state):
     kind = kind_of(ADAM, F32, I8, device=CPU)
-    values = Values(TorchBackend(kind), probe.sample(kind, ADAM, 200)._replace(seed=seed), None)
-    values.store_all(state, NEVER)
+    values = Piece(probe.sample(kind, ADAM, 200)._replace(seed=seed), kind.tensors)
+    for key, value in state.items():
+        values[key] = value
+    values.flush()
     return values
 
 

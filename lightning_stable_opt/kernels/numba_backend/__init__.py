@@ -18,7 +18,7 @@ from numba.extending import intrinsic
 from torch import Tensor
 
 from lightning_stable_opt._messages import warn
-from lightning_stable_opt.kernels.numba_backend import block, floats, schedule
+from lightning_stable_opt.kernels.numba_backend import block, lanes, schedule
 from lightning_stable_opt.kernels.selection import usable_threads
 from lightning_stable_opt.kernels.spec import Backend, Batch, Clipping, Kind, blank_stats, cache_name
 
@@ -41,7 +41,7 @@ class NumbaBackend(Backend):
 
     @classmethod
     def takes(cls, kind: Kind) -> bool:
-        known = all(slot.encoding.dtype in floats.ELEMENTS for slot in kind.tensors)
+        known = all(slot.encoding.dtype in lanes.ELEMENTS for slot in kind.tensors)
         return kind.flat and kind.device.type == "cpu" and known
 
     def measure(self, batch: Batch) -> Tensor:
@@ -111,7 +111,7 @@ def _compiled_block(kind: Kind) -> CFunc:
 def _emit(_: object, name: types.StringLiteral, arguments: types.BaseTuple) -> tuple[object, object]:
     def build(context: object, builder: ir.IRBuilder, signature: object, args: list[ir.Value]) -> None:
         values = [builder.extract_value(args[1], at) for at in range(len(arguments))]
-        block.Emitter(_kinds[name.literal_value], NumbaBackend.file_for, builder, values).emit()
+        block.Emitter(_kinds[name.literal_value], builder, values).emit()
 
     return types.void(name, arguments), build
 

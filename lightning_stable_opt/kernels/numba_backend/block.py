@@ -1,44 +1,42 @@
 """The machine code for one kind: a function that measures a block, decides for a tensor, or updates a block.
 
-It is put together from the three formulas in the update rule's file:
-
-    own_sum(s, spans, g)    an element's term. `g` is the clipped gradient, and `spans` are the tensors by key
-    decide(s)               a tensor's `Decision`. Here `s` also has `used_squares`, `own_sum` and `total`
-    update(s, spans, g, w)  the change of a weight. Here `s` also has the decision's factors
-
-`s` holds the scalars. `decide` works in float64, and the others in the weights' precision.
+It is put together from `formulas`. `decide` works in float64, and the others in the weights' precision.
 """
 
 import math
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from types import ModuleType
 
 import torch
 from llvmlite import ir
 from numba.core import cgutils
 
-from lightning_stable_opt.kernels import spec
-from lightning_stable_opt.kernels.numba_backend import lanes, schedule
-from lightning_stable_opt.kernels.numba_backend.floats import ELEMENTS, Span, Turn
-from lightning_stable_opt.kernels.numba_backend.lanes import F32, F64, I8, I32, I64, Lanes, Numbers, splat
-from lightning_stable_opt.kernels.spec import COMPENSATION, SCALED, STRIDE, Algorithm, Encoding, Kind
+from lightning_stable_opt.kernels import formulas, spec
+from lightning_stable_opt.kernels.numba_backend import schedule
+from lightning_stable_opt.kernels.numba_backend.lanes import ELEMENTS, F64, I8, I32, I64, Lanes
+from lightning_stable_opt.kernels.numba_backend.turn import Turn
+from lightning_stable_opt.kernels.spec import SCALED, STRIDE, Kind
 
 _WIDTH = 16  # a cache line of float32; LLVM splits it to suit the processor
-_Body = Callable[[Numbers, dict[str, Span]], tuple[Lanes, ...]]
+
+
+class _Numbers(dict[str, Lanes]):
+    """Scalars, each in every lane, as attributes."""
+
+    def __getattr__(self, name: str) -> Lanes:
+        return self.get(name)  # type: ignore[return-value]  # None for one that this kind leaves out
+
+
+_Body = Callable[[_Numbers, Turn], tuple]  # returns terms to add up
 
 
 class Emitter:
     """Writes the function's body. `arguments` are those of `schedule.call`, after the function itself."""
 
-    def __init__(
-        self,
-        kind: Kind,
-        file_for: Callable[[Algorithm | Encoding], ModuleType],
-        builder: ir.IRBuilder,
-        arguments: list[ir.Value],
-    ) -> None:
-        self._kind, self._file_for, self._builder = kind, file_for, builder
+    def __init__(self, kind: Kind, builder: ir.IRBuilder, arguments: list[ir.Value]) -> None:
+        self._kind, self._builder = kind, builder
+        self._rule = formulas.RULES.get(kind.algorithm.name)
+        self._real = torch.promote_types(kind.weight_dtype, torch.float32)
         self._phase, cell, items, numbers, self._clipping, self._out, self._factors, self._start = arguments
         self._slots = {slot.key: slot for slot in kind.tensors}
         # With scales, the table ends with the elements and the scaled blocks in one row of the tensor.
@@ -51,14 +49,14 @@ class Emitter:
         self._scalars = self._read(record, kind.algorithm.fields)
 
     def emit(self) -> None:
-        builder, factors = self._builder, {}
+        builder = self._builder
 
         def in_phase(phase: int) -> ir.Value:
             return builder.icmp_signed("==", self._phase, I64(phase))
 
         with builder.if_else(in_phase(schedule.DECIDE)) as (deciding, looping):
             with deciding:
-                factors = self._decide() if self._kind.algorithm.updates else {}
+                factors = self._decide(self._rule) if self._rule else []
             with looping:
                 self._clip()
                 with builder.if_else(in_phase(schedule.MEASURE)) as (measuring, updating):
@@ -68,8 +66,8 @@ class Emitter:
                         # Two loops, since the sums slow down one that is bound by arithmetic.
                         for phase in (schedule.APPLY, schedule.APPLY | schedule.SIZES):
                             with builder.if_then(in_phase(phase)):
-                                if self._kind.algorithm.updates:
-                                    self._update(factors, sizes=phase != schedule.APPLY)
+                                if self._rule:
+                                    self._update(self._rule, factors, sizes=phase != schedule.APPLY)
 
     def _clip(self) -> None:
         """With clipping, sum |g| and g², and put a clipped copy of the block in the gradient's place.
@@ -80,12 +78,13 @@ class Emitter:
         room = cgutils.alloca_once(builder, ELEMENTS[grad.encoding.dtype], size=schedule.BLOCK)
         first = self._first_element() if self._kind.has_blocks else self._start
         before = builder.mul(first, I64(grad.encoding.dtype.itemsize))  # loops count from the tensor's start
-        self._slots["used"], self._row["used"] = grad, builder.sub(builder.ptrtoint(room, I64), before)
+        self._slots["used"] = grad._replace(key="used")
+        self._row["used"] = builder.sub(builder.ptrtoint(room, I64), before)
 
-        def body(s: Numbers, spans: dict[str, Span]) -> tuple[Lanes, ...]:
-            g = spans["grad"].load() * s.unscale
-            used = (g * s.factor).at_least(-s.limit).at_most(s.limit)
-            spans["used"].store_nearest(used.like(0).where(s.factor < 0, used))
+        def body(s: _Numbers, x: Turn) -> tuple:
+            g = x.read("grad").to(x.dtype) * s.unscale
+            used = (g * s.factor).clamp(-s.limit, s.limit)
+            x.write("used", used.like(0).where(s.factor < 0, used), stochastic=False)
             return abs(g), g * g
 
         self._clips = builder.icmp_signed("!=", self._clipping, I64(0))
@@ -97,51 +96,36 @@ class Emitter:
     def _measure(self) -> None:
         algorithm = self._kind.algorithm
 
-        def body(s: Numbers, spans: dict[str, Span]) -> tuple[Lanes, ...]:
-            g = spans["grad" if "grad" in spans else "sum"].load()
-            if self._kind.keeps_sum:
-                g = g + spans["sum"].load() if "grad" in spans else g
-                spans["sum" if "grad" in spans else "weight"].store(g)
-            if not algorithm.updates:
-                return abs(g), g * g, g.like(0)
-            return abs(g), g * g, self._file_for(algorithm).own_sum(s, spans, g)
+        def body(s: _Numbers, x: Turn) -> tuple:
+            g = formulas.pass_over_sum(algorithm, x) if self._kind.keeps_sum else x["grad"]
+            return abs(g), g * g, self._rule.own_sum(s, x, g) if self._rule else g.new_full((), 0)
 
         absolute, squares, own = self._over_block(body, algorithm.measured, self._scalars)
         self._write(self._out, {spec.USED_SQUARES: squares, spec.OWN_SUM: own})
         with self._builder.if_then(self._builder.not_(self._clips)):
             self._write(self._out, {spec.ABS: absolute, spec.SQUARES: squares})
 
-    def _decide(self) -> dict[str, Lanes]:
+    def _decide(self, rule: formulas.Rule) -> list[str]:
+        """Returns a name for each factor."""
         builder = self._builder
         values = self._read(self._out, ("abs", "squares", "used_squares", "own_sum")) | self._scalars
         values["total"] = builder.sitofp(self._row["total"], F64)
-        s = Numbers({name: Lanes(builder, splat(builder, x, 1), fuses=False) for name, x in values.items()})
-        decision: lanes.Decision = self._file_for(self._kind.algorithm).decide(s)
+        s = _Numbers({name: Lanes.splat(builder, x, 1, fuses=False) for name, x in values.items()})
+        decision: tuple = rule.decide(s, s.used_squares, s.own_sum, s.total.clamp_min(1))
+        factors, ratio, clipped = decision
 
         one = s.total.like(1)
         skipped = one.like(0).where(abs(s.used_squares + s.own_sum) < math.inf, s.skip_nonfinite)
-        clipped = (one - skipped).where(decision.clipped, 0)
-        results = {spec.RATIO: decision.ratio, spec.CLIPPED: clipped, spec.SKIPPED: skipped}
-        assert len(decision.factors) <= schedule.MOST_FACTORS
-        factors = dict(enumerate(decision.factors.values()))
-        for address, numbers in (self._out, results), (self._factors, factors):
-            self._write(address, {at: builder.extract_element(x.vector, I32(0)) for at, x in numbers.items()})
-        return decision.factors
+        results = {spec.RATIO: ratio, spec.CLIPPED: (one - skipped).where(clipped, 0), spec.SKIPPED: skipped}
+        assert len(factors) <= schedule.MOST_FACTORS
+        for address, numbers in (self._out, results), (self._factors, dict(enumerate(factors))):
+            self._write(address, {at: x.first() for at, x in numbers.items()})
+        return [f"factor {at}" for at in range(len(factors))]
 
-    def _update(self, factors: Collection[str], sizes: bool) -> None:
-        def body(s: Numbers, spans: dict[str, Span]) -> tuple[Lanes, ...]:
-            weight, compensation = spans["weight"], spans.get(COMPENSATION.key)
-            g, w = spans["grad"].load(), weight.load()
-            change = self._file_for(self._kind.algorithm).update(s, spans, g, w)
-            if compensation is None:
-                old, new = w, w + change
-                weight.store(new)
-            else:
-                old = compensation.load()
-                new = old + change
-                compensation.store((w - weight.store_nearest(w + new)) + new)
-            # Not `change`, whose square may be a slow subnormal, and whose second use would undo a fusion.
-            return (w * w, (new - old) * (new - old)) if sizes else ()
+    def _update(self, rule: formulas.Rule, factors: list[str], sizes: bool) -> None:
+        def body(s: _Numbers, x: Turn) -> tuple:
+            g, w = x["grad"], x["weight"]
+            return formulas.move_weight(x, w, rule.update(s, x, g, w, *map(s.get, factors)), sizes)
 
         keys = [slot.key for slot in self._kind.tensors if slot.per == "element"]
         sums = self._over_block(body, keys, self._scalars | self._read(self._factors, factors))
@@ -161,18 +145,16 @@ class Emitter:
     def _loop(
         self, body: _Body, keys: Collection[str], numbers: dict[str, ir.Value], width: int, *bounds: ir.Value
     ) -> list[ir.Value]:
-        builder, real = self._builder, self._real(width)
-        s, totals = self._numbers(numbers, real), self._totals(real)
+        builder, s, totals = self._builder, self._numbers(numbers, width), self._totals(width)
         paired = width > 1 and all(self._slots[key].encoding.dtype is torch.bfloat16 for key in keys)
-        next_words = cgutils.alloca_once_value(builder, self._words(bounds[0], width, paired))
+        next_words = cgutils.alloca_once_value(builder, self._words(bounds[0], width, paired).vector)
         with cgutils.for_range_slice(builder, *bounds, I64(width)) as (index, _):
-            words = builder.load(next_words)
-            builder.store(builder.add(words, lanes.filled(words, width * STRIDE % 2**32)), next_words)
-            turn = Turn(builder, index, real, words, paired)
-            spans = self._spans({key: (self._row[key], turn) for key in sorted(keys)})
-            used = self._add_terms(totals, body(s, spans))
-            for span in spans.values():
-                span.flush()
+            words = Lanes(builder, builder.load(next_words))
+            builder.store((words + width * STRIDE % 2**32).vector, next_words)
+            places = {self._slots[key]: (self._row[key], index) for key in sorted(keys)}
+            turn = Turn(self._kind, places, words, paired)
+            used = self._add_terms(totals, body(s, turn))
+            turn.flush()
         return list(map(self._add_across, used))
 
     def _loop_over_rows(
@@ -182,30 +164,25 @@ class Emitter:
 
         What it stores in an encoding with scales is then written for the whole block.
         """
-        builder, paired = self._builder, self._kind.weight_dtype is torch.bfloat16
+        paired = self._kind.weight_dtype is torch.bfloat16
         width = _WIDTH * (2 if paired else 1)
-        s, totals = self._numbers(numbers, self._real(width)), self._totals(self._real(width))
-        scales = [slot.key for slot in self._kind.slots if slot.per == "block"]
+        s, totals = self._numbers(numbers, width), self._totals(width)
         written: set[str] = set()
 
         with self._each_scaled_block(keys, written, end) as (number, first, addresses):
+            scales = {slot: (self._row[slot.key], number) for slot in self._kind.slots if slot.per == "block"}
 
-            def spans_at(offset: int, count: int) -> dict[str, Span]:
-                words = self._words(first, count, paired, offset)
-                turn = Turn(builder, I64(offset), self._real(count), words, paired)
-                single = Turn(builder, number, self._real(1))
-                places = {key: (address, turn) for key, address in addresses.items()}
-                return self._spans(places | {key: (self._row[key], single) for key in scales})
+            def turn_at(offset: int, count: int) -> Turn:
+                places = {self._slots[key]: (address, I64(offset)) for key, address in addresses.items()}
+                return Turn(self._kind, places | scales, self._words(first, count, paired, offset), paired)
 
-            turns = [spans_at(offset, width) for offset in range(0, SCALED, width)]
-            for spans in turns:
-                used = self._add_terms(totals, body(s, spans))
-            whole = spans_at(0, SCALED)
-            for key in addresses:
-                whole[key].take_over([spans[key] for spans in turns])
-            for span in whole.values():
-                span.flush()
-            written.update(key for key in addresses if whole[key].written)
+            turns = [turn_at(offset, width) for offset in range(0, SCALED, width)]
+            for turn in turns:
+                used = self._add_terms(totals, body(s, turn))
+            whole = turn_at(0, SCALED)
+            whole.take_over(turns)
+            whole.flush()
+            written.update(whole.written & addresses.keys())
         return list(map(self._add_across, used))
 
     @contextmanager
@@ -256,28 +233,20 @@ class Emitter:
         within = _least(builder, builder.urem(self._start, padded), width)
         return builder.add(builder.mul(builder.udiv(self._start, padded), width), within)
 
-    def _words(self, first: ir.Value, width: int, paired: bool, offset: int = 0) -> ir.Value:
+    def _words(self, first: ir.Value, width: int, paired: bool, offset: int = 0) -> Lanes:
         """The random words of `width` elements, which begin `offset` after element `first`."""
-        builder, elements = (
-            self._builder,
-            [*range(0, width, 2), *range(1, width, 2)] if paired else range(width),
-        )
+        builder = self._builder
+        elements = [*range(0, width, 2), *range(1, width, 2)] if paired else range(width)
         word = builder.trunc(builder.add(self._row["seed"], builder.mul(first, I64(STRIDE))), I32)
         steps = ir.VectorType(I32, width)([(offset + element) * STRIDE % 2**32 for element in elements])
-        return builder.add(splat(builder, word, width), steps)
+        return Lanes.splat(builder, word, width) + Lanes(builder, steps)
 
-    def _real(self, width: int) -> ir.VectorType:
-        return ir.VectorType(F64 if self._kind.weight_dtype is torch.float64 else F32, width)
+    def _numbers(self, numbers: dict[str, ir.Value], width: int) -> _Numbers:
+        return _Numbers({n: Lanes.splat(self._builder, x, width).to(self._real) for n, x in numbers.items()})
 
-    def _numbers(self, numbers: dict[str, ir.Value], real: ir.VectorType) -> Numbers:
-        builder = self._builder
-        vectors = {name: splat(builder, number, real.count) for name, number in numbers.items()}
-        return Numbers(
-            {n: Lanes(builder, lanes.convert(builder, v, real.element)) for n, v in vectors.items()}
-        )
-
-    def _totals(self, real: ir.VectorType) -> list[ir.Value]:
-        return [cgutils.alloca_once_value(self._builder, real([0.0] * real.count)) for _ in range(3)]
+    def _totals(self, width: int) -> list[ir.Value]:
+        zeros = ir.VectorType(ELEMENTS[self._real], width)([0.0] * width)
+        return [cgutils.alloca_once_value(self._builder, zeros) for _ in range(3)]
 
     def _add_terms(self, totals: list[ir.Value], terms: tuple[Lanes, ...]) -> list[ir.Value]:
         """Returns the totals that have got a term."""
@@ -286,17 +255,10 @@ class Emitter:
         return totals[: len(terms)]
 
     def _add_across(self, total: ir.Value) -> ir.Value:
-        builder, vector = self._builder, self._builder.load(total)
-        while vector.type.count > 1:
-            vector = builder.fadd(*lanes.halves(builder, vector))
-        return builder.extract_element(lanes.convert(builder, vector, F64), I32(0))
-
-    def _spans(self, places: dict[str, tuple[ir.Value, Turn]]) -> dict[str, Span]:
-        spans: dict[str, Span] = {}
-        for key, (address, turn) in places.items():
-            slot = self._slots[key]
-            spans[key] = self._file_for(slot.encoding).Span(slot, address, turn, spans)
-        return spans
+        sums = Lanes(self._builder, self._builder.load(total), fuses=False)
+        while sums.count > 1:
+            sums = Lanes.__add__(*sums.halves())
+        return sums.to(torch.float64).first()
 
     def _pointer(self, address: ir.Value, element: ir.Type = F64, index: int = 0) -> ir.Value:
         return self._builder.gep(self._builder.inttoptr(address, element.as_pointer()), [I64(index)])

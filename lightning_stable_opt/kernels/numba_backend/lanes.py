@@ -1,135 +1,116 @@
-"""Numbers whose operators emit LLVM's vector instructions.
+"""Numbers whose operators emit LLVM's vector instructions. They have the part of Tensor that formulas use.
 
 A formula for one element is run once on these, while compiling, and so becomes the body of a vector loop.
 Left to LLVM's own vectoriser, a loop could not prefetch, the order of its sums would be the compiler's
 choice, and bfloat16 would need shuffles.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from functools import partialmethod
 
+import torch
 from llvmlite import ir
 from numba.core import cgutils
 
 I8, I16, I32, I64 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64)
 F32, F64 = ir.FloatType(), ir.DoubleType()
+# A 16-bit integer stands for a bfloat16, which LLVM handles poorly.
+ELEMENTS = {torch.float32: F32, torch.float64: F64, torch.bfloat16: I16, torch.int8: I8}
+_TYPES = {**ELEMENTS, torch.int16: I16, torch.int32: I32}
 
 
-class Mask(NamedTuple):
-    """The result of a comparison, which is false for NaN."""
+def _operator(name: str) -> "Callable[[Lanes, Lanes | float], Lanes]":
+    def emit(self: "Lanes", other: "Lanes | float") -> "Lanes":
+        operands = self.vector, self.like(other).vector
+        if name in ("<", ">", ">="):  # false for NaN
+            compare = self.builder.fcmp_ordered if self.is_float else self.builder.icmp_signed
+            return self._with(compare(name, *operands))
+        flags = ["contract"] if self.is_float and self.fuses else []
+        return self._with(getattr(self.builder, "f" * self.is_float + name)(*operands, flags=flags))
 
-    builder: ir.IRBuilder
-    vector: ir.Value
-
-    def __and__(self, other: "Mask") -> "Mask":
-        return Mask(self.builder, self.builder.and_(self.vector, other.vector))
+    return emit
 
 
 class Lanes:
-    """A vector of floats. `fuses` allows fused multiply-adds, but no reordering undoes Kahan's sum."""
+    """A vector of floats, integers or truths. `fuses` allows fused multiply-adds, but never a reordering."""
 
     def __init__(self, builder: ir.IRBuilder, vector: ir.Value, fuses: bool = True) -> None:
         self.builder, self.vector, self.fuses = builder, vector, fuses
+        self.count, self.is_float = vector.type.count, vector.type.element in (F32, F64)
 
-    def like(self, value: "Lanes | float") -> "Lanes":
-        return value if isinstance(value, Lanes) else self._with(filled(self.vector, float(value)))
+    @classmethod
+    def splat(cls, builder: ir.IRBuilder, value: ir.Value, count: int, fuses: bool = True) -> "Lanes":
+        single = builder.insert_element(ir.VectorType(value.type, count)(ir.Undefined), value, I32(0))
+        return cls(builder, single, fuses).pick([0] * count)
 
     def _with(self, vector: ir.Value) -> "Lanes":
         return Lanes(self.builder, vector, self.fuses)
 
-    def _binary(self, operation: str, other: "Lanes | float") -> "Lanes":
-        flags = ["contract"] if self.fuses else []
-        return self._with(getattr(self.builder, operation)(self.vector, self.like(other).vector, flags=flags))
+    def like(self, value: "Lanes | float") -> "Lanes":
+        if isinstance(value, Lanes):
+            return value
+        return self._with(self.vector.type([float(value) if self.is_float else value] * self.count))
 
-    def _unary(self, name: str) -> "Lanes":
+    def new_full(self, size: tuple[()], value: float) -> "Lanes":
+        return self.like(value)
+
+    def first(self) -> ir.Value:
+        return self.builder.extract_element(self.vector, I32(0))
+
+    def pick(self, lanes: Iterable[int], then: "Lanes | None" = None) -> "Lanes":
+        """The given lanes of this vector, and of another that is laid after it."""
+        lanes = list(lanes)
+        order = ir.VectorType(I32, len(lanes))(lanes)
+        return self._with(self.builder.shuffle_vector(self.vector, (then or self).vector, order))
+
+    def halves(self) -> "list[Lanes]":
+        return [self.pick(range(start, start + self.count // 2)) for start in (0, self.count // 2)]
+
+    def cast(self, instruction: str, dtype: torch.dtype) -> "Lanes":
+        """The builder leaves out a cast to the type that a value has."""
+        kind = ir.VectorType(_TYPES[dtype], self.count)
+        return self._with(getattr(self.builder, instruction)(self.vector, kind))
+
+    def to(self, dtype: torch.dtype) -> "Lanes":
+        """To floats."""
+        if not self.is_float:
+            return self.cast("uitofp" if self.vector.type.element.width == 1 else "sitofp", dtype)
+        return self.cast("fpext" if dtype is torch.float64 else "fptrunc", dtype)
+
+    def _intrinsic(self, name: str) -> "Lanes":
         kind = self.vector.type
         name = f"llvm.{name}.v{kind.count}{kind.element.intrinsic_name}"
         function = cgutils.get_or_insert_function(self.builder.module, ir.FunctionType(kind, [kind]), name)
         return self._with(self.builder.call(function, [self.vector]))
 
-    def _compare(self, comparison: str, other: "Lanes | float") -> Mask:
-        return Mask(self.builder, self.builder.fcmp_ordered(comparison, self.vector, self.like(other).vector))
-
-    def __add__(self, other: "Lanes | float") -> "Lanes":
-        return self._binary("fadd", other)
-
-    def __sub__(self, other: "Lanes | float") -> "Lanes":
-        return self._binary("fsub", other)
-
-    def __mul__(self, other: "Lanes | float") -> "Lanes":
-        return self._binary("fmul", other)
-
-    def __truediv__(self, other: "Lanes | float") -> "Lanes":
-        return self._binary("fdiv", other)
-
-    def __lt__(self, other: "Lanes | float") -> Mask:
-        return self._compare("<", other)
-
-    def __gt__(self, other: "Lanes | float") -> Mask:
-        return self._compare(">", other)
-
-    def __ge__(self, other: "Lanes | float") -> Mask:
-        return self._compare(">=", other)
-
     def __neg__(self) -> "Lanes":
-        return self._with(self.builder.fneg(self.vector))
+        return self._with((self.builder.fneg if self.is_float else self.builder.neg)(self.vector))
 
-    def __abs__(self) -> "Lanes":
-        return self._unary("fabs")
+    def __invert__(self) -> "Lanes":
+        return self._with(self.builder.not_(self.vector))
 
-    def sqrt(self) -> "Lanes":
-        return self._unary("sqrt")
+    def square(self) -> "Lanes":
+        return self * self
 
-    def floor(self) -> "Lanes":
-        return self._unary("floor")
-
-    def where(self, mask: Mask, otherwise: "Lanes | float") -> "Lanes":
+    def where(self, mask: "Lanes", otherwise: "Lanes | float") -> "Lanes":
         return self._with(self.builder.select(mask.vector, self.vector, self.like(otherwise).vector))
 
-    def at_least(self, floor: "Lanes | float") -> "Lanes":
-        """A NaN stays, as in `at_most`."""
+    def clamp_min(self, floor: "Lanes | float") -> "Lanes":
+        """A NaN stays, as in `clamp_max`."""
         return self.like(floor).where(self < floor, self)
 
-    def at_most(self, ceiling: "Lanes | float") -> "Lanes":
+    def clamp_max(self, ceiling: "Lanes | float") -> "Lanes":
         return self.like(ceiling).where(self > ceiling, self)
 
+    def clamp(self, floor: "Lanes | float", ceiling: "Lanes | float") -> "Lanes":
+        return self.clamp_min(floor).clamp_max(ceiling)
 
-class Numbers(dict[str, Lanes]):
-    """A tensor's scalars, each in every lane, as attributes."""
-
-    def __getattr__(self, name: str) -> Lanes:
-        return self[name]
-
-
-class Decision(NamedTuple):
-    """What an algorithm makes of one tensor's sums."""
-
-    factors: dict[str, Lanes]  # which its `update` gets beside the scalars
-    ratio: Lanes
-    clipped: Mask
-
-
-def filled(like: ir.Value, value: float) -> ir.Value:
-    return like.type([value] * like.type.count)
-
-
-def pick(builder: ir.IRBuilder, first: ir.Value, second: ir.Value, lanes: Sequence[int]) -> ir.Value:
-    """The given lanes of two vectors laid end to end."""
-    return builder.shuffle_vector(first, second, ir.VectorType(I32, len(lanes))(list(lanes)))
-
-
-def halves(builder: ir.IRBuilder, vector: ir.Value) -> list[ir.Value]:
-    half = vector.type.count // 2
-    return [pick(builder, vector, vector, range(start, start + half)) for start in (0, half)]
-
-
-def splat(builder: ir.IRBuilder, value: ir.Value, count: int) -> ir.Value:
-    single = builder.insert_element(ir.VectorType(value.type, count)(ir.Undefined), value, I32(0))
-    return pick(builder, single, single, [0] * count)
-
-
-def convert(builder: ir.IRBuilder, vector: ir.Value, element: ir.Type) -> ir.Value:
-    if vector.type.element == element:
-        return vector
-    kind = ir.VectorType(element, vector.type.count)
-    return builder.fpext(vector, kind) if element == F64 else builder.fptrunc(vector, kind)
+    __add__, __sub__, __mul__, __truediv__ = map(_operator, ("add", "sub", "mul", "div"))
+    __and__, __or__, __lshift__, __rshift__ = map(_operator, ("and_", "or_", "shl", "ashr"))
+    __lt__, __gt__, __ge__ = map(_operator, ("<", ">", ">="))
+    __abs__ = partialmethod(_intrinsic, "fabs")
+    sqrt = partialmethod(_intrinsic, "sqrt")
+    floor = partialmethod(_intrinsic, "floor")
+    view = partialmethod(cast, "bitcast")
+    int = partialmethod(cast, "fptosi", torch.int32)
+    float = partialmethod(to, torch.float32)

@@ -1,20 +1,9 @@
-"""The `Floats` encoding, and its stochastic rounding. The fused back ends give the same bits."""
+"""Stochastic rounding. The fused back ends give the same bits."""
 
 import torch
 from torch import Tensor
 
-from lightning_stable_opt.kernels.spec import STRIDE, Item, Slot
-
-
-def load(item: Item, slot: Slot, dtype: torch.dtype) -> Tensor:
-    return item.tensors[slot.key].to(dtype)
-
-
-def store(item: Item, slot: Slot, value: Tensor, skip: Tensor) -> None:
-    target = item.tensors[slot.key]
-    value = round_stochastically(value, target.dtype, item.seed, slot.noise_shift)
-    # A select, because a branch would have to read `skip` back from the device.
-    target.copy_(torch.where(skip, target, value))
+from lightning_stable_opt.kernels.spec import STRIDE
 
 
 def random_bits(like: Tensor, seed: int, shift: int) -> Tensor:

@@ -1,57 +1,63 @@
 """What the formulas work on: an item in pieces, since temporaries take up to 53 bytes for each element."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from lightning_stable_opt.kernels.layout import memory_order
-from lightning_stable_opt.kernels.spec import SCALED, STRIDE, Backend, Clipping, Item, Slot
+from lightning_stable_opt.kernels.spec import SCALED, STRIDE, Int8, Item, Slot
+from lightning_stable_opt.kernels.torch_backend.floats import random_bits, round_stochastically
+from lightning_stable_opt.kernels.values import Values
 
 # Elements in a piece. A CPU gains from its cache, and an accelerator from having few launches.
 MOST_ON_CPU, MOST_ELSEWHERE = 2**18, 2**21
 
 
-class Values:
-    """An item's tensors, decoded to the dtype of the arithmetic. `grad` is unscaled and clipped."""
+class Piece(Values):
+    """Tensors with blocks come as matrices. Nothing is changed where `skip` is true."""
 
-    def __init__(self, backend: Backend, item: Item, clipping: Clipping | None) -> None:
-        self._backend = backend
-        self.item = item
-        self.slots = {slot.key: slot for slot in backend.kind.tensors}
-        self.dtype = torch.promote_types(backend.kind.weight_dtype, torch.float32)
-        self.unclipped = self.grad = self["grad"]
-        if clipping is not None:
-            self.unclipped = self.grad * clipping.unscale
-            used = (self.unclipped * clipping.factor).clamp(-clipping.limit, clipping.limit)
-            if isinstance(clipping.factor, Tensor):
-                used = torch.where(clipping.factor < 0, 0, used)
-            self.grad = used.to(item.tensors["grad"].dtype).to(self.dtype)
+    def __init__(self, item: Item, slots: Iterable[Slot] = (), skip: Tensor | None = None) -> None:
+        super().__init__(slots, item.tensors["weight"].dtype)
+        self.item, self._skip = item, skip
 
-    def __getitem__(self, key: str) -> Tensor:
-        slot = self.slots[key]
-        return self._backend.file_for(slot.encoding).load(self.item, slot, self.dtype)
+    def read(self, key: str) -> Tensor:
+        return self.item.tensors[key]
 
-    def store(self, key: str, value: Tensor, skip: Tensor) -> None:
-        slot = self.slots[key]
-        self._backend.file_for(slot.encoding).store(self.item, slot, value, skip)
+    def read_unsigned(self, key: str) -> Tensor:
+        return self.read(key).int() & 255
 
-    def store_all(self, state: dict[str, Tensor], skip: Tensor) -> None:
-        """A slot may be encoded relative to its bound, so it is stored after that, and whenever that is."""
-        bounded = [key for key, slot in self.slots.items() if slot.bound in state]
-        later = {key: state[key] if key in state else self[key] for key in bounded}
-        for key in (*(key for key in state if key not in later), *later):
-            self.store(key, later[key] if key in later else state[key], skip)
+    def weight_if(self, wanted: bool) -> Tensor:
+        return self["weight"] if wanted else torch.zeros((), device=self.read("weight").device)
 
+    def write(self, key: str, value: Tensor, stochastic: bool) -> Tensor:
+        target = self.read(key)
+        if stochastic:
+            value = round_stochastically(value, target.dtype, self.item.seed, self.slots[key].noise_shift)
+        value = value.to(target.dtype)
+        # A select, because a branch would have to read `skip` back from the device.
+        target.copy_(value if self._skip is None else torch.where(self._skip, target, value))
+        return value
 
-class Result(NamedTuple):
-    """What an algorithm would write, before rounding."""
+    def write_codes(self, key: str, bits: Tensor, shift: int) -> None:
+        self.write(key, bits >> shift if shift else bits, stochastic=False)
 
-    change: Tensor  # of the weight, decay included
-    state: dict[str, Tensor]
-    ratio: Tensor
-    clipped: Tensor
+    def noise(self, slot: Slot) -> Tensor:
+        return random_bits(self.read(slot.key), self.item.seed, slot.noise_shift)
+
+    def largest(self, slot: Slot, bits: Tensor) -> Tensor:
+        columns = self.read(slot.key + Int8.SUFFIX).shape[1]
+        return pad(bits, (0, columns * SCALED - bits.shape[1])).unflatten(1, (columns, SCALED)).amax(2)
+
+    def spread(self, slot: Slot, scales: Tensor) -> Tensor:
+        return scales[:, :, None].expand(-1, -1, SCALED).flatten(1)[:, : self.read(slot.key).shape[1]]
+
+    def summed(self, terms: Tensor) -> Tensor:
+        return terms.sum()
+
+    def within_codes(self, steps: Tensor) -> Tensor:
+        return steps.clamp(-127, 127)
 
 
 def pieces(item: Item, slots: tuple[Slot, ...], writes: bool) -> Iterator[Item]:

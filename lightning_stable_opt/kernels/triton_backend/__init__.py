@@ -15,7 +15,7 @@ from triton.compiler import CompiledKernel
 
 from lightning_stable_opt.kernels import spec
 from lightning_stable_opt.kernels.spec import COLUMNS, SUMS, WEIGHT_SQUARES, Backend, Batch, Kind
-from lightning_stable_opt.kernels.triton_backend import block, floats, table
+from lightning_stable_opt.kernels.triton_backend import block, floats, int8, lars, stableadamw, table
 from lightning_stable_opt.kernels.triton_backend.table import Constants, Table, upload
 
 # TRITON_INTERPRET=1 was set when the kernels were defined. They then run on the host, which cannot follow
@@ -23,6 +23,7 @@ from lightning_stable_opt.kernels.triton_backend.table import Constants, Table, 
 _INTERPRETED = not isinstance(block.reduce, triton.JITFunction)
 # Eight elements a thread are the fewest that fill 16 bytes. AMD's warps have 64 threads, not 32.
 _WARPS = 8 if torch.version.hip is None else 4
+_FILES = {"stableadamw": stableadamw, "lars": lars, "floats": floats, "int8": int8}
 
 
 class Variant:
@@ -53,7 +54,7 @@ class TritonBackend(Backend):
 
     def __init__(self, kind: Kind) -> None:
         super().__init__(kind)
-        kernels = self.file_for(kind.algorithm) if kind.algorithm.updates else block
+        kernels = _FILES[kind.algorithm.name] if kind.algorithm.updates else block
         self._measure = Variant(kernels.measure, (self._constants(kind.algorithm.measured),), 4)
         self._reduce = Variant(block.reduce, (), _WARPS)
         if kind.algorithm.updates:
@@ -78,7 +79,7 @@ class TritonBackend(Backend):
     def _slot_constants(self, key: str, columns: dict[str, int]) -> Constants:
         """`beside` is the slot that this one may be encoded relative to."""
         slots = {slot.key: slot for slot in self.kind.tensors}
-        slot, file = slots[key], self.file_for(slots[key].encoding)
+        slot, file = slots[key], _FILES[slots[key].encoding.name]
         beside = "weight" if key == spec.COMPENSATION.key else slot.bound
         values = {
             "column": columns[key],

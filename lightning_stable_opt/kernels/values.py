@@ -1,0 +1,162 @@
+"""How formulas load and store an item's tensors, and the 8-bit encodings that `spec` describes.
+
+The torch and Numba back ends share this code, as they do `formulas`.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from lightning_stable_opt.kernels.spec import COMPENSATION, Int8, SignedRoots, Slot
+
+
+class Values(ABC):
+    """Some elements of each tensor, by key, in the dtype of the arithmetic. Call `flush` after storing."""
+
+    def __init__(self, slots: Iterable[Slot], weight_dtype: torch.dtype) -> None:
+        self.slots = {slot.key: slot for slot in slots}
+        self.weight_dtype = weight_dtype
+        self.dtype = torch.promote_types(weight_dtype, torch.float32)
+        self.pending: dict[str, Tensor] = {}  # what `flush` encodes, and the new weight if it needs that
+        self._new_roots: dict[str, Tensor] = {}
+
+    @abstractmethod
+    def read(self, key: str) -> Tensor:
+        """Floats, or signed codes, as they are stored."""
+
+    @abstractmethod
+    def read_unsigned(self, key: str) -> Tensor:
+        """Codes, as int32."""
+
+    @abstractmethod
+    def weight_if(self, wanted: bool) -> Tensor:
+        """The weight, or else zeros at no memory traffic."""
+
+    @abstractmethod
+    def write(self, key: str, value: Tensor, stochastic: bool) -> Tensor:
+        """Round floats, else to the nearest with ties to even, and return what was stored."""
+
+    @abstractmethod
+    def write_codes(self, key: str, bits: Tensor, shift: int) -> None:
+        """The codes are the eight bits from `shift` up."""
+
+    @abstractmethod
+    def noise(self, slot: Slot) -> Tensor:
+        """16 random bits for each element."""
+
+    @abstractmethod
+    def largest(self, slot: Slot, bits: Tensor) -> Tensor:
+        """For each block."""
+
+    @abstractmethod
+    def spread(self, slot: Slot, scales: Tensor) -> Tensor:
+        """Each block's number, for each of its elements."""
+
+    def summed(self, terms: Tensor) -> Tensor:
+        """What a back end keeps of terms that it will add up."""
+        return terms
+
+    def within_codes(self, steps: Tensor) -> Tensor:
+        """A compensation is in range, unless it is being converted beside other weights than its own."""
+        return steps
+
+    def __getitem__(self, key: str) -> Tensor:
+        slot = self.slots[key]
+        return (self.decode(slot) if isinstance(slot.encoding, Int8) else self.read(key)).to(self.dtype)
+
+    def __setitem__(self, key: str, value: Tensor) -> None:
+        if isinstance(self.slots[key].encoding, Int8):
+            self.pending[key] = value
+        else:
+            self.write(key, value, stochastic=True)
+
+    def store_nearest_weight(self, value: Tensor) -> Tensor:
+        self.pending["weight"] = self.write("weight", value, stochastic=False)
+        return self.pending["weight"].to(self.dtype)
+
+    def flush(self) -> None:
+        """A slot is encoded relative to its bound, so it is written after that, and whenever that is."""
+        bounded = [key for key, slot in self.slots.items() if slot.bound in self.pending]
+        self.pending |= {key: self[key] for key in bounded if key not in self.pending}
+        for key in sorted(self.pending.keys() - {"weight"}, key=lambda key: (key in bounded, key)):
+            self.encode(self.slots[key], self.pending.pop(key))
+        self._new_roots.clear()
+
+    def decode(self, slot: Slot) -> Tensor:
+        if not slot.signed:
+            return self._roots(slot, slot.key).square()
+        codes = self.read(slot.key).float()
+        if slot.key == COMPENSATION.key:
+            return codes * (_real(self._power_of_weight()) * (torch.finfo(self.weight_dtype).eps / 254))
+        scale = self.read(slot.key + Int8.SUFFIX).float()
+        if isinstance(slot.encoding, SignedRoots):
+            return codes * abs(codes) * (1 / SignedRoots.TOP) * self.spread(slot, scale)
+        value = codes * self.spread(slot, scale * (1 / 127))
+        return value * self._roots(slot, slot.bound) if slot.bound else value
+
+    def encode(self, slot: Slot, value: Tensor) -> None:
+        """The weight, or the slot's `bound`, must have been stored already."""
+        value = value.float()
+        if slot.key == COMPENSATION.key:
+            inverse = _real(-self._power_of_weight() + (254 << 23))
+            steps = value * inverse * (254 / torch.finfo(self.weight_dtype).eps)
+            self._write_steps(slot, self.within_codes(steps))
+            return
+        if slot.bound:
+            value = value / self._roots(slot, slot.bound)
+        signed = self._write_signed_roots if isinstance(slot.encoding, SignedRoots) else self._write_linear
+        scale = (signed if slot.signed else self._write_roots)(slot, value, self.largest(slot, _size(value)))
+        self.write(slot.key + Int8.SUFFIX, scale, stochastic=False)
+
+    # Each of these three is given the bits of each block's largest magnitude, and returns the scales.
+
+    def _write_linear(self, slot: Slot, value: Tensor, top: Tensor) -> Tensor:
+        scale = _real((top.clamp(Int8.LEAST_SCALE, Int8.INFINITY) + 0xFFFF) & -0x10000)
+        self._write_steps(slot, value * self.spread(slot, scale.new_full((), 127) / scale))
+        return scale
+
+    def _write_roots(self, slot: Slot, value: Tensor, top: Tensor) -> Tensor:
+        kept = (_size(value.sqrt()).clamp_max(Int8.MOST_ROOT) + (self.noise(slot) << 3)) & (-1 << 19)
+        top = (((top >> 1) + Int8.ABOVE_ROOT) & (-1 << 19)).clamp_max(Int8.MOST_ROOT)
+        floor = (top - (255 << 19)).clamp_min(Int8.LEAST_ROOT)
+        floors = self.spread(slot, floor)
+        kept = kept.clamp_min(floors)
+        self.write_codes(slot.key, kept - floors, 19)
+        self._new_roots[slot.key] = _real(kept)
+        return _real(floor)
+
+    def _write_signed_roots(self, slot: Slot, value: Tensor, top: Tensor) -> Tensor:
+        scale = _real(top.clamp_min(Int8.LEAST_SCALE))
+        units = abs(value) * self.spread(slot, scale.new_full((), SignedRoots.TOP) / scale)
+        units = units.where(units < SignedRoots.TOP, SignedRoots.TOP)  # a NaN too
+        below = units.sqrt().floor()
+        chance = (self.noise(slot).float() + 0.5) * 2**-16
+        size = below + (chance * (below + below + 1) < units - below * below).float()
+        self.write_codes(slot.key, (-size).where(value < 0, size).int(), 0)
+        return scale
+
+    def _write_steps(self, slot: Slot, steps: Tensor) -> None:
+        bits = (steps + Int8.FIXED_POINT).view(torch.int32)
+        self.write_codes(slot.key, bits + (self.noise(slot) & 0x3FFF), 14)
+
+    def _roots(self, slot: Slot, key: str) -> Tensor:
+        if key in self._new_roots:
+            return self._new_roots[key]
+        floor = self.read(key + Int8.SUFFIX).float().view(torch.int32)
+        return _real((self.read_unsigned(key) << 19) + self.spread(slot, floor))
+
+    def _power_of_weight(self) -> Tensor:
+        weight = self.pending["weight"] if "weight" in self.pending else self.read("weight")
+        bits = weight.float().view(torch.int32) & Int8.INFINITY
+        return bits.clamp_min(Int8.least_power(self.weight_dtype))
+
+
+def _real(bits: Tensor) -> Tensor:
+    return bits.view(torch.float32)
+
+
+def _size(value: Tensor) -> Tensor:
+    """The bits of the magnitude, which are in its order, with NaN above infinity."""
+    return abs(value).view(torch.int32)
