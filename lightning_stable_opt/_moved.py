@@ -24,6 +24,7 @@ _MOVED = {
     "plugin.mixin.resume.Resume": "plugin.mixin.resume.ResumePlan",
     "plugin.mixin.run_length.Start": "plugin.mixin.optimizers.Start",
     "plugin.monitor.GradNormMonitor": "plugin.monitor.callback.GradNormMonitor",
+    "plugin.monitor.spikes.Spike": "plugin.monitor.attribution.Spike",
     "plugin.releasing.deferral.Options": "plugin.release.context.Options",
     "plugin.releasing.status.ReleaseStatus": "plugin.release.status.ReleaseStatus",
     "release.handle.register_gradient_release": "backward.handle.register_gradient_release",

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_stable_opt.kernels.algorithms import NORMS
+from lightning_stable_opt.kernels.selection import LIGHT
 from lightning_stable_opt.kernels.spec import Clipping
 from lightning_stable_opt.optim import shards
 from lightning_stable_opt.optim.parameters import Names
@@ -18,14 +19,14 @@ _planner = Planner(lambda *_: ((), False))
 _NO_STATE, _NO_NAMES = {"step": 0}, Names()
 
 
-def measure_gradients(params: Iterable[Tensor], backend: str = "auto") -> Report:
+def measure_gradients(params: Iterable[Tensor], backend: str = LIGHT) -> Report:
     """Run the measure pass over whichever of `params` have a gradient."""
     grads = {param: param.grad for param in params if param.grad is not None}
     return measure(list(grads), list(grads.values()), backend)
 
 
 def measure(
-    params: list[Tensor], grads: list[Tensor], backend: str = "auto", clipping: Clipping | None = None
+    params: list[Tensor], grads: list[Tensor], backend: str = LIGHT, clipping: Clipping | None = None
 ) -> Report:
     if not all(
         type(grad) is Tensor and grad.layout is torch.strided and not grad.is_complex() for grad in grads

@@ -11,13 +11,15 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from enum import Enum, IntEnum, auto
 from functools import partial
-from typing import ClassVar, TypeVar
+from typing import ClassVar, TypeVar, cast
 from weakref import WeakValueDictionary
 
 from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_stable_opt.kernels.selection import LIGHT
+from lightning_stable_opt.optim.base import FusedOptimizer
 from lightning_stable_opt.optim.norms import measure_gradients
 from lightning_stable_opt.optim.parameters import innermost, parameters_in, unwrapped
 from lightning_stable_opt.optim.report import Report
@@ -26,6 +28,7 @@ from lightning_stable_opt.plugin import compat, scaling
 from lightning_stable_opt.torch_private import never_compiled, takes_step_hooks
 
 _T = TypeVar("_T")
+_S = TypeVar("_S", bound="Subscriber")
 Run = Callable[[], object]
 
 
@@ -83,6 +86,9 @@ class Subscriber:
 
     def step_left_out(self, optimizer: Optimizer, gradients: Report | None) -> None:
         """There are no `gradients` if every loss of the step was rejected."""
+
+    def step_accepted(self, optimizer: Optimizer, gradients: Report | None) -> None:
+        """Before unscaling and `on_before_optimizer_step`. It has `gradients` if they were just judged."""
 
     def around_unscale(self, run: Run, optimizer: Optimizer) -> None:
         run()
@@ -159,6 +165,13 @@ class Timeline:
     def subscribe(self, subscriber: Subscriber) -> None:
         self._subscribers = sorted([*self._subscribers, subscriber], key=operator.attrgetter("ROLE"))
 
+    def shared(self, kind: Callable[[Trainer], _S]) -> _S:
+        """The one subscriber of this class, which is made and subscribed for the first who asks."""
+        found = next((each for each in self._subscribers if type(each) is kind), None)
+        if found is None:
+            self.subscribe(found := kind(self._trainer))
+        return cast(_S, found)
+
     def unsubscribe(self, subscriber: Subscriber) -> None:
         self._subscribers = [each for each in self._subscribers if each is not subscriber]
 
@@ -174,8 +187,9 @@ class Timeline:
     def judges_gradients(self) -> bool:
         return any(each.ROLE is Role.SKIP for each in self._subscribers)
 
-    def measure(self, optimizer: Optimizer, backend: str = "auto") -> Report:
+    def measure(self, optimizer: Optimizer) -> Report:
         """The norms of the optimizer's gradients as they are now, wherever they are kept."""
+        backend = optimizer.backend if isinstance(optimizer, FusedOptimizer) else LIGHT
         run = partial(measure_gradients, parameters_in(optimizer), backend)
         return self._around("around_measure", run, optimizer)
 
@@ -337,8 +351,8 @@ class Timeline:
             nonlocal loss
             loss = closure()
             self.window.evaluations += 1
-            if self.window.evaluations == 1 and self._is_rejected(optimizer):
-                raise _LeaveOut
+            if self.window.evaluations == 1:
+                self._accept_or_leave_out(optimizer)
             return loss
 
         # A wrapper's step is the user's code, which may run the closure before the inner optimizer's step.
@@ -356,13 +370,15 @@ class Timeline:
         self._tell("step_end", optimizer)
         return result
 
-    def _is_rejected(self, optimizer: Optimizer) -> bool:
+    def _accept_or_leave_out(self, optimizer: Optimizer) -> None:
         if self.window.rejected is not None or (self.window.dropped and not self.window.kept):
-            return True
-        if not self.judges_gradients or is_releasing(optimizer):
-            return False
-        gradients = self.measure(optimizer)
-        return bool(gradients.params) and self.judge(optimizer, scaling.unscaled(gradients, self._trainer))
+            raise _LeaveOut
+        gradients = None
+        if self.judges_gradients and not is_releasing(optimizer):
+            gradients = scaling.unscaled(self.measure(optimizer), self._trainer)
+            if gradients.params and self.judge(optimizer, gradients):
+                raise _LeaveOut
+        self._tell("step_accepted", optimizer, gradients)
 
     def _unscale(self, original: Callable[[Optimizer], None], optimizer: Optimizer) -> None:
         with self._in(Phase.STEPPING, self.phase):

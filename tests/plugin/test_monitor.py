@@ -17,9 +17,11 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tensorboard.plugins.custom_scalar import layout_pb2
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lightning_stable_opt import GradNormMonitor
+from lightning_stable_opt import GradNormMonitor, SkipSpikes
 from lightning_stable_opt.plugin import compat
+from lightning_stable_opt.plugin.timeline import Timeline
 from tests.plugin.harness import L1, L2, QUIET, Model, fit, loader
+from tests.support import run_python
 
 
 class Truth(pl.Callback):
@@ -201,7 +203,10 @@ def test_trouble_between_rows_is_kept_and_warned_of_once(factor, message, tmp_pa
     model.head.bias.register_hook(lambda grad: grad * factor if model.global_step in (9, 10) else grad)
     logger = CSVLogger(tmp_path)
     trainer = pl.Trainer(
-        max_epochs=2, callbacks=[GradNormMonitor()], log_every_n_steps=7, **QUIET | {"logger": logger}
+        max_epochs=2,
+        callbacks=[GradNormMonitor(spike_threshold=2)],
+        log_every_n_steps=7,
+        **QUIET | {"logger": logger},
     )
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -240,7 +245,6 @@ def test_nothing_is_read_back_between_rows(options):
 
     class Counting(GradNormMonitor):
         def on_train_batch_start(self, *args):
-            super().on_train_batch_start(*args)
             self.counter = Counter().__enter__()
 
         def on_train_batch_end(self, *args):
@@ -299,3 +303,59 @@ def test_every_chart_of_the_tensorboard_layout_has_data(optimizer, tmp_path):
     ]
     tags = read_tensorboard(logger)
     assert len(patterns) == 13 and all(any(re.match(pattern, tag) for tag in tags) for pattern in patterns)
+
+
+@pytest.mark.parametrize("options", [{}, {"gradient_clip_val": 0.1}], ids=str)
+def test_with_a_skipper_and_two_monitors_a_step_is_measured_once(options, monkeypatch):
+    steps, measure = [], Timeline.measure
+    monkeypatch.setattr(Timeline, "measure", lambda *args: steps.append(model.global_step) or measure(*args))
+    model, callbacks = (
+        Model(torch.optim.AdamW),
+        [GradNormMonitor(), SkipSpikes(), GradNormMonitor(prefix="b")],
+    )
+    values = fit(model, None, callbacks, max_steps=3, **options).trainer.callback_metrics
+    assert steps == [0, 1, 2]
+    truth = truth_of(Model(torch.optim.AdamW), max_steps=3, **options)
+    assert values[L2] == values["b/l2_norm"] == pytest.approx(truth.norm(2, 2), rel=1e-5)
+
+
+@pytest.mark.parametrize("optimizer", ["stableadamw", torch.optim.AdamW])
+@pytest.mark.parametrize("order", [1, -1])
+def test_norms_are_from_before_a_callbacks_edit_wherever_that_stands(order, optimizer):
+    class Halving(pl.Callback):
+        def on_before_optimizer_step(self, trainer, module, optimizer):
+            module.head.weight.grad /= 2
+
+    outcome = fit(Model(optimizer), None, [Halving(), GradNormMonitor()][::order], max_steps=1)
+    assert outcome.norms[0][1] == pytest.approx(truth_of(Model(), max_steps=1).norm(0, 2), rel=1e-5)
+
+
+def test_totals_cover_steps_that_were_read_before_their_row(monkeypatch, tmp_path):
+    options = {"monitor": {"per_layer": True}, "log_every_n_steps": 7}
+    expected = logged(Model(), tmp_path / "at once", {}, **options)
+    monkeypatch.setattr("lightning_stable_opt.plugin.monitor.callback._MOST_WAITING", 2)
+    assert logged(Model(), tmp_path / "in parts", {}, **options) == expected
+
+
+def test_no_float_is_left_for_lightning_to_copy_to_the_device():
+    model, kinds = Model(), {}
+    model.log = lambda name, value, **_: kinds.setdefault(name, set()).add(type(value))
+    fit(model, {}, [SkipSpikes()], log_every_n_steps=2, max_steps=3)
+    assert kinds["skipped_spikes"] == kinds["gradient_norms/spikes"] == {torch.Tensor}
+
+
+WITHOUT_NUMBA = """
+import sys, torch
+from lightning_stable_opt import GradientRelease, SkipSpikes
+from tests.plugin.spiky import Spiky, train
+
+for options in ({}, {"gradient_clip_val": 0.1}):
+    trainer, _ = train(Spiky(optimizer=torch.optim.AdamW), [GradientRelease(), SkipSpikes()], 7, **options)
+    assert trainer.callback_metrics["gradient_norms/l2_norm"] > 0
+    assert trainer.callback_metrics["gradient_norms/weight_norm"] > 0
+assert "numba" not in sys.modules
+"""
+
+
+def test_a_run_with_torchs_optimizer_never_imports_numba():
+    run_python("-c", WITHOUT_NUMBA)

@@ -17,7 +17,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch.utils.data import DataLoader
 
 from lightning_stable_opt import GradientRelease, GradNormMonitor, SkipSpikes, StableAdamW
-from lightning_stable_opt.plugin.monitor.history import LossHistory, NormHistory
+from lightning_stable_opt.plugin.monitor.history import Histories, LossHistory, NormHistory
+from lightning_stable_opt.plugin.monitor.steps import Layers
 from tests.plugin.harness import QUIET
 from tests.plugin.spiky import Spiky, train
 from tests.support import ROOT, run_python
@@ -211,3 +212,30 @@ def test_layers_that_jump_about_in_the_first_steps_are_quiet_and_hide_no_later_f
         history.note(row, is_spike := history.is_spike(row, 1))
         found += [step] * is_spike
     assert found == [90]
+
+
+@pytest.mark.parametrize(
+    ("bad_batch", "skips", "warns"),
+    [(None, False, False), (28, False, True), (28, True, False), (12, False, False), (29, False, False)],
+    ids=["steady loss", "spike follows", "batch left out", "spike came first", "spike long after"],
+)
+def test_a_high_rms_is_warned_of_only_if_the_loss_then_spikes(bad_batch, skips, warns):
+    model = Spiky(targets={bad_batch: 1.7}, faults={20: ("embed", 1000)})
+    callbacks = [GradientRelease(), GradNormMonitor(spike_threshold=3.5), *[SkipSpikes()] * skips]
+    trainer, messages = train(model, callbacks, log_every_n_steps=21)
+    assert trainer.callback_metrics["gradient_norms/rms_max"] > 4
+    assert any("The loss was" in text for text in messages) == (bad_batch is not None)
+    about_rms = [text for text in messages if "RMS" in text]
+    assert len(about_rms) == warns
+    for text in about_rms:
+        assert "'embed.weight' was 4." in text
+        assert "at step 20" in text and "loss spiked at step 28" in text and "lower the learning rate" in text
+
+
+def test_saved_norms_follow_their_layers_into_another_order():
+    layers = Layers(Spiky())
+    layers.numbered(["head", "new", "embed"])
+    histories = Histories(
+        {"layers": ["embed", "head"], "norms": {0: ([[1.0, 2.0]], 1, [[3.0, 4.0]])}}, layers
+    )
+    assert histories.state()["norms"] == {0: ([[2.0, 0.0, 1.0]], 1, [[4.0, 0.0, 3.0]])}

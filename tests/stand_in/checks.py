@@ -119,7 +119,6 @@ def test_under_16_mixed_only_the_scaler_waits(compress, optimizer, tmp_path):
     assert_waits(released, len(ordinary[UNLOGGED[-1]]))
 
 
-@pytest.mark.xfail(strict=True, reason="SkipSpikes waits once more, to log its count as a float")
 @pytest.mark.parametrize("optimizer", ["stableadamw", "AdamW"])
 @pytest.mark.parametrize("released", [True, False])
 def test_skip_spikes_waits_for_the_loss_and_for_held_gradients_only(released, optimizer, tmp_path):

@@ -2,57 +2,59 @@
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from statistics import median
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from lightning_stable_opt.plugin.monitor.steps import Layers
+
 IN_A_ROW = 5  # steps of spikes, after which they are taken for the new level
-_WINDOW = 128  # values that give the swing
+_WINDOW = 128  # values that give the spread
 _RECENT = 2 * IN_A_ROW - 1  # values whose median is the level; a lasting change makes up most of them
 
 _Value = TypeVar("_Value")
 
 
-class _Bar(NamedTuple):
-    """How far above the level a spike lies: both of these, at least."""
+class _Threshold(NamedTuple):
+    """How far above the level a spike lies, at least: so many levels, and also so many spreads."""
 
     levels: float
-    swings: float
-    uneven_swings: float  # in place of `swings`, where most changes are small and a few are large
+    spreads: float
+    uneven_spreads: float  # in place of `spreads`, where most changes are small and a few are large
 
 
 # Healthy gradients have bursts that the loss has not, and single layers larger ones.
-_LOSS, _NORM, _LAYER = _Bar(0.1, 2, 3), _Bar(2, 6, 6), _Bar(9, 10, 10)
+_LOSS, _NORM, _LAYER = _Threshold(0.1, 2, 3), _Threshold(2, 6, 6), _Threshold(9, 10, 10)
 
 
-def _is_far_above(value: float, past: Sequence[float], bar: _Bar, slack: float) -> bool:
+def _is_far_above(value: float, past: Sequence[float], threshold: _Threshold, slack: float) -> bool:
     """`slack` says how many times noisier than the others this value is expected to be.
 
-    The swing is a large change between neighbours. Unlike a standard deviation it is hardly widened by a
+    The spread is a large change between neighbours. Unlike a standard deviation it is hardly widened by a
     falling loss, and allows for rare high values, which a good classifier's loss has.
     """
     if len(past) < _RECENT:
         return False
     level = median(past[-_RECENT:])
-    if value - level <= bar.levels * slack * abs(level):
+    if value - level <= threshold.levels * slack * abs(level):
         return False
     moves = np.diff(past)
     if moves[1:] @ moves[:-1] > 0:  # it moves in smooth waves, as a GAN's loss does, and the median lags
         level = max(level, past[-1])
     # The two largest may be the way up to one outlier, from before there was a history, and down again.
     changes = np.sort(np.abs(moves))
-    swing, typical = changes[-3], changes[len(changes) // 2]
-    # This is about 3.4 for Gaussian noise. A short history cannot tell.
-    unevenness = swing / typical if typical and len(past) >= _WINDOW // 2 else math.inf
-    swings = np.interp(unevenness, (4, 5), (bar.swings, bar.uneven_swings))
-    few = 1 + _RECENT / len(past)  # a short history has not shown its largest changes yet
-    return bool(value - level > swings * slack * few * swing)
+    spread, typical = changes[-3], changes[len(changes) // 2]
+    # Gaussian noise has an unevenness of about 3.4. A short history is taken to be uneven.
+    unevenness = spread / typical if typical and len(past) >= _WINDOW // 2 else math.inf
+    spreads = np.interp(unevenness, (4, 5), (threshold.spreads, threshold.uneven_spreads))
+    caution = 1 + _RECENT / len(past)  # a short history has not shown its largest changes yet
+    return bool(value - level > spreads * slack * caution * spread)
 
 
-def _unrest(recent: np.ndarray) -> float:
-    """A factor on the bars, from 1 to 10, while a layer's gradient jumps more than fivefold between steps.
+def _noisiness(recent: np.ndarray) -> float:
+    """A factor on the thresholds, up to 10, while a layer's gradient jumps over fivefold between steps.
 
     In a transformer's first steps, those of attention can jump a hundredfold and do no harm.
     """
@@ -62,18 +64,15 @@ def _unrest(recent: np.ndarray) -> float:
 
 
 class _History(Generic[_Value]):
-    def __init__(self) -> None:
-        self.values: deque[_Value] = deque(maxlen=_WINDOW)
-        self.in_a_row = 0  # spikes up to now, finite or not
+    def __init__(self, past: Iterable[_Value] = (), in_a_row: int = 0, spikes: Iterable[_Value] = ()) -> None:
+        self.values = deque(past, maxlen=_WINDOW)
+        self.in_a_row = in_a_row  # spikes up to now, finite or not
+        self._spikes = list(spikes)  # the finite ones of those
         self.changed = False  # whether the latest value completed a lasting change
-        self._spikes: list[_Value] = []  # the finite ones of those
 
-    def state(self, plain: Callable[[_Value], object]) -> tuple[list[object], int, list[object]]:
-        return list(map(plain, self.values)), self.in_a_row, list(map(plain, self._spikes))
-
-    def load(self, values: Iterable[_Value], in_a_row: int, spikes: Iterable[_Value]) -> None:
-        self.values.extend(values)
-        self.in_a_row, self._spikes = in_a_row, list(spikes)
+    def state(self) -> tuple[list[object], int, list[object]]:
+        past, spikes = ([np.asarray(x).tolist() for x in each] for each in (self.values, self._spikes))
+        return past, self.in_a_row, spikes
 
     def _note(self, value: _Value, finite: bool, spike: bool, most_in_a_row: int) -> None:
         self.in_a_row = self.in_a_row + 1 if spike else 0
@@ -132,7 +131,7 @@ class NormHistory(_History[np.ndarray]):
             return False
         past = self.table(len(norms))
         if len(past) < _WINDOW:
-            slack *= _unrest(past[-2 * _RECENT :])
+            slack *= _noisiness(past[-2 * _RECENT :])
         known = (past > 0).sum(0) >= _RECENT  # a layer that was just unfrozen is no spike
         totals = np.linalg.norm(past[:, known], axis=1)
         return _is_far_above(float(np.linalg.norm(norms[known])), totals.tolist(), _NORM, slack) or any(
@@ -144,17 +143,24 @@ class NormHistory(_History[np.ndarray]):
 class Histories:
     """Those of each of a batch's losses, and of each optimizer's gradients."""
 
-    def __init__(self, saved: dict) -> None:
+    def __init__(self, saved: dict, layers: Layers) -> None:
         self.losses: dict[int, LossHistory] = defaultdict(LossHistory)
         self.norms: dict[int, NormHistory] = defaultdict(NormHistory)
-        for number, (values, in_a_row, spikes) in saved.get("losses", {}).items():
-            self.losses[number].load(values, in_a_row, spikes)
-        for number, (values, in_a_row, spikes) in saved.get("norms", {}).items():
-            self.norms[number].load(map(np.array, values), in_a_row, map(np.array, spikes))
+        self.layers = layers
+        columns = layers.numbered(saved.get("layers", ()))  # another history may have set their order
+
+        def reordered(norms: list[float]) -> np.ndarray:
+            return np.bincount(columns[: len(norms)], norms)
+
+        for number, (past, in_a_row, spikes) in saved.get("norms", {}).items():
+            self.norms[number] = NormHistory(map(reordered, past), in_a_row, map(reordered, spikes))
+        self.losses |= {number: LossHistory(*state) for number, state in saved.get("losses", {}).items()}
 
     def state(self) -> dict[str, object]:
         """Plain values, which load with `weights_only`."""
         return {
-            "losses": {number: each.state(float) for number, each in self.losses.items()},
-            "norms": {number: each.state(np.ndarray.tolist) for number, each in self.norms.items()},
+            "version": 1,
+            "layers": list(self.layers.numbers),
+            "losses": {number: each.state() for number, each in self.losses.items()},
+            "norms": {number: each.state() for number, each in self.norms.items()},
         }

@@ -1,19 +1,28 @@
-"""The callback that leaves spikes out."""
+"""The callback that leaves spikes out. It judges each loss, and each gradient that is known in time."""
 
-from typing import Any
+import math
+import sys
+from contextlib import ExitStack
 
 import torch
+import torch.distributed as dist
 from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
 
-from lightning_stable_opt.plugin import strategies
-from lightning_stable_opt.plugin.compat import Callback, callbacks_of, plain_attributes
-from lightning_stable_opt.plugin.skip.skipper import Skipper
-from lightning_stable_opt.plugin.timeline import Timeline
+from lightning_stable_opt._messages import inform, warn
+from lightning_stable_opt.optim.report import Report
+from lightning_stable_opt.plugin import scaling, strategies
+from lightning_stable_opt.plugin.compat import callbacks_of
+from lightning_stable_opt.plugin.monitor.callback import HistoryCallback, Work, log
+from lightning_stable_opt.plugin.monitor.history import IN_A_ROW, Histories, LossHistory, NormHistory
+from lightning_stable_opt.plugin.monitor.steps import StepRecord, as_number
+from lightning_stable_opt.plugin.timeline import Role, Run, Subscriber, Timeline
+from lightning_stable_opt.torch_private import copy_each
 
-_KEY = "lightning_stable_opt_skips"  # in a checkpoint
 
-
-class SkipSpikes(Callback):
+class SkipSpikes(HistoryCallback):
     """Leave out a batch whose loss is not finite, or is far above the run's recent ones, on all ranks.
 
     The loss is judged before backward, so this works under gradient release. Where the gradients are held
@@ -25,10 +34,6 @@ class SkipSpikes(Callback):
     level. The count so far is logged as `skipped_spikes`. On a GPU, each micro-batch waits for its loss.
     """
 
-    def __init__(self) -> None:
-        self._skipper: Skipper | None = None
-        self._saved: dict[str, Any] = {}  # the history and the count, between fits
-
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage != "fit":
             return
@@ -37,46 +42,132 @@ class SkipSpikes(Callback):
             raise ValueError("The Trainer has more than one SkipSpikes callback. Keep one.")
         Timeline.of(trainer)
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._close()
-        self._skipper = Skipper(trainer, self._saved if trainer.global_step else {})
+    def _begin(self, trainer: Trainer, saved: dict) -> Work:
+        return _Skipper(trainer, saved)
 
-    def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: object, batch: object, batch_idx: int
-    ) -> None:
-        if self._skipper is not None and not trainer.barebones:
-            count = float(self._skipper.count)
-            pl_module.log("skipped_spikes", count, on_step=True, on_epoch=False, batch_size=1)
+    def _place_in(self, checkpoint: dict) -> tuple[dict, str]:
+        return checkpoint, "lightning_stable_opt_skips"
 
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._close()
 
-    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self._close()
+class _Skipper(Subscriber):
+    """The work of `SkipSpikes` during one fit."""
 
-    def on_save_checkpoint(
-        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
-    ) -> None:
-        # Not as `state_dict`, with which Lightning would ask for this callback on every resume.
-        checkpoint[_KEY] = self._state()
+    ROLE = Role.SKIP
 
-    def on_load_checkpoint(
-        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
-    ) -> None:
-        if trainer.state.fn == "fit":
-            self._saved = checkpoint.get(_KEY, {})
+    def __init__(self, trainer: Trainer, saved: dict) -> None:
+        self.count: int = saved.get("count", 0)
+        self._trainer, self._timeline = trainer, Timeline.of(trainer)
+        self._record = self._timeline.shared(StepRecord)
+        self._histories = Histories(saved, self._record.layers)
+        self._statistics = _RunningStatistics(trainer.lightning_module)
+        self._timeline.subscribe(self)
 
-    def _state(self) -> dict[str, Any]:
-        return self._saved if self._skipper is None else self._skipper.state()
+    def batch_start(self, batch: object) -> None:
+        self._statistics.save()
 
-    def _close(self) -> None:
-        self._saved = self._state()
-        if self._skipper is not None:
-            self._skipper.close()
-        self._skipper = None
+    def end_batch(self, had_loss: bool) -> None:
+        log(self._trainer.lightning_module, {"skipped_spikes": self.count})
 
-    def __getstate__(self) -> dict[str, object]:
-        return plain_attributes(self) | {"_skipper": None, "_saved": self._state()}
+    def close(self, together: bool) -> None:
+        self._timeline.unsubscribe(self)
+
+    def state(self) -> dict[str, object]:
+        return self._histories.state() | {"count": self.count}
+
+    def drop_backward(self, run: Run) -> None:
+        model = self._trainer.lightning_module
+        if strategies.has_ddp_wrapper(self._trainer.strategy):
+            # Its reducer expects this backward, in which it also averages the earlier ones. So it runs with
+            # zeros for gradients. Scaling the loss by 0 would leave NaN as it is.
+            with ExitStack() as hooks:
+                for each in (param for param in model.parameters() if param.requires_grad):
+                    hooks.enter_context(each.register_hook(lambda g: g if g is None else torch.zeros_like(g)))
+                run()
+        elif (fsdp := sys.modules.get("torch.distributed.fsdp")) is not None:
+            # FSDP2 keeps some weights gathered until backward, and would go on using them after a step.
+            for module in model.modules():
+                if isinstance(module, fsdp.FSDPModule):
+                    module.reshard()
+        self._statistics.restore()
+
+    def step_left_out(self, optimizer: Optimizer, gradients: Report | None) -> None:
+        if gradients is not None:
+            self._statistics.restore()
+
+    def rejects_loss(self, loss: Tensor) -> bool:
+        if (number := self._record.next_loss_number()) is None:
+            return False
+        history, batch = self._histories.losses[number], self._record.row.batch
+        value, slack = float(as_number(loss)) * batch.micro_batches, batch.slack
+        highest, slack = self._largest_over_ranks(value if math.isfinite(value) else math.inf, slack)
+        history.note(highest, is_bad := history.is_spike(highest, slack), batch.micro_batches)
+        if history.changed:
+            self._histories.norms.clear()  # or the new data's gradients would be left out next
+        if is_bad:
+            shown = f"{highest:.4g}" if math.isfinite(highest) else "not finite"
+            place = f"batch {batch.batch_idx} of epoch {batch.epoch}, at step {batch.step}"
+            self._count(f"{place}: its loss was {shown}", "loss", history, IN_A_ROW * batch.micro_batches)
+        return is_bad
+
+    def rejects_gradients(self, optimizer: Optimizer, gradients: Report) -> bool:
+        norms, batch = self._record.layers.norms(gradients), self._record.row.batch
+        history = self._histories.norms[self._trainer.optimizers.index(optimizer)]
+        # The scaler must see an overflow, to lower its scale. It leaves that step out itself.
+        overflowed = scaling.scaler_of(self._trainer) is not None and not math.isfinite(norms.sum())
+        is_bad = self._largest_over_ranks(not overflowed and history.is_spike(norms, batch.slack))[0] > 0
+        if overflowed and not is_bad:
+            return False
+        history.note(norms, is_bad)
+        if is_bad:
+            what = f"step {batch.step}: its gradient's norm was {math.hypot(*norms):.4g}"
+            self._count(what, "gradient", history, IN_A_ROW)
+        return is_bad
+
+    def _largest_over_ranks(self, *values: float) -> list[float]:
+        if self._trainer.world_size == 1:
+            return list(values)
+        tensor = torch.tensor(values, dtype=torch.float32, device=self._trainer.strategy.root_device)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX)
+        return tensor.tolist()
+
+    def _count(self, what: str, cause: str, history: LossHistory | NormHistory, most_in_a_row: int) -> None:
+        self.count += 1
+        if history.in_a_row <= most_in_a_row:
+            inform(f"SkipSpikes left out {what}.")
+        step = self._record.row.batch.step
+        if history.changed:
+            warn(
+                f"SkipSpikes has left out {IN_A_ROW} steps in a row, up to step {step}, so the data may have "
+                f"changed for good. It now lets steps through, and takes this {cause} as the usual one."
+            )
+        elif history.in_a_row == most_in_a_row:
+            warn(
+                f"SkipSpikes has left out {IN_A_ROW} steps in a row, up to step {step}. It never lets a NaN "
+                f"or infinite {cause} through, so nothing is learnt while this lasts. If the weights "
+                "hold a NaN, resume from an earlier checkpoint. Otherwise check the data."
+            )
+
+
+class _RunningStatistics:
+    """A copy of batch norm's statistics. One NaN in them would spoil every later validation."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._modules = [each for each in model.modules() if hasattr(each, "track_running_stats")]
+        self._buffers: list[Tensor] = []
+        self._copies: list[Tensor] = []
+
+    @torch.no_grad()
+    def save(self) -> None:
+        buffers = [each for module in self._modules for each in module.buffers(False) if not is_lazy(each)]
+        if list(map(id, buffers)) != list(map(id, self._buffers)):
+            self._buffers, self._copies = buffers, list(map(torch.clone, buffers))
+        elif buffers:
+            copy_each(self._copies, buffers)
+
+    def restore(self) -> None:
+        # Through `data`, since the graph of another loss may hold them, and does not use them in training.
+        for buffer, copy in zip(self._buffers, self._copies, strict=True):
+            buffer.data.copy_(copy)
 
 
 torch.serialization.add_safe_globals([SkipSpikes])
