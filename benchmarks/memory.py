@@ -112,12 +112,17 @@ SUITES = {
         "clipping: fused AdamW": Variant(fused, None, CLIP, 448),
         "clipping: fused AdamW, cleared early": Variant(fused, ClearEarly, CLIP, 448),
         "clipping: fused AdamW and the callback": Variant(fused, GradientRelease, CLIP, 448),
+        "clipping: fused AdamW, exact=False": Variant(fused, inexact, CLIP, 448),
         "clipping: StableAdamW, exact=False": Variant(ours, inexact, CLIP, 448),
         "clipping: the same in 8 bits": Variant(eight_bits(), inexact, CLIP, 448),
         "4 micro-batches: fused AdamW": Variant(fused, None, FOUR, 64),
         "4 micro-batches: fused AdamW and the callback": Variant(fused, GradientRelease, FOUR, 64),
+        "4 micro-batches: fused AdamW, exact=False": Variant(fused, inexact, FOUR, 64),
         "4 micro-batches: StableAdamW, exact=False": Variant(ours, inexact, FOUR, 64),
         "4 micro-batches: the same in 8 bits": Variant(eight_bits(), inexact, FOUR, 64),
+        "4 micro-batches: the same with compress=False": Variant(
+            eight_bits(), partial(inexact, compress=False), FOUR, 64
+        ),
         "4 micro-batches, bf16-true: fused AdamW": Variant(fused, None, BF16, 64),
         "4 micro-batches, bf16-true: 8 bits, exact=False": Variant(eight_bits(), inexact, BF16, 64),
         "4 micro-batches, bf16-true: the same without Kahan": Variant(

@@ -38,7 +38,15 @@ VARIANTS = {
     "clip by norm, deferred": lambda ours: ([ours.GradientRelease()], CLIP),
     "clip by norm, two_pass": lambda ours: ([ours.GradientRelease(two_pass=True)], CLIP),
     "torch's fused AdamW, clip, 4 micro-batches": lambda ours: ([], FOUR),
+    "torch's fused AdamW, exact=False, clip, 4 micro-batches": lambda ours: (
+        [ours.GradientRelease(exact=False)],
+        FOUR,
+    ),
     "exact=False, clip, 4 micro-batches": lambda ours: ([ours.GradientRelease(exact=False)], FOUR),
+    "compress=False, clip, 4 micro-batches": lambda ours: (
+        [ours.GradientRelease(exact=False, compress=False)],
+        FOUR,
+    ),
 }
 
 

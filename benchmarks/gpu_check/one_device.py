@@ -59,6 +59,10 @@ SETTINGS = {
     "StableAdamW, 16-mixed, clipping, 4 micro-batches, exact=False": Setting(
         ours, FP16 | CLIP | FOUR, INEXACT
     ),
+    "StableAdamW, clipping, 4 micro-batches, compress=False": Setting(
+        ours, CLIP | FOUR, INEXACT | {"compress": False}
+    ),
+    "torch's AdamW, clipping, 4 micro-batches, exact=False": Setting(adamw, CLIP | FOUR, INEXACT),
     "StableAdamW in 8 bits, clipping, 4 micro-batches, exact=False": Setting(
         partial(ours, state_dtype=torch.int8), CLIP | FOUR, INEXACT
     ),
