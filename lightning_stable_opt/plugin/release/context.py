@@ -96,10 +96,9 @@ class StepContext:
 
     @property
     def may_compress(self) -> bool:
-        compress = self.options.compress
-        return not self.options.exact and (
-            not self.observations.keeps_old_rule if compress is None else compress
-        )
+        if self.options.compress is None:
+            return not (self.options.exact or self.observations.keeps_old_rule)
+        return self.options.compress
 
     @cached_property
     def must_compress(self) -> bool:
@@ -178,9 +177,8 @@ class StepContext:
         return self.observations.read_late | (self.graph.read_late if self.graph else set())
 
     def training_step_names(self, name: str) -> bool:
-        return any(
-            name in self.checker.reach(hook).attributes for hook in self.hooks if hook.name == "training_step"
-        )
+        steps = (hook for hook in self.hooks if hook.name == "training_step")
+        return any(name in self.checker.reach(hook).attributes for hook in steps)
 
     @property
     def unit_bytes(self) -> int:

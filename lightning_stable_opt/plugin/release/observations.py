@@ -74,12 +74,13 @@ class Observations:
     def note_mark(self) -> None:
         self.has_marks = True
 
-    def record(self, model: torch.nn.Module, compresses: bool) -> dict[str, object]:
+    def record(self, model: torch.nn.Module, mode: str) -> dict[str, object]:
         """A run that compresses because of a problem must go on so, or its resume would have other bits."""
+        problems = self.problems if mode == "compressed" else {}
         return {
             "read_late": [name for name, param in _named(model) if id(param) in self.read_late],
             "keeps_old_rule": self.keeps_old_rule,
-            "problems": {problem.name: detail for problem, detail in self.problems.items() if compresses},
+            "problems": {problem.name: detail for problem, detail in problems.items()},
         }
 
     def resume(self, model: torch.nn.Module, record: dict) -> None:

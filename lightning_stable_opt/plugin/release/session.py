@@ -67,15 +67,8 @@ class Session(Subscriber):
         self._released = Guard(self._released_gradient_used, self._is_stepping)
         self._cleared = Guard(self._cleared_gradient_used, self._is_stepping)
         self._compression = Compression(self._timeline)
-        self._resources = Resources(
-            self._timeline,
-            self.reporter,
-            self._released,
-            Trimmer(),
-            self._one_passes,
-            self._compression,
-            self._hold_interrupts,
-        )
+        shared = self.reporter, self._released, Trimmer(), self._one_passes, self._compression
+        self._resources = Resources(self._timeline, *shared, self._hold_interrupts)
         self._modes: dict[Optimizer, Mode] = {}  # from each one's backward until its step
         self._steppers: dict[Optimizer, Stepper] = {}
         self._prepared: set[int] = set()
@@ -210,9 +203,7 @@ class Session(Subscriber):
             ),
             "inside_window": self._one_passes.inside_window,
             "one_pass": self._one_passes.state(),
-            **self._observations.record(
-                self._trainer.lightning_module, self.reporter.status.mode == "compressed"
-            ),
+            **self._observations.record(self._trainer.lightning_module, self.reporter.status.mode),
         }
 
     def resume(self, record: dict) -> None:
@@ -249,9 +240,8 @@ class Session(Subscriber):
             )
         if marked:
             self._observations.note_mark()
-        return (
-            optimizers if not self._options.exact and self._context(optimizers[0]).must_compress else marked
-        )
+        takes_all = not self._options.exact and self._context(optimizers[0]).must_compress
+        return optimizers if takes_all else marked
 
     def _backward(self, optimizer: Optimizer, run: Run, loss: Tensor | None) -> None:
         last = not compat.is_accumulating(self._trainer)
@@ -260,14 +250,12 @@ class Session(Subscriber):
         if not (last or context.frees_micro_batches or context.may_compress):
             run()
             return
+        # Only a backward that ends in a collective needs the ranks to agree anew.
         if context.must_compress and not last and self.reporter.status.mode == "compressed":
-            decided, route = (
-                Decision(Kind.COMPRESSED),
-                Route(collectors.Bundler, (), None),
-            )  # no rank need agree
-        else:
-            context = context.with_graph(survey := graph.survey(loss, context.weights))
-            decided, route = self._decide(context, survey)
+            self.reporter.saw(self._compression.collect(context, run, self._resources.trimmer))
+            return
+        context = context.with_graph(survey := graph.survey(loss, context.weights))
+        decided, route = self._decide(context, survey)
         if decided.kind is not Kind.COMPRESSED:
             self._compression.restore(context.params)
         mode = self._modes[optimizer] = _MODES[decided.kind](context, decided, route, self._resources)
@@ -297,13 +285,8 @@ class Session(Subscriber):
         # The ordinary run would add this step's gradients to the last one's.
         what = "The last step's gradients were not cleared, and gradient release had freed them."
         if self._timeline.batch_idx % self._trainer.accumulate_grad_batches:
-            remedy = (
-                "change accumulate_grad_batches only at a batch whose index is a multiple of the new value"
-            )
-            self.reporter.too_late(what, remedy)
-        elif self._observations.note(
-            Problem.GRADIENT_USE, "a loop that calls no zero_grad between two steps"
-        ):
+            self.reporter.too_late(what, "change accumulate_grad_batches only at a multiple of the new value")
+        elif self._observations.note(Problem.GRADIENT_USE, "a loop with no zero_grad between its steps"):
             self.reporter.too_late(what)
 
     def _agree(self, context: StepContext, survey: graph.Survey) -> tuple[list[int], Route]:
@@ -339,12 +322,10 @@ class Session(Subscriber):
             or not strategies.is_supported(self._trainer.strategy)
         ):
             return
-        for param in self._compression.clear(context.params):
+        held = [param for param in context.params if gradient_of(param) is not None]
+        for param in held + self._compression.clear(context.params):
+            set_gradient(param, None)
             self._cleared.add(param)
-        for param in context.params:
-            if gradient_of(param) is not None:
-                set_gradient(param, None)
-                self._cleared.add(param)
 
     def _hold_interrupts(self) -> None:
         if self._owner in compat.callbacks_of(self._trainer):  # else no batch end would hand one on
