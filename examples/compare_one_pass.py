@@ -98,14 +98,17 @@ def cut(batch, parts):
     )
 
 
-def train(task, seed, limit, corrupt, parts, release):
+def train(task, compress, seed, limit, corrupt, parts, release):
     """Return the final validation loss and each step's gradient norm."""
     L.seed_everything(seed, verbose=False)
     model, (batches, validation) = task.model(), task.data()
     batches, middle = list(batches), len(batches) // 2
     if corrupt:
         batches[middle : middle + 3] = map(task.corrupt, batches[middle : middle + 3])
-    norms, first = Norms(), GradientRelease(exact=False, strict=True) if release else GradNormMonitor()
+    norms, first = (
+        Norms(),
+        GradientRelease(exact=False, compress=compress, strict=True) if release else GradNormMonitor(),
+    )
     trainer = trials.fit(
         model,
         DataLoader([part for batch in batches for part in cut(batch, parts)], None),
@@ -125,10 +128,11 @@ def main():
     parser.add_argument("--steps", type=int, default=120)
     parser.add_argument("--micro-batches", type=int, nargs="+", default=[1, 4, 32])
     parser.add_argument("--conditions", nargs="+", choices=CONDITIONS, default=CONDITIONS)
+    parser.add_argument("--compress", action="store_true", help="else the gradients are released")
     args = parser.parse_args()
 
     task = TASKS[args.task](args.steps)
-    run = cache(partial(train, task))
+    run = cache(partial(train, task, args.compress))
     print(
         "| Micro-batches | Limit | Binds | Ordinary | exact=False | Difference |\n|---|---|---|---|---|---|"
     )

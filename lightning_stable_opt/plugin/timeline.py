@@ -278,9 +278,9 @@ class Timeline:
                 return loss
 
             ours = partial(_uncompiled, closure_then_tell)
-            return (
-                ((args[0], ours, *args[2:]), kwargs) if len(args) > 1 else (args, kwargs | {"closure": ours})
-            )
+            if len(args) > 1:
+                return (args[0], ours, *args[2:]), kwargs
+            return args, kwargs | {"closure": ours}
 
         def step_ends(*_: object) -> None:
             self.phase, self.in_step = Phase.BETWEEN_STEPS, False

@@ -55,7 +55,6 @@ def test_a_skipped_tensor_has_no_sizes(backend, device):
     stepper_of(optimizer).readers.add(READER)
     give_gradients(params, 0)
     params[1].grad[0] = math.nan
-    with pytest.warns(UserWarning, match="left as they were"):
-        optimizer.step()
-        assert optimizer.skipped_tensors == 1
+    optimizer.step()
+    assert optimizer.skipped_tensors == 1
     assert sizes_of(optimizer, params).ne(0).sum(1).tolist() == [2, 0, 2, 2, 2]

@@ -159,9 +159,8 @@ class Compression(Subscriber):
         trainer = self._contexts[optimizer].trainer
         scaler, device = scaling.scaler_of(trainer), trainer.strategy.root_device
         assert scaler is not None
-        with scaling.stand_in_gradient(
-            optimizer, ~self._store.report(stored).stats[:, SQUARES].sum().isfinite(), device
-        ):
+        overflowed = ~self._store.report(stored).stats[:, SQUARES].sum().isfinite()
+        with scaling.stand_in_gradient(optimizer, overflowed, device):
             run()
         self._edit(stored, _Edit(scaling.unscale_on_device(scaler, device), unscales=True))
 

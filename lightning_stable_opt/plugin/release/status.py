@@ -108,26 +108,16 @@ class Reporter:
         if (how := f" With exact=False: {', '.join(ways)}." if ways else "") not in self._said:
             self._said.add(how)
             scope = " for marked backwards" if context.manual and not compresses else ""
-            means = (
-                f"{status.backend} back end"
-                if context.stepper.reports_updates
-                else f"{status.backend}'s own step"
-            )
-            inform(
-                f"Gradient release is on{scope} ({means}): about {_human(status.saved_bytes)} of gradients "
-                f"are no longer held.{how}"
-            )
+            means = " back end" if context.stepper.reports_updates else "'s own step"
+            saving = f"about {_human(status.saved_bytes)} of gradients are no longer held"
+            inform(f"Gradient release is on{scope} ({status.backend}{means}): {saving}.{how}")
 
     def _warn(self, remedy: str) -> None:
         """Several reasons may share this `remedy`, which is spelt out once."""
         active, reasons = self.status.active, self.status.reasons
-        first = next((each for each in reasons if remedy in each), None)
-        short = [
-            each if each is first else each.replace(remedy, "The same remedy helps.") for each in reasons
-        ]
-        listed = (
-            "".join(f"\n  {n}. {each}" for n, each in enumerate(short, 1)) if short[1:] else f" {short[0]}"
-        )
+        listed = "".join(f"\n  {number}. {each}" for number, each in enumerate(reasons, 1))
+        before, first, rest = (listed if len(reasons) > 1 else f" {reasons[0]}").partition(remedy)
+        listed = before + first + rest.replace(remedy, "The same remedy helps.")
         if self._strict and not active:
             raise RuntimeError(f"Gradient release is not possible, and strict=True:{listed}")
         if not self._said.issuperset(reasons):
@@ -159,9 +149,8 @@ def _estimate(context: StepContext, bucket_bytes: int | None, compresses: bool) 
         obstacles = (f"{persist} {inexact_remedy(context)}", *obstacles)
     if obstacles or not params:
         return _Estimate(total, total, obstacles)
-    at_once = max(
-        *map(gradient_bytes, params), context.unit_bytes, context.graph.burst_bytes if context.graph else 0
-    )
+    burst = context.graph.burst_bytes if context.graph else 0
+    at_once = max(*map(gradient_bytes, params), context.unit_bytes, burst)
     if bucket_bytes is not None:
         at_once = 3 * max(at_once, bucket_bytes)  # the largest bucket's size twice in flight, and one filling
     elif not context.sharded:
