@@ -11,7 +11,9 @@ from types import FrameType
 from typing import NamedTuple
 
 from torch import Tensor
+from torch.optim import Optimizer
 
+from lightning_stable_opt.optim.parameters import parameters_in
 from lightning_stable_opt.torch_private import GRADIENT_ATTRIBUTES
 
 # These look at `.grad` in order to describe or reduce a parameter, and do not mind what they find.
@@ -23,6 +25,7 @@ _INDIFFERENT = (
     "torch.autograd",
     "lightning_stable_opt.",
 )
+_ZERO_GRAD = inspect.unwrap(Optimizer.zero_grad).__code__
 _guards: dict[int, "Guard"] = {}  # by the id of each parameter that is guarded now
 _users: dict[type, set["Guard"]] = {}
 _own_attributes: dict[type, dict[str, object]] = {}  # of the classes that had some before
@@ -39,6 +42,13 @@ class Use(NamedTuple):
     def clears(self) -> bool:
         is_zero_grad = self.frame.f_code.co_name == "zero_grad"
         return self.assigns_none or (is_zero_grad and self.frame.f_locals.get("set_to_none", True))
+
+    @property
+    def params(self) -> list[Tensor]:
+        """torch's `zero_grad` goes on to all of its optimizer's, which is cheaper to know at the first."""
+        if self.frame.f_code is _ZERO_GRAD:
+            return parameters_in(self.frame.f_locals["self"])
+        return [self.param]
 
     @property
     def moves(self) -> bool:
@@ -58,9 +68,15 @@ class Use(NamedTuple):
 
 
 class Guard:
-    """`on_use` is called just before a guarded gradient is used, unless `is_paused()`."""
+    """`on_use` is called just before a guarded gradient is used, unless `is_paused()`.
 
-    def __init__(self, on_use: Callable[[Use], None], is_paused: Callable[[], bool]) -> None:
+    Reading a gradient that is on its parameter counts only `if_present`.
+    """
+
+    def __init__(
+        self, on_use: Callable[[Use], None], is_paused: Callable[[], bool], if_present: bool = False
+    ) -> None:
+        self.if_present = if_present
         self._on_use, self._is_paused = on_use, is_paused
         self._kinds: set[type] = set()
 
@@ -106,7 +122,7 @@ def _reporting(attribute: property) -> property:
     get, put = attribute.__get__, attribute.__set__
 
     def read(param: Tensor) -> Tensor | None:
-        if (guard := _guards.get(id(param))) is not None:
+        if (guard := _guards.get(id(param))) is not None and (guard.if_present or get(param) is None):
             guard.note(param, False)
         return get(param)
 

@@ -187,6 +187,9 @@ class Timeline:
     def judges_gradients(self) -> bool:
         return any(each.ROLE is Role.SKIP for each in self._subscribers)
 
+    def is_stepping(self) -> bool:
+        return self.phase is Phase.STEPPING
+
     def measure(self, optimizer: Optimizer) -> Report:
         """The norms of the optimizer's gradients as they are now, wherever they are kept."""
         backend = optimizer.backend if isinstance(optimizer, FusedOptimizer) else LIGHT

@@ -21,7 +21,7 @@ from lightning_stable_opt.optim.update import Policy, is_releasing
 from lightning_stable_opt.plugin import scaling
 from lightning_stable_opt.plugin.release.context import StepContext
 from lightning_stable_opt.plugin.strategies import DDPReplacement
-from lightning_stable_opt.plugin.timeline import Phase, Role, Run, Subscriber, Timeline
+from lightning_stable_opt.plugin.timeline import Role, Run, Subscriber, Timeline
 from lightning_stable_opt.torch_private import gradient_of, is_compiled, local_shard, set_gradient
 
 _STEP_BUNDLE = 4 * 2**20  # bytes that are decoded at a time, at least
@@ -56,7 +56,7 @@ class Compression(Subscriber):
     def __init__(self, timeline: Timeline) -> None:
         self._timeline = timeline
         self._store = GradientStore()
-        self._guard = Guard(self._gradient_used, lambda: timeline.phase is Phase.STEPPING)
+        self._guard = Guard(self._gradient_used, timeline.is_stepping, if_present=True)
         self._edits: dict[int, tuple[_Edit, ...]] = {}  # by the id of each stored parameter that has some
         self._contexts: dict[Optimizer, StepContext] = {}  # of each one's latest backward
         self._bundlers: list[_Bundler] = []  # of the backward that is running
@@ -100,7 +100,7 @@ class Compression(Subscriber):
     def _gradient_used(self, use: Use) -> None:
         for bundler in self._bundlers:
             bundler.finish()
-        self.clear([use.param]) if use.clears else self.restore([use.param])
+        self.clear(use.params) if use.clears else self.restore([use.param])
 
     def clear(self, params: Iterable[Tensor]) -> list[Tensor]:
         """Returns those that had a stored gradient."""

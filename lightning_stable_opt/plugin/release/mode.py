@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from lightning_stable_opt.backward import collectors, ddp
-from lightning_stable_opt.backward.guard import Guard, Use
+from lightning_stable_opt.backward.guard import Guard
 from lightning_stable_opt.backward.heap import Trimmer
 from lightning_stable_opt.plugin.release.compressed import Compression
 from lightning_stable_opt.plugin.release.context import StepContext
@@ -54,9 +54,6 @@ class Mode:
 
     def another_backward(self, loss: Tensor) -> None:
         """Under manual optimization, an unmarked one comes before the step."""
-
-    def gradient_used(self, use: Use) -> None:
-        """Of a parameter that this mode has put under guard."""
 
     def unscale(self, run: Run) -> None:
         run()

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from lightning_stable_opt import torch_private
 from lightning_stable_opt.backward import collectors
-from lightning_stable_opt.backward.guard import Use
 from lightning_stable_opt.kernels.spec import Clipping
 from lightning_stable_opt.optim.update import Policy
 from lightning_stable_opt.plugin import scaling
@@ -75,11 +74,6 @@ class Released(Mode):
 
     def _sink(self, step: collectors.Sink) -> collectors.Sink:
         return step
-
-    def gradient_used(self, use: Use) -> None:
-        if torch_private.gradient_of(use.param) is None:  # clearing it, too, would have cancelled its update
-            self._resources.guard.discard([use.param])
-            self._resources.reporter.used_freed_gradient(use.place)
 
     def unscale(self, run: Run) -> None:
         overflowed, self._overflowed = self._overflowed, None

@@ -30,7 +30,7 @@ from lightning_stable_opt.plugin.release.released import Released
 from lightning_stable_opt.plugin.release.status import Reporter
 from lightning_stable_opt.plugin.release.two_pass import TwoPass
 from lightning_stable_opt.plugin.release.watched import Watched
-from lightning_stable_opt.plugin.timeline import Phase, Role, Run, Subscriber, Timeline
+from lightning_stable_opt.plugin.timeline import Role, Run, Subscriber, Timeline
 from lightning_stable_opt.plugin.user_hooks import HookChecker, When
 from lightning_stable_opt.torch_private import gradient_of, set_gradient
 
@@ -64,8 +64,8 @@ class Session(Subscriber):
         self.reporter = Reporter(options.strict, self._observations)
         self._checker = HookChecker(trainer, options.harmless_hooks)
         self._one_passes, self._interrupts = OnePasses(), InterruptHold()
-        self._released = Guard(self._released_gradient_used, self._is_stepping)
-        self._cleared = Guard(self._cleared_gradient_used, self._is_stepping)
+        self._released = Guard(self._released_gradient_used, self._timeline.is_stepping)
+        self._cleared = Guard(self._cleared_gradient_used, self._timeline.is_stepping)
         self._compression = Compression(self._timeline)
         shared = self.reporter, self._released, Trimmer(), self._one_passes, self._compression
         self._resources = Resources(self._timeline, *shared, self._hold_interrupts)
@@ -331,24 +331,18 @@ class Session(Subscriber):
         if self._owner in compat.callbacks_of(self._trainer):  # else no batch end would hand one on
             self._interrupts.begin()
 
-    def _is_stepping(self) -> bool:
-        return self._timeline.phase is Phase.STEPPING
-
     def _released_gradient_used(self, use: Use) -> None:
         if use.moves:
             return
-        for mode in self._modes.values():
-            if id(use.param) in mode.context.ids:
-                mode.gradient_used(use)
-                return
-        if use.clears or gradient_of(use.param) is None:
-            self._released.discard([use.param])
-            if not use.clears:
-                self.reporter.used_freed_gradient(use.place)
+        self._released.discard(use.params)
+        # Before the step, clearing a gradient would have cancelled its update.
+        is_due = any(id(use.param) in mode.context.ids for mode in self._modes.values())
+        if gradient_of(use.param) is None and (is_due or not use.clears):
+            self.reporter.used_freed_gradient(use.place)
 
     def _cleared_gradient_used(self, use: Use) -> None:
         if not use.moves:
-            self._cleared.discard([use.param])
+            self._cleared.discard(use.params)
             if not use.clears and self._observations.note(Problem.READS_LAST_GRADIENTS, use.place):
                 what = f"Code in {use.place} reached for the last step's gradient, which had been freed."
                 self.reporter.too_late(what)

@@ -13,7 +13,7 @@ from lightning_stable_opt import torch_private
 from lightning_stable_opt._messages import warn
 from lightning_stable_opt.backward import collectors, repeating
 from lightning_stable_opt.backward.graph import survey
-from lightning_stable_opt.backward.guard import Use
+from lightning_stable_opt.backward.guard import Guard, Use
 from lightning_stable_opt.plugin.release import decision
 from lightning_stable_opt.plugin.release.mode import Mode
 from lightning_stable_opt.plugin.release.observations import Problem
@@ -23,7 +23,10 @@ from lightning_stable_opt.plugin.timeline import Phase, Run
 
 class Watched(Mode):
     def backward(self, run: Run, loss: Tensor | None) -> None:
-        context, guard = self.context, self._resources.guard
+        context = self.context
+        guard = self._guard = Guard(
+            self._gradient_used, self._resources.timeline.is_stepping, if_present=True
+        )
         self._hooks, watcher = (
             HookWatcher(context),
             BackwardWatcher(context, self._route.replicas is not None),
@@ -72,9 +75,11 @@ class Watched(Mode):
             if id(leaf) in context.ids:
                 context.observations.note(Problem.IN_PARTS, context.stepper.names.describe(leaf))
 
-    def gradient_used(self, use: Use) -> None:
+    def _gradient_used(self, use: Use) -> None:
+        if use.moves:
+            return
         observations = self.context.observations
-        self._resources.guard.discard([use.param])
+        self._guard.discard([use.param])
         if self._resources.timeline.phase is Phase.BACKWARD:
             observations.read_late.add(id(use.param))
         else:
@@ -88,6 +93,7 @@ class Watched(Mode):
             run()
 
     def before_step(self, steps: bool) -> None:
+        self._guard.close()
         self._hooks.conclude()
         # Without the graph, since the gradients that are now on the parameters are this step's own.
         context, reporter = self.context.with_graph(None), self._resources.reporter
@@ -96,7 +102,6 @@ class Watched(Mode):
             decision.Kind.ORDINARY,
             decision.Kind.COMPRESSED,
         ):  # the next one may be compressed
-            self._resources.guard.discard(context.params)
             reporter.saw_gradients_on(context.params)
             if decided.reasons:
                 reporter.defer(context, decided.reasons)
@@ -107,7 +112,10 @@ class Watched(Mode):
         else:
             for param in context.params:
                 param.grad = None
+        for param in context.sized:
+            self._resources.guard.add(param)
         reporter.speak(context)
 
     def abort(self) -> None:
+        self._guard.close()
         self._hooks.stop()
