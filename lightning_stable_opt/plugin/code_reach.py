@@ -219,12 +219,14 @@ class _Code:
         """For each `container[key] = value`, the container's name if it is a local variable."""
         for at in (at for at, step in enumerate(self._steps) if step.opname == "STORE_SUBSCR"):
             pushed = 0
-            while pushed < 2 and at:  # back over the key, to the container
+            while pushed < 1 and at:  # back over the key
                 step = self._steps[at := at - 1]
                 pushed += dis.stack_effect(step.opcode, step.arg, jump=False)
-            is_plain = step.opname.startswith("LOAD_FAST") and self._steps[at + 1].opname != "LOAD_ATTR"
-            name = step.argval[0] if isinstance(step.argval, tuple) and step.argval else step.argval
-            yield name if is_plain else None
+            # From Python 3.13, one instruction may load two variables: the container and the key, or the
+            # value and the container.
+            step = self._steps[at - (pushed == 1)]
+            names = step.argval if isinstance(step.argval, tuple) else (step.argval,)
+            yield names[-1 if pushed == 1 else 0] if step.opname.startswith("LOAD_FAST") else None
 
     def _own_dictionaries(self) -> set[object]:
         """The local variables that are only ever given a `{}`."""
