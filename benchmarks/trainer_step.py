@@ -38,7 +38,7 @@ VARIANTS = {
     "clip by norm, deferred": lambda ours: ([ours.GradientRelease()], CLIP),
     "clip by norm, two_pass": lambda ours: ([ours.GradientRelease(two_pass=True)], CLIP),
     "torch's fused AdamW, clip, 4 micro-batches": lambda ours: ([], FOUR),
-    "torch's fused AdamW, exact=False, clip, 4 micro-batches": lambda ours: (
+    "torch's fused AdamW, clip, 4 micro-batches, exact=False": lambda ours: (
         [ours.GradientRelease(exact=False)],
         FOUR,
     ),
@@ -131,6 +131,8 @@ def main():
     other_checkout.add_argument(parser)
     args = parser.parse_args()
     chosen = [name for name in list(VARIANTS)[1 : args.variants] if not re.search(args.without, name)]
+    if "mixed" in args.precision:  # Lightning then refuses to clip for a fused optimizer
+        chosen = [name for name in chosen if "fused AdamW, clip" not in name]
     chosen += [OTHER + name for name in chosen if args.against and "release and norms" in name]
     if args.one_by_one and args.steps <= args.log_every:
         parser.error("with --one-by-one, --steps must exceed --log-every: that many steps warm up")

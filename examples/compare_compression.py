@@ -1,7 +1,7 @@
 """The final validation loss with gradients kept in 8 bits, minus that of the ordinary run.
 
 Both runs of a pair have one seed, and so the same weights and batches. A small model predicts a byte of
-Python's documentation from the eight before it. Clipping by norm binds in most steps.
+Python's documentation from the eight before it. The gradient is clipped by norm.
 """
 
 import argparse
@@ -59,20 +59,21 @@ class Model(L.LightningModule):
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": decay, "interval": "step"}}
 
 
-def sizes(micro_batches, is_even):
+def lengths(micro_batches, is_even):
     """Unless they are even, one micro-batch in four has 13 times the tokens of the others."""
     if is_even or micro_batches < 4:
         return [BATCH // micro_batches] * micro_batches
     return [share * BATCH // (4 * micro_batches) for share in (13, 1, 1, 1)] * (micro_batches // 4)
 
 
-def train(optimizer, precision, micro_batches, is_even, steps, seed, callbacks):
+def train(optimizer, precision, micro_batches, is_even, steps, seed, compresses):
     L.seed_everything(seed, verbose=False)
     model, (text, held_out) = Model(optimizer, steps), windows()
     batches = text[torch.randint(len(text), (steps, BATCH)), : CONTEXT + 1]
-    loader = [rows for batch in batches for rows in batch.split(sizes(micro_batches, is_even))]
+    loader = [rows for batch in batches for rows in batch.split(lengths(micro_batches, is_even))]
     options = {"accumulate_grad_batches": micro_batches, "gradient_clip_val": LIMIT, "precision": precision}
-    trials.fit(model, iter(loader), max_steps=steps, callbacks=callbacks, **options)
+    release = GradientRelease(exact=False, compress=True, strict=True, log_norms=False)
+    trials.fit(model, iter(loader), max_steps=steps, callbacks=[release] * compresses, **options)
     return model.loss(held_out.unfold(1, CONTEXT + 1, 1).flatten(0, 1)).item()
 
 
@@ -84,21 +85,22 @@ def main():
         "--micro-batches", type=int, nargs="+", choices=[1, 4, 32, 128], default=[1, 4, 32, 128]
     )
     parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--sizes", nargs="+", choices=["even", "weighted"], default=["even", "weighted"])
+    parser.add_argument("--seeds", type=int, default=1)
     args = parser.parse_args()
 
     print(
         "| Optimizer | Precision | Micro-batches | Sizes | Ordinary | Difference |\n|---|---|---|---|---|---|"
     )
-    settings = product(args.optimizers, args.precisions, args.micro_batches, (True, False))
-    for optimizer, precision, micro_batches, is_even in settings:
-        if is_even or micro_batches > 1:
-            run = partial(
-                train, optimizer, precision, micro_batches, is_even, args.steps, micro_batches + is_even
-            )
-            ordinary = run([])
-            gap = run([GradientRelease(exact=False, compress=True, strict=True, log_norms=False)]) - ordinary
-            cells = optimizer, precision, micro_batches, "even" if is_even else "weighted", f"{ordinary:.4f}"
-            print(f"| {' | '.join(map(str, cells))} | {gap:+.4f} |", flush=True)
+    settings = product(args.optimizers, args.precisions, args.micro_batches, args.sizes)
+    for optimizer, precision, micro_batches, sizes in settings:
+        if sizes == "even" or micro_batches > 1:
+            run = partial(train, optimizer, precision, micro_batches, sizes == "even", args.steps)
+            seeds = [micro_batches + (sizes == "even") + 1000 * number for number in range(args.seeds)]
+            ordinary = [run(seed, False) for seed in seeds]
+            gaps = [run(seed, True) - loss for seed, loss in zip(seeds, ordinary, strict=True)]
+            losses = f"{trials.spread(ordinary, 4)} | {trials.spread(gaps, 4)}"
+            print(f"| {optimizer} | {precision} | {micro_batches} | {sizes} | {losses} |", flush=True)
 
 
 if __name__ == "__main__":

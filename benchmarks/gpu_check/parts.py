@@ -181,7 +181,7 @@ def _benchmarks(facts):
     trainer += [f"--tokens={2048 if facts.has_bfloat16 else 128}"]
     if facts.has_bfloat16 or not gpu:
         # Under mixed precision Lightning refuses to clip for a fused optimizer.
-        trainer += ["--precision=bf16-mixed", "--without=fused AdamW, clip"]
+        trainer += ["--precision=bf16-mixed"]
     return [
         benchmark("The optimizer step", "step_time", *step),
         benchmark("A whole Trainer step", "trainer_step", *trainer),
