@@ -44,7 +44,9 @@ def summarise(config: Config, steps: int | None = None, epoch_steps: int | None 
     lines = [f"found under: {config._home}"] if config._home else []
     for entry in config.entries:
         own = [*_optimizer_lines(entry.optimizer), f"scheduler: {_schedule_line(entry.scheduler)}"]
-        lines += [_entry_line(entry), *(f"  {line}" for line in own)] if config.optimizers else own
+        taken = "the rest" if entry.patterns == ("*",) else ", ".join(entry.patterns)
+        taken += f", with ndim {' or '.join(map(str, entry.ndim))}" if entry.ndim else ""
+        lines += ["\n  ".join([f"entry {entry.name}: {taken}", *own])] if config.optimizers else own
     for key in ("gradient_release", "grad_norms", *schema.FLAGS):
         switch = getattr(config, key)
         arguments = _settings(getattr(switch, "arguments", {}))
@@ -74,12 +76,6 @@ def in_effect(entry: Entry, optimizer: Optimizer) -> str:
         settings[key] = " to ".join(dict.fromkeys(ends)) or " or ".join(dict.fromkeys(map(str, values)))
     name = type(optimizer).__name__ + (f" as {entry.name}" if entry.name else "")
     return f"Training with {name}: {_settings(settings)}. Scheduler: {_schedule_line(entry.scheduler)}."
-
-
-def _entry_line(entry: Entry) -> str:
-    taken = "the rest" if entry.patterns == ("*",) else ", ".join(entry.patterns)
-    ndim = f", with ndim {' or '.join(map(str, entry.ndim))}" if entry.ndim else ""
-    return f"entry {entry.name}: {taken}{ndim}"
 
 
 def _settings(arguments: Mapping[str, object]) -> str:

@@ -17,11 +17,7 @@ from lightning_stable_opt.optim.checks import Group
 class Shape(NamedTuple):
     # The share of the way from the final rate to the peak, given the decay's progress x.
     height: Callable[[float, NamedSchedule], float]
-    own_keys: tuple[str, ...]
-
-    @property
-    def keys(self) -> tuple[str, ...]:
-        return "t_warmup", *self.own_keys, "t_max"
+    keys: tuple[str, ...]
 
 
 def _cosine(x: float) -> float:
@@ -30,19 +26,20 @@ def _cosine(x: float) -> float:
 
 # Ways to fall from 1 to 0.
 RAMPS: dict[str, Callable[[float], float]] = {"linear": lambda x: 1 - x, "cosine": _cosine}
+_LENGTHS = ("t_warmup", "t_max")
+_DECAY = (*_LENGTHS, "alpha_f")
+_CYCLES = (*_DECAY, "num_cycles")
 SHAPES = {
-    "constant_with_warmup": Shape(lambda x, _: 1.0, ()),
-    "linear_decay_with_warmup": Shape(lambda x, _: 1 - x, ("alpha_f",)),
-    "cosine_with_warmup": Shape(lambda x, s: _cosine(2 * s.num_cycles * x), ("alpha_f", "num_cycles")),
-    "cosine_with_restarts": Shape(
-        lambda x, s: _cosine(s.num_cycles * x % 1 if x < 1 else 1), ("alpha_f", "num_cycles")
-    ),
-    "polynomial_with_warmup": Shape(lambda x, s: (1 - x) ** s.power, ("alpha_f", "power")),
-    "warmup_stable_decay": Shape(lambda x, _: 1 - x, ("alpha_f", "t_decay")),
-    "one_minus_sqrt": Shape(lambda x, _: 1 - math.sqrt(x), ("alpha_f", "t_decay")),
+    "constant_with_warmup": Shape(lambda x, _: 1.0, _LENGTHS),
+    "linear_decay_with_warmup": Shape(lambda x, _: 1 - x, _DECAY),
+    "cosine_with_warmup": Shape(lambda x, s: _cosine(2 * s.num_cycles * x), _CYCLES),
+    "cosine_with_restarts": Shape(lambda x, s: _cosine(s.num_cycles * x % 1 if x < 1 else 1), _CYCLES),
+    "polynomial_with_warmup": Shape(lambda x, s: (1 - x) ** s.power, (*_DECAY, "power")),
+    "warmup_stable_decay": Shape(lambda x, _: 1 - x, (*_DECAY, "t_decay")),
+    "one_minus_sqrt": Shape(lambda x, _: 1 - math.sqrt(x), (*_DECAY, "t_decay")),
     "cosine_inverse_sqrt": Shape(
         lambda x, s: RAMPS[s.cooldown_schedule](x),
-        ("alpha_f", "alpha_s", "t_cosine", "t_cooldown", "warmup_schedule", "cooldown_schedule"),
+        (*_DECAY, "alpha_s", "t_cosine", "t_cooldown", "warmup_schedule", "cooldown_schedule"),
     ),
 }
 

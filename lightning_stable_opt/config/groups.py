@@ -17,6 +17,8 @@ from lightning_stable_opt.optim.checks import Group
 from lightning_stable_opt.optim.parameters import plain_name
 
 _Names = dict[nn.Parameter, list[str]]
+_Params = Collection[nn.Parameter]
+_Stacks = dict[str, list[nn.Module]]  # the blocks of each, by its name
 
 
 def names_by_parameter(module: nn.Module) -> _Names:
@@ -64,9 +66,7 @@ def _takes(entry: Entry, parameter: nn.Parameter, names: list[str]) -> bool:
     return not entry.ndim or parameter.ndim in entry.ndim
 
 
-def build_groups(
-    config: OptimizerConfig, module: nn.Module, only: Collection[nn.Parameter] | None = None
-) -> list[Group]:
+def build_groups(config: OptimizerConfig, module: nn.Module, only: _Params | None = None) -> list[Group]:
     """Named groups of the trainable parameters, or of those in `only`. None of them is empty.
 
     The default group comes first, because fine-tuning callbacks derive their rates from the first.
@@ -138,7 +138,7 @@ def _require_match(entry: GroupConfig | Entry, by_parameter: _Names) -> None:
 
 
 def _depths(
-    config: OptimizerConfig, model: nn.Module, trained: Collection[nn.Parameter]
+    config: OptimizerConfig, model: nn.Module, trained: _Params
 ) -> tuple[dict[nn.Parameter, int], int]:
     """Each parameter's depth, and L: -1 before the stack, i in block i, and L after it.
 
@@ -208,9 +208,7 @@ def _is_inside(name: str, others: Collection[str]) -> bool:
     return any(other != name and f"{name}.".startswith(f"{other}.".lstrip(".")) for other in others)
 
 
-def _find_stack(
-    config: OptimizerConfig, model: nn.Module, trained: Collection[nn.Parameter]
-) -> dict[str, list[nn.Module]]:
+def _find_stack(config: OptimizerConfig, model: nn.Module, trained: _Params) -> _Stacks:
     stacks = {plain_name(name): _blocks_of(each) for name, each in model.named_modules() if _is_stack(each)}
     # Each test narrows the choice, unless nothing would be left. They rule out a frozen teacher, a list of
     # one, the layers of a head, and the experts inside a block.
@@ -261,11 +259,9 @@ def _warn_of_stages(config: OptimizerConfig, model: nn.Module, outer: str) -> No
         )
 
 
-def _named_stacks(
-    config: OptimizerConfig, patterns: Sequence[str], model: nn.Module
-) -> dict[str, list[nn.Module]]:
+def _named_stacks(config: OptimizerConfig, patterns: Sequence[str], model: nn.Module) -> _Stacks:
     modules = {plain_name(name): _blocks_of(each) for name, each in model.named_modules() if _blocks_of(each)}
-    stacks: dict[str, list[nn.Module]] = {}
+    stacks: _Stacks = {}
     for pattern in patterns:
         fitting = [name for name in modules if fnmatchcase(name, pattern)]
         # `*` crosses dots, so the modules inside a stack may fit too.

@@ -25,10 +25,6 @@ class _Kind(NamedTuple):
     phrases: str = ""  # A key of this kind mentions one of these,
     words: str = ""  # and has no words but these.
 
-    def fits(self, key: object) -> bool:
-        words = set(_words(key))
-        return bool(words) and words <= set(self.words.split()) and mentions(key, self.phrases)
-
 
 _LENGTHS = (
     "t num n step steps epoch epochs iter iters iterations updates tokens batches ratio fraction frac pct "
@@ -151,9 +147,10 @@ def _settings(
 
 def kind_of(key: object, value: Value) -> str | None:
     """Which of `KINDS` a key belongs to, unless it is switched off."""
-    value = parsed(value)
-    name = next((name for name, kind in KINDS.items() if kind.fits(key)), None)
-    if name is None and f" {' '.join(_words(key))}".endswith((" lr", " learning rate", " weight decay")):
+    value, words = parsed(value), _words(key)
+    fitting = (name for name, kind in KINDS.items() if words and set(words) <= set(kind.words.split()))
+    name = next((name for name in fitting if mentions(key, KINDS[name].phrases)), None)
+    if name is None and f" {' '.join(words)}".endswith((" lr", " learning rate", " weight decay")):
         # The rate of some part of the model, which may have any name.
         return "rate" if is_number(value) and 0 < value < 1 else None
     if name is None or value in _OFF or value in ([], {}) or (name == "accumulation" and value == 1):

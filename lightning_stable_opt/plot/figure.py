@@ -144,7 +144,8 @@ def _draw_layers(figure: Figure, axis: Axes, layers: dict[str, Series], run: Log
     growth = np.array([_over_median(series, steps) for series in layers.values()])
     # A cell covers the steps since the row before. Where there are too many, it shows the largest of several.
     step_edges = np.array([steps[0] - (steps[1] - steps[0] if steps[1:] else 1), *steps]) + 0.5
-    rows, columns = _starts(len(layers), _MOST_ROWS), _starts(len(steps), _MOST_COLUMNS)
+    rows = range(0, len(layers), math.ceil(len(layers) / _MOST_ROWS))
+    columns = range(0, len(steps), math.ceil(len(steps) / _MOST_COLUMNS))
     cells = np.fmax.reduceat(np.fmax.reduceat(growth, rows, axis=0), columns, axis=1)
     reach = np.clip(cells[np.isfinite(cells)].max(initial=1), _LEAST_RANGE, _MOST_RANGE)
     # Only what is not finite lies above the colours' range, and so is black.
@@ -180,10 +181,6 @@ def _over_median(series: Series, steps: list[int]) -> np.ndarray:
     with np.errstate(all="ignore"):
         ratios = np.minimum(norms / (np.quantile(norms[known], 0.5) if known.any() else 1), _MOST_RANGE)
     return np.select([known, ~finite], [ratios, math.inf], math.nan)
-
-
-def _starts(count: int, most: int) -> list[int]:
-    return list(range(0, count, math.ceil(count / most)))
 
 
 def _label_rows(axis: Axes, names: list[str], blamed: list[int]) -> None:

@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import takewhile
 from pathlib import Path
 from typing import Any, TypeGuard
@@ -18,7 +19,7 @@ from lightning_stable_opt._messages import warn
 from lightning_stable_opt.config import errors
 from lightning_stable_opt.config.errors import ConfigError, KeyPath, Origin, did_you_mean, folded, shown
 from lightning_stable_opt.config.schema import SECTIONS, TOP_LEVEL_KEYS, Unread, Value
-from lightning_stable_opt.config.source.tree import copy_tree, detach, resolve, undo_partial, value_at
+from lightning_stable_opt.config.source.tree import Resolver, copy_tree, detach, undo_partial, value_at
 from lightning_stable_opt.config.source.yaml_text import odd_space_problem, read_file, read_text, scalar
 
 _OVERRIDE = re.compile(r"(\+{0,2})(\w[\w.\[\]-]*) *=(.*)", re.DOTALL)
@@ -39,8 +40,7 @@ class Document:
         self.referred_to: set[str] = set()  # the keys that their interpolations name
         self.strays: set[KeyPath] = set()  # keys that seem to have lost their indentation
         self.unread: list[Unread] = []  # settings without effect that were met while reading
-        self._tree = tree
-        self._base = base
+        self._new_resolver = partial(Resolver, tree, base, origin, self.referred_to)
         tree = value_at(tree, base)
         if not tree:
             raise origin.error((), "it is empty. It needs at least an 'optimizer' section.")
@@ -76,7 +76,7 @@ class Document:
         self.places.update(places)
         for key, place in places.items():
             if key not in self.resolved:
-                value = resolve(self._tree, self._base, place, self.origin, self.referred_to)
+                value = self._new_resolver().resolve(place)
                 if not place and isinstance(value, dict):
                     value = {k: v for k, v in value.items() if k not in (*TOP_LEVEL_KEYS, "defaults")}
                 self.resolved[key] = value
@@ -128,7 +128,7 @@ class Document:
             if depth < len(parts) and (
                 isinstance(child, Container) or (isinstance(child, str) and "${" in child)
             ):
-                child = resolve(self._tree, self._base, path, self.origin, self.referred_to)
+                child = self._new_resolver().resolve(path)
             node[key] = value if depth == len(parts) else child if isinstance(child, dict | list) else {}
             node = node[key]
         self.origin.overridden.add(path)

@@ -99,36 +99,31 @@ def value_at(tree: Any, path: KeyPath) -> Any:
     return functools.reduce(lambda node, key: node[key], path, tree)
 
 
-def resolve(tree: object, base: KeyPath, path: KeyPath, origin: Origin, referred_to: set[str]) -> Value:
-    """The plain value at `base + path`. Messages give `path`, which is what the user passed us.
-
-    The keys that interpolations lead to are added to `referred_to`.
-    """
-    resolver = _Resolver(tree, base, origin, referred_to)
-    try:
-        return copy_tree(value_at(tree, base + path), origin, resolver.plain, path)
-    finally:
-        OmegaConf.clear_resolver(resolver.name)
-
-
-class _Resolver:
+class Resolver:
     """Has OmegaConf resolve one part of a tree, and leaves the rest unexamined.
 
     Left to itself, OmegaConf rejects a whole file for one malformed `${` in a section that nobody reads, and
     expands without bound. So it gets a skeleton of the tree, in which each interpolation is a call back into
-    this class: only what is reached is parsed, and counted.
+    this class: only what is reached is parsed, and counted. The keys reached are added to `referred_to`.
     """
 
     def __init__(self, tree: object, base: KeyPath, origin: Origin, referred_to: set[str]) -> None:
         self._referred_to = referred_to
-        self.name = f"lightning_stable_opt_{id(self)}"
+        self._name = f"lightning_stable_opt_{id(self)}"
         self._tree, self._base, self._origin = tree, base, origin
         self._leaves: list[tuple[object, KeyPath]] = []
         # What lies below these came out of OmegaConf, so a `${` there was escaped and is text.
         self._expanded: set[KeyPath] = set()
         self._chain = self._spent = 0
 
-    def plain(self, value: object, path: KeyPath) -> object:
+    def resolve(self, path: KeyPath) -> Value:
+        """The plain value at `base + path`. Messages give `path`, which is what the user passed us."""
+        try:
+            return copy_tree(value_at(self._tree, self._base + path), self._origin, self._plain, path)
+        finally:
+            OmegaConf.clear_resolver(self._name)
+
+    def _plain(self, value: object, path: KeyPath) -> object:
         is_text = any(path[:length] in self._expanded for length in range(len(path)))
         try:
             if isinstance(value, str) and "${" in value and not is_text:
@@ -155,7 +150,7 @@ class _Resolver:
         # OmegaConf 2.4 moved the function to the name that means the legacy one in 2.3.
         old = omegaconf_version.startswith("2.3.")
         register = OmegaConf.register_new_resolver if old else OmegaConf.register_resolver
-        register(self.name, lambda index: self._evaluate(*self._leaves[index]))
+        register(self._name, lambda index: self._evaluate(*self._leaves[index]))
         return OmegaConf.create(copy_tree(self._tree, self._origin, self._as_call))
 
     def _as_call(self, value: object, path: KeyPath) -> object:
@@ -164,13 +159,13 @@ class _Resolver:
         if value is None or type(value) in (dict, list, bool, int, float) or is_short_text:
             return value
         self._leaves.append((value, path))
-        return f"${{{self.name}:{len(self._leaves) - 1}}}"
+        return f"${{{self._name}:{len(self._leaves) - 1}}}"
 
     def _evaluate(self, value: object, path: KeyPath) -> object:
         if isinstance(value, str) and "${" in value:
             self._limit(len(value), _MAX_LENGTH, "characters in one interpolated value")
             self._limit(self._chain + 1, _MAX_CHAIN, "interpolations in a chain")
-            self._spend(_COST_OF_ONE * value.count("${"))
+            self._spent += _COST_OF_ONE * value.count("${")
             self._referred_to.update(re.findall(r"([\w-]+)\]?\s*[},]", value))
             # The text goes to its own place for a moment, so that `${.sibling}` finds its target.
             parent, text = value_at(self._skeleton, path[:-1]), value
@@ -181,12 +176,9 @@ class _Resolver:
             finally:
                 self._chain -= 1
                 parent[path[-1]] = self._as_call(text, path)
-        self._spend(len(value) if isinstance(value, str) else 0)
-        return value
-
-    def _spend(self, cost: int) -> None:
-        self._spent += cost
+        self._spent += len(value) if isinstance(value, str) else 0
         self._limit(self._spent, _BUDGET, f"characters of expanded text, at {_COST_OF_ONE} for each ${{...}}")
+        return value
 
     def _limit(self, amount: int, limit: int, what: str) -> None:
         if amount > limit:

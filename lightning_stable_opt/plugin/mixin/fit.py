@@ -9,7 +9,7 @@ import contextlib
 import functools
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +31,7 @@ from lightning_stable_opt.plugin.sharded_resume import mend_resume
 from lightning_stable_opt.plugin.skip.callback import SkipSpikes
 from lightning_stable_opt.plugin.strategies import refuse_unsupported
 
+_Callbacks = Sequence[Callback] | Callback
 _MARK = "_added_by_optimizer_config"
 _DOTTED_OPTION = re.compile(r"--[\w.]*\boptimizer_config\.(\w+)\.([\w.]+)")
 
@@ -39,34 +40,29 @@ class ConfiguredFit:
     """The mixin's state. A copy or a pickle leaves out what belongs to the running fit."""
 
     _LASTING = ("_remembered", "_timing", "_search")
+    # From the latest checkpoint or fit, to stand in for a file that has gone.
+    _remembered: record.Record | None = None
+    _timing: record.Timing | None = None
+    _search: RateSearch | None = None
 
-    def __init__(self) -> None:
-        # From the latest checkpoint or fit, to stand in for a file that has gone.
-        self._remembered: record.Record | None = None
-        self._timing: record.Timing | None = None
-        self._search: RateSearch | None = None
-        self._forget_fit()
-
-    def _forget_fit(self) -> None:
-        self._config: Config | None = None
-        self._built: BuiltOptimizers | None = None
-        self._found_rate: float | None = None
-        self._plan: resume.ResumePlan | None = None
-        # The checkpoint's own lists, which Lightning is yet to restore from, until there are optimizers.
-        self._states: resume.States = ([], [])
+    _config: Config | None = None
+    _built: BuiltOptimizers | None = None
+    _found_rate: float | None = None
+    _plan: resume.ResumePlan | None = None
+    # The checkpoint's own lists, which Lightning is yet to restore from, until there are optimizers.
+    _states: resume.States = ([], [])
 
     def __getstate__(self) -> dict[str, object]:
         return {name: getattr(self, name) for name in self._LASTING}
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update({name: state.get(name) for name in self._LASTING})
-        self._forget_fit()
+        self.__dict__ = {name: state.get(name) for name in self._LASTING}
 
-    def configure_callbacks(
-        self, module: LightningModule, users_hook: Callable[[], Sequence[Callback] | Callback | None]
-    ) -> list[Callback]:
-        given = users_hook() or []
-        own = list(given) if isinstance(given, Sequence) else [given]
+    def _forget_fit(self) -> None:
+        self.__dict__ = self.__getstate__()
+
+    def configure_callbacks(self, module: LightningModule, given: _Callbacks | None) -> list[Callback]:
+        own = list(given) if isinstance(given, Sequence) else [given] if given else []
         trainer = _running_trainer(module)
         if trainer is not None and trainer.state.fn != "fit":
             return own
@@ -78,10 +74,7 @@ class ConfiguredFit:
             return own
         return own + callbacks_to_add(self._config, trainer, own)
 
-    def on_load_checkpoint(
-        self, module: LightningModule, users_hook: Callable[..., None], checkpoint: dict[str, Any]
-    ) -> None:
-        users_hook(checkpoint)
+    def on_load_checkpoint(self, module: LightningModule, checkpoint: dict[str, Any]) -> None:
         self._remembered = checkpoint.get(record.KEY) or self._remembered
         self._timing = checkpoint.get(record.TIMING_KEY)
         trainer = _running_trainer(module)
@@ -90,9 +83,7 @@ class ConfiguredFit:
         saved, current = migration.migrate(checkpoint, self._settle(module, trainer))
         plan = resume.plan_resume(saved, current, not module.automatic_optimization, trainer.max_steps)
         if plan.note:
-            inform(plan.note)
-        if plan.warning:
-            warn(plan.warning)
+            (warn if plan.warns else inform)(plan.note)
         self._plan = plan
         self._states = checkpoint.get("optimizer_states", []), checkpoint.get("lr_schedulers", [])
         if self._built is not None:
@@ -117,8 +108,8 @@ class ConfiguredFit:
             to_build = migration.with_saved_class(config, plan.saved)
         elif self._found_rate is not None:
             to_build = optimizers.with_found_rate(config, self._found_rate)
-        if trainer is not None:
-            self._search = self._search or RateSearch.about_to_run(trainer, module)
+        if trainer is not None and not self._search and (names := compat.rate_finder_attributes(trainer)):
+            self._search = RateSearch({name: optimizers.rate_in(module, name) for name in names})
 
         result, own, self._built = optimizers.build(to_build, module, start)
         if plan is not None and trainer is not None:
@@ -139,20 +130,16 @@ class ConfiguredFit:
         self._remembered = record.make(config, built.classes, built.groups)
         self._timing = record.timing(config, start)
 
-    def on_fit_start(self, module: LightningModule, users_hook: Callable[[], None]) -> None:
+    def on_fit_start(self, module: LightningModule) -> None:
         trainer = _running_trainer(module)
         if trainer is not None and self._search and self._search.result(module) != self._found_rate:
             # `LearningRateFinder` has just run. What it resumed from was its own copy of the start.
             self._plan = None
             trainer.strategy.setup_optimizers(trainer)
-        users_hook()
 
-    def on_train_start(self, module: LightningModule, users_hook: Callable[[], None]) -> None:
-        if (trainer := _running_trainer(module)) is not None:
-            self._start_training(module, trainer)
-        users_hook()
-
-    def _start_training(self, module: LightningModule, trainer: Trainer) -> None:
+    def on_train_start(self, module: LightningModule) -> None:
+        if (trainer := _running_trainer(module)) is None:
+            return
         plan, self._plan, self._states = self._plan, None, ([], [])
         if self._config is None:
             # The module makes its own optimizer, so nothing has yet reported the missing configuration.
@@ -177,10 +164,7 @@ class ConfiguredFit:
         _warn_of_lost_keys(self._config)
         unread.warn_unless(self._config, functools.partial(_is_in_effect, trainer=trainer))
 
-    def on_save_checkpoint(
-        self, module: LightningModule, users_hook: Callable[..., None], checkpoint: dict[str, Any]
-    ) -> None:
-        users_hook(checkpoint)
+    def on_save_checkpoint(self, module: LightningModule, checkpoint: dict[str, Any]) -> None:
         entry = self._remembered
         if entry is None:
             # No optimizer was built here: the module has only been evaluated, or trained in a child process.

@@ -10,14 +10,9 @@ from lightning_stable_opt.config.schema import Config
 from lightning_stable_opt.plugin.mixin import record
 from lightning_stable_opt.plugin.mixin.fit import ConfiguredFit
 
-# The hooks in which `ConfiguredFit` takes part, through its methods of the same names.
-_SHARED_HOOKS = (
-    "configure_callbacks",
-    "on_save_checkpoint",
-    "on_load_checkpoint",
-    "on_fit_start",
-    "on_train_start",
-)
+# `ConfiguredFit` takes part in these hooks, by its methods of the same names: before the module's, or after.
+_BEFORE = ("on_fit_start", "on_train_start")
+_AFTER = ("configure_callbacks", "on_save_checkpoint", "on_load_checkpoint")
 
 
 class _LoadFromCheckpoint:
@@ -61,7 +56,7 @@ class OptimizerConfigMixin:
                 "OptimizerConfigMixin must come before LightningModule, or its methods are hidden: "
                 f"write class {cls.__name__}(OptimizerConfigMixin, {cls.__bases__[0].__name__})."
             )
-        for name in _SHARED_HOOKS:
+        for name in (*_BEFORE, *_AFTER):
             if hasattr(cls, name):
                 setattr(cls, name, _shared_hook(cls, name))
 
@@ -69,10 +64,8 @@ class OptimizerConfigMixin:
     def hparams_initial(self) -> Any:
         """What Lightning sends to the loggers, which fail on a frozen dataclass."""
         hparams = super().hparams_initial  # type: ignore[misc]
-        if isinstance(hparams, dict):
-            hparams.update(
-                {key: value.resolved for key, value in hparams.items() if isinstance(value, Config)}
-            )
+        for key, value in hparams.items() if isinstance(hparams, dict) else ():
+            hparams[key] = value.resolved if isinstance(value, Config) else value
         return hparams
 
     def configure_optimizers(self) -> Any:
@@ -94,9 +87,13 @@ def _shared_hook(cls: type, name: str) -> Callable[..., object]:
     def hook(self: object, *args: object, **kwargs: object) -> object:
         users_hook = own.__get__(self) if own else getattr(super(cls, self), name)
         # Every subclass gets a wrapper. The outermost does the work, so that it is done once.
-        if type(self) is not cls:
-            return users_hook(*args, **kwargs)
-        return getattr(_fit_of(self), name)(self, users_hook, *args, **kwargs)
+        ours = getattr(_fit_of(self), name) if type(self) is cls else None
+        if ours and name in _BEFORE:
+            ours(self)
+        result = users_hook(*args, **kwargs)
+        if ours and name in _AFTER:  # It gets the checkpoint, or else the module's own callbacks.
+            return ours(self, *(args or kwargs.values() or [result]))
+        return result
 
     return hook
 

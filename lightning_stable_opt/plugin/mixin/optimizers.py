@@ -2,10 +2,10 @@
 
 import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import count
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities.parsing import lightning_getattr, lightning_hasattr
@@ -23,7 +23,7 @@ from lightning_stable_opt.config.schedulers import JointScheduler, build_schedul
 from lightning_stable_opt.config.schema import ClassSchedule, Config, Entry, RunLength, Schedule
 from lightning_stable_opt.optim.combined import Combined
 from lightning_stable_opt.optim.update import name_parameters
-from lightning_stable_opt.plugin.compat import attached_trainer, callbacks_of, rate_finder_attributes
+from lightning_stable_opt.plugin.compat import attached_trainer, callbacks_of
 
 _PATIENCE = 20  # optimizer steps, after which a schedule that has not moved is taken to be forgotten
 
@@ -54,7 +54,7 @@ def build(
     optimizers = build_optimizers(config, module, run, as_one=not manual)
     for optimizer in optimizers:
         name_parameters(optimizer, module)
-    by_entry = dict(zip((entry.name for entry in config.entries), _of_each_entry(optimizers), strict=True))
+    by_entry = dict(zip((entry.name for entry in config.entries), _parts_of(optimizers), strict=True))
     rates = [schedulers.rates_of(optimizer) for optimizer in by_entry.values()]
     result = _with_schedulers(config, optimizers, run, manual)
 
@@ -72,21 +72,19 @@ def build(
 
 def entries_in(trainer: Trainer, config: Config) -> Iterator[tuple[Entry, Optimizer, LRScheduler | None]]:
     """Each entry with its own optimizer and scheduler, also where several step as one."""
-    given = [each.scheduler for each in trainer.lr_scheduler_configs]
-    own = [s for each in given for s in (each.parts.values() if isinstance(each, JointScheduler) else [each])]
-    for entry, optimizer in zip(config.entries, _of_each_entry(trainer.optimizers), strict=False):
+    own = list(_parts_of(each.scheduler for each in trainer.lr_scheduler_configs))
+    for entry, optimizer in zip(config.entries, _parts_of(trainer.optimizers), strict=False):
         yield entry, optimizer, next((each for each in own if each.optimizer is optimizer), None)
 
 
-def _of_each_entry(optimizers: list[Optimizer]) -> list[Optimizer]:
-    return [
-        own for each in optimizers for own in (each.parts.values() if isinstance(each, Combined) else [each])
-    ]
+def _parts_of(given: Iterable[object]) -> Iterator[Any]:
+    for each in given:
+        yield from each.parts.values() if isinstance(each, Combined | JointScheduler) else [each]
 
 
 def _with_schedulers(config: Config, optimizers: list[Optimizer], run: RunLength, manual: bool) -> object:
     by_entry = {}
-    for entry, optimizer in zip(config.entries, _of_each_entry(optimizers), strict=True):
+    for entry, optimizer in zip(config.entries, _parts_of(optimizers), strict=True):
         if entry.scheduler is not None:
             scheduler = build_scheduler(entry.scheduler, optimizer, run)
             by_entry[entry.name] = scheduler, _lightning_keys(entry.scheduler, manual)
@@ -240,18 +238,13 @@ class RateSearch:
 
     before: dict[str, float | None]
 
-    @classmethod
-    def about_to_run(cls, trainer: Trainer, module: LightningModule) -> "RateSearch | None":
-        names = rate_finder_attributes(trainer)
-        return cls({name: _rate_in(module, name) for name in names}) if names else None
-
     def result(self, module: LightningModule) -> float | None:
         """Also where the user has read the finder's plot and set the attribute by hand."""
-        rates = (rate for name, old in self.before.items() if (rate := _rate_in(module, name)) != old)
+        rates = (rate for name, old in self.before.items() if (rate := rate_in(module, name)) != old)
         return next(rates, None)
 
 
-def _rate_in(module: LightningModule, name: str) -> float | None:
+def rate_in(module: LightningModule, name: str) -> float | None:
     value = lightning_getattr(module, name) if lightning_hasattr(module, name) else None
     return float(value) if isinstance(value, int | float) else None
 

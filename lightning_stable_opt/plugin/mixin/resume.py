@@ -48,8 +48,8 @@ class ResumePlan:
     start: Start
     overrides: bool  # whether the file's hyperparameters replace the checkpoint's
     resets: bool  # whether the schedules also begin again
-    note: str = ""
-    warning: str = ""
+    note: str  # for the user, if there is anything to say
+    warns: bool
 
 
 def plan_resume(saved: SavedRun, current: Config, manual: bool, max_steps: int) -> ResumePlan:
@@ -66,7 +66,7 @@ def plan_resume(saved: SavedRun, current: Config, manual: bool, max_steps: int) 
     if before and overrides:
         _check_intervals(before, current)
 
-    config, start, note, warning = current, saved.reached if resets else saved.start, "", ""
+    config, start, note = current, saved.reached if resets else saved.start, ""
     step = start.global_step
     if resets and 0 <= max_steps <= step:
         # ModernBERT's `reset_time` also sets the step count to 0, but Lightning's goes on.
@@ -81,13 +81,13 @@ def plan_resume(saved: SavedRun, current: Config, manual: bool, max_steps: int) 
     elif is_new:
         config = before or current
         found = f"differs from the checkpoint ({changes})" if changes else "was not saved in the checkpoint"
-        warning = (
+        note = (
             f"{source} {found}. The checkpoint's hyperparameters win. "
             "Set restart_override: true to use the file's and keep the moments."
         )
     elif current.reset_time:
         note = f"reset_time: the checkpoint already follows {source}, from step {step:,}, and goes on."
-    return ResumePlan(saved, config, start, overrides, resets, note, warning)
+    return ResumePlan(saved, config, start, overrides, resets, note, warns=is_new and not overrides)
 
 
 def _check_order(saved: Config, current: Config) -> None:
