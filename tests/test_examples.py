@@ -115,3 +115,13 @@ def test_the_comparison_of_one_pass_with_the_ordinary_run(tmp_path):
     for row in rows:
         ordinary, released = (float(cell.split()[0]) for cell in row[3:5])
         assert ordinary != released and abs(released - ordinary) < 0.1 * ordinary < 0.1 * math.log(10)
+
+
+@pytest.mark.slow
+def test_the_comparison_of_compressed_gradients_with_the_ordinary_run(tmp_path):
+    arguments = ["--optimizers", "AdamW", "--precisions", "32-true", "--micro-batches", "4"]
+    output = run_python(EXAMPLES / "compare_compression.py", *arguments, cwd=tmp_path, OMP_NUM_THREADS="1")
+    rows = [line.split(" | ") for line in output.splitlines() if line.startswith("| AdamW |")]
+    assert [row[3] for row in rows] == ["even", "weighted"]
+    for ordinary, gap in ([float(cell.split()[0]) for cell in row[4:]] for row in rows):
+        assert ordinary < 3 and abs(gap) < 0.005

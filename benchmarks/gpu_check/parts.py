@@ -180,7 +180,6 @@ def _benchmarks(facts):
     # Without bfloat16 a card is so much slower that the full batch would outlast the time limit.
     trainer += [f"--tokens={2048 if facts.has_bfloat16 else 128}"]
     if facts.has_bfloat16 or not gpu:
-        # Under mixed precision Lightning refuses to clip for a fused optimizer.
         trainer += ["--precision=bf16-mixed"]
     return [
         benchmark("The optimizer step", "step_time", *step),
