@@ -4,7 +4,7 @@
 #
 # Those settings stay on the Trainer. Check this file with: lightning-stable-opt check configs/one_pass.yaml
 optimizer:
-  name: stableadamw           # accumulation needs StableAdamW, LARS, or SGD with momentum; clipping works with any
+  name: stableadamw
   lr: 3e-3
   weight_decay: 0.1
   filter_bias_norm_wd: true
@@ -13,4 +13,4 @@ scheduler:
   t_warmup: 0.05dur
   alpha_f: 0.1
 gradient_release:
-  exact: false                # free every gradient in every micro-batch; trains about as well, but not bit for bit
+  exact: false                # frees gradients, or keeps them in 8 bits; trains about as well, but not bit for bit

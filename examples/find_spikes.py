@@ -22,7 +22,7 @@ SETTINGS = {
     "Clipping": (1.0, 1, True),
     "Accumulation": (None, 2, True),
     "Both": (1.0, 2, True),
-    "Both, exact=False": (1.0, 2, False),
+    "Both, exact=False, compress=False": (1.0, 2, False),
 }
 CORRUPTIONS = [
     lambda batch: torch.randint_like(batch, 256),
@@ -82,7 +82,7 @@ def trial(setting, seed, steps, clean_steps):
             DataLoader(batches, batch_size=None),
             DataLoader(validation, 128),
             max_epochs=1,
-            callbacks=[GradientRelease(exact=exact), monitor, losses, *callbacks],
+            callbacks=[GradientRelease(exact=exact, compress=False), monitor, losses, *callbacks],
             gradient_clip_val=clip,
             accumulate_grad_batches=parts,
             val_check_interval=steps * parts,

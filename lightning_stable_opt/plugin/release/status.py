@@ -12,6 +12,7 @@ from lightning_stable_opt.plugin.release.context import StepContext
 from lightning_stable_opt.plugin.release.decision import arrives_at_once, inexact_remedy
 from lightning_stable_opt.plugin.release.observations import Observations, Problem
 from lightning_stable_opt.plugin.strategies import DDPReplacement
+from lightning_stable_opt.plugin.timeline import Timeline
 
 _NOT_STARTED = "training has not started."
 
@@ -111,6 +112,11 @@ class Reporter:
             means = " back end" if context.stepper.reports_updates else "'s own step"
             saving = f"about {_human(status.saved_bytes)} of gradients are no longer held"
             inform(f"Gradient release is on{scope} ({status.backend}{means}): {saving}.{how}")
+            if Timeline.of(context.trainer).judges_gradients and not (compresses or context.needs_two_passes):
+                inform(
+                    "Under release, SkipSpikes leaves out bad losses and NaN gradients, but not a gradient that "
+                    "spikes. GradientRelease(exact=False, compress=True) lets it do that too."
+                )
 
     def _warn(self, remedy: str) -> None:
         """Several reasons may share this `remedy`, which is spelt out once."""
