@@ -1,32 +1,28 @@
 """From the dataclasses to torch objects for a model: each entry's optimizer."""
 
-import re
 from dataclasses import replace
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import StateDict
 
-from lightning_stable_opt._messages import inform, warn
+from lightning_stable_opt._messages import inform
 from lightning_stable_opt.backward.collectors import sparse_embedding
 from lightning_stable_opt.config.classes import arguments_of
-from lightning_stable_opt.config.errors import ConfigError, first_few, first_line
-from lightning_stable_opt.config.groups import assign_entries, build_groups, names_by_parameter, tables_in
+from lightning_stable_opt.config.errors import ConfigError, first_line
+from lightning_stable_opt.config.groups import assign_entries, build_groups, names_by_parameter
 from lightning_stable_opt.config.schema import Config, OptimizerConfig, RunLength
-from lightning_stable_opt.config.unread import mentions
 from lightning_stable_opt.optim.base import FusedOptimizer
 from lightning_stable_opt.optim.checks import Group
 from lightning_stable_opt.optim.combined import ENTRY, Combined
 
 _SOLO_LEARN_BATCH = 256
-_TABLES = "*emb, *embed*, table, codebook"  # words in the name of a bare parameter that is looked up
 
 
 def build_optimizers(config: Config, module: nn.Module, run: RunLength, as_one: bool) -> list[Optimizer]:
     """An optimizer for each entry. With `as_one`, several are joined in a `Combined`."""
     if not config.optimizers:
-        optimizer = build_optimizer(config.optimizer, build_groups(config.optimizer, module), run, module)
+        optimizer = build_optimizer(config.optimizer, build_groups(config.optimizer, module), run)
         if config.optimizer.filter_bias_norm_wd and isinstance(optimizer, Optimizer):
             optimizer.register_load_state_dict_pre_hook(_reorder_modernbert_groups)
         return [optimizer]
@@ -42,7 +38,7 @@ def build_optimizers(config: Config, module: nn.Module, run: RunLength, as_one: 
             is_default = label.partition("/")[0] in ("default", "default_no_decay", "default_1d")
             group["name"] = entry.name + (label.removeprefix("default") if is_default else f"/{label}")
             group[ENTRY] = entry.name
-        part = parts[entry.name] = build_optimizer(entry.optimizer, groups, run, module)
+        part = parts[entry.name] = build_optimizer(entry.optimizer, groups, run)
         if isinstance(part, FusedOptimizer) and (weight := sparse_embedding(module, part)) is not None:
             raise ConfigError(
                 f"{entry.where}: {type(part).__name__} cannot step the sparse gradient of "
@@ -54,24 +50,6 @@ def build_optimizers(config: Config, module: nn.Module, run: RunLength, as_one: 
         return [Combined(parts, dict(owners.items()))]
     except ValueError as error:
         raise ConfigError(f"{config.source}: optimizers: {error}.") from None
-
-
-def _check_muon(module: nn.Module, config: OptimizerConfig, groups: list[Group]) -> None:
-    """Muon is for the matrices of hidden layers. torch's refusal of other tensors gives only their shape."""
-    names, embeddings = names_by_parameter(module), tables_in(module)
-    given = {names[p][0]: p for group in groups if group.get("use_muon", True) for p in group["params"]}
-    others = [name for name, param in given.items() if param.ndim != 2]
-    if others and config.target is getattr(torch.optim, "Muon", None):
-        raise ConfigError(
-            f"{config.where}: Muon takes only matrices, not {first_few(others, 3)}. Make it an entry of "
-            "'optimizers' with 'ndim: 2', and let a later entry take the rest."
-        )
-    if tables := [n for n, p in given.items() if p in embeddings or mentions(n.split(".")[-1], _TABLES)]:
-        patterns = list(dict.fromkeys(re.sub(r"\.\d+\.", ".*.", name) for name in tables))
-        warn(
-            f"{config.where}: Muon does not suit embeddings and lookup tables: {first_few(tables, 3)}. "
-            f"Put this entry first in 'optimizers': tables: {{match: {patterns}, optimizer: {{name: adamw}}}}"
-        )
 
 
 def with_rate(config: OptimizerConfig, rate: float) -> OptimizerConfig:
@@ -86,11 +64,7 @@ def with_rate(config: OptimizerConfig, rate: float) -> OptimizerConfig:
     return replace(config, arguments={**config.arguments, "lr": rate}, groups=groups, batch_size=None)
 
 
-def build_optimizer(
-    config: OptimizerConfig, groups: list[Group], run: RunLength, module: nn.Module | None = None
-) -> Optimizer:
-    if module is not None and "muon" in config.target.__name__.lower():
-        _check_muon(module, config, groups)
+def build_optimizer(config: OptimizerConfig, groups: list[Group], run: RunLength) -> Optimizer:
     arguments = dict(config.arguments)
     if config.batch_size is not None:
         scale = config.batch_size * run.world_size * run.accumulation / _SOLO_LEARN_BATCH

@@ -247,10 +247,8 @@ def _state_bytes(config: schema.OptimizerConfig, own: Mapping[str, object], dtyp
     if isinstance(optimizer, FusedOptimizer):
         optimizer.backend = "torch"  # which needs neither a GPU nor compiling
     if problem := error_of(optimizer.step):
-        raise ConfigError(
-            f"{config.where}: the size of {config.target.__name__}'s state is unknown, since it cannot step "
-            f"a {dtype} matrix on the CPU: {problem}."
-        )
+        trial = f"{config.target.__name__} cannot step a {dtype} matrix on the CPU"
+        raise ConfigError(f"{config.where}: the size of the state is unknown, since {trial}: {problem}.")
     tensors = (each for _, each in walk(optimizer.state[weight]) if isinstance(each, torch.Tensor))
     return sum(tensor.nbytes for tensor in tensors if tensor.ndim) / weight.numel()
 

@@ -46,6 +46,7 @@ NAMED_OPTIMIZERS: dict[str, tuple[type, dict[str, object]]] = {
     "nlarc": (LARS, {"momentum": 0.9, "nesterov": True, "trust_clip": True}),
     "sgd": (LARS, {"lr": 1e-3, "adapt": False}),
 }
+_ANY = "anything"
 # What each type admits. An annotation with any other type admits anything.
 _KINDS: dict[object, str] = {
     **dict.fromkeys((float, SupportsFloat, torch.Tensor), "a number"),
@@ -187,10 +188,8 @@ def _typed(section: Section, key: str, target: type) -> object:
     value = section.get(key)
     parameter = keywords_of(target).get(key)
     declared = _declared_type(target, parameter)
-    outer = _kinds(declared)
-    if isinstance(value, list) and (not outer or "a list" in outer):
-        lists = [each for each in _alternatives(declared) if _kinds(each) == {"a list"}]
-        inner = _kinds(*(item for each in lists for item in get_args(each)))
+    outer, inner = _kinds(declared), _kinds(declared, of_items=True)
+    if isinstance(value, list) and outer & {"a list", _ANY}:
         items = [_typed_scalar(section, key, item, inner) for item in value]
         default = parameter.default if parameter else None
         if key == "betas" and isinstance(default, tuple) and len(items) != len(default):
@@ -201,14 +200,13 @@ def _typed(section: Section, key: str, target: type) -> object:
 
 
 def _typed_scalar(section: Section, key: str, value: Value, kinds: set[str]) -> Value:
-    if type(value) in (int, float):
-        if not is_number(value):
-            raise section.expected(key, "a finite number")
-        if "a number" in kinds:
-            return float(value)
-        if "a whole number" in kinds and value == int(value):
-            return int(value)
-    if kinds and (is_number(value) or _KINDS.get(type(value)) not in kinds):
+    if type(value) in (int, float) and not is_number(value):
+        raise section.expected(key, "a finite number")
+    if not kinds or _ANY in kinds:
+        return value
+    if is_number(value) and ("a number" in kinds or ("a whole number" in kinds and value == int(value))):
+        return float(value) if "a number" in kinds else int(value)
+    if is_number(value) or _KINDS.get(type(value)) not in kinds:
         raise section.expected(key, " or ".join(sorted(kinds)))
     return value
 
@@ -229,13 +227,10 @@ def _declared_type(target: type, parameter: inspect.Parameter | None) -> object:
         return object
 
 
-def _alternatives(declared: object) -> list[object]:
-    if get_origin(declared) in (typing.Union, UnionType):
-        return [each for member in get_args(declared) for each in _alternatives(member)]
-    return list(map(type, get_args(declared))) if get_origin(declared) is Literal else [declared]
-
-
-def _kinds(*declared: object) -> set[str]:
-    """The kinds of value that these types admit. Empty means any."""
-    types = [get_origin(each) or each for one in declared if one is not ... for each in _alternatives(one)]
-    return {_KINDS[each] for each in types} if all(each in _KINDS for each in types) else set()
+def _kinds(declared: object, of_items: bool = False) -> set[str]:
+    """The kinds of value that a type admits, or that the items of its lists do."""
+    origin, members = get_origin(declared), [each for each in get_args(declared) if each is not ...]
+    if origin in (typing.Union, UnionType, Literal):
+        return set().union(*(_kinds(type(each) if origin is Literal else each, of_items) for each in members))
+    kind = _KINDS.get(origin or declared, _ANY)
+    return set().union(*map(_kinds, members if kind == "a list" else ())) if of_items else {kind}

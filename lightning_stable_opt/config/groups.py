@@ -7,15 +7,18 @@ from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
 from itertools import takewhile
 
+import torch
 from torch import nn
 
 from lightning_stable_opt._messages import inform, warn
 from lightning_stable_opt.config.classes import arguments_of
 from lightning_stable_opt.config.errors import ConfigError, did_you_mean, first_few
 from lightning_stable_opt.config.schema import Entry, GroupConfig, OptimizerConfig
+from lightning_stable_opt.config.unread import mentions
 from lightning_stable_opt.optim.checks import Group
 from lightning_stable_opt.optim.parameters import plain_name
 
+_TABLES = "*emb, *embed*, table, codebook"  # words in the name of a bare parameter that is looked up
 _Names = dict[nn.Parameter, list[str]]
 _Params = Collection[nn.Parameter]
 _Stacks = dict[str, list[nn.Module]]  # the blocks of each, by its name
@@ -29,7 +32,7 @@ def names_by_parameter(module: nn.Module) -> _Names:
     return names
 
 
-def tables_in(model: nn.Module) -> set[nn.Parameter]:
+def _tables_in(model: nn.Module) -> set[nn.Parameter]:
     """The parameters of its embeddings."""
     tables = (each for each in model.modules() if isinstance(each, nn.Embedding))
     return {param for table in tables for param in table.parameters()}
@@ -105,7 +108,27 @@ def build_groups(config: OptimizerConfig, module: nn.Module, only: _Params | Non
         groups += [group for group in (ordinary, exempt, vectors) if group["params"]]
     if not any(parameter.requires_grad for parameter in names):
         raise ConfigError(f"{config.where}: {type(module).__name__} has no trainable parameters.")
+    if "muon" in config.target.__name__.lower():
+        _check_muon(module, config, groups)
     return groups if config.layer_decay == 1 else _split_by_depth(config, module, groups)
+
+
+def _check_muon(module: nn.Module, config: OptimizerConfig, groups: list[Group]) -> None:
+    """Muon is for the matrices of hidden layers. torch's refusal of other tensors gives only their shape."""
+    names, embeddings = names_by_parameter(module), _tables_in(module)
+    given = {names[p][0]: p for group in groups if group.get("use_muon", True) for p in group["params"]}
+    others = [name for name, param in given.items() if param.ndim != 2]
+    if others and config.target is getattr(torch.optim, "Muon", None):
+        raise ConfigError(
+            f"{config.where}: Muon takes only matrices, not {first_few(others, 3)}. Make it an entry of "
+            "'optimizers' with 'ndim: 2', and let a later entry take the rest."
+        )
+    if tables := [n for n, p in given.items() if p in embeddings or mentions(n.split(".")[-1], _TABLES)]:
+        patterns = list(dict.fromkeys(re.sub(r"\.\d+\.", ".*.", name) for name in tables))
+        warn(
+            f"{config.where}: Muon does not suit embeddings and lookup tables: {first_few(tables, 3)}. "
+            f"Put this entry first in 'optimizers': tables: {{match: {patterns}, optimizer: {{name: adamw}}}}"
+        )
 
 
 def _split_by_depth(config: OptimizerConfig, module: nn.Module, groups: list[Group]) -> list[Group]:
@@ -170,7 +193,7 @@ def _depths(
 
 def _depths_in(blocks: list[nn.Module], model: nn.Module, top: int) -> dict[nn.Parameter, tuple[int, str]]:
     """Depth, and whether before, in, between or after the blocks, by the order of the model's parameters."""
-    first, inputs = top - len(blocks), tables_in(model)
+    first, inputs = top - len(blocks), _tables_in(model)
     found = {p: (depth, "in") for depth, block in enumerate(blocks, first) for p in block.parameters()}
     last, place = max(found.values()), (first - 1, "before")
     for param in model.parameters():

@@ -14,7 +14,7 @@ from lightning_stable_opt._messages import inform, warn
 from lightning_stable_opt.config.classes import error_of, stand_in_parameter
 from lightning_stable_opt.config.curves import Curve, CurveScheduler
 from lightning_stable_opt.config.errors import ConfigError, first_line
-from lightning_stable_opt.config.schema import ClassSchedule, NamedSchedule, RunLength, Schedule
+from lightning_stable_opt.config.schema import ClassSchedule, NamedSchedule, RunLength, Schedule, endless_run
 from lightning_stable_opt.config.source import is_number
 from lightning_stable_opt.config.source.tree import walk
 
@@ -91,10 +91,7 @@ def instantiate(
         if key := part.length_key:
             arguments[key] = known.get(key, None if length is None else max(1, length))
             if arguments[key] is None:
-                raise ConfigError(
-                    f"{part.where}: {part.target.__name__} needs the length of the run, which is endless "
-                    f"or unknown. Set {key}, or the Trainer's max_steps (max_epochs with interval: epoch)."
-                )
+                raise endless_run(part.where, part.target.__name__, key)
         if not part.children:
             return part.target(optimizer, **arguments)
         spans = [length] * len(part.children)

@@ -92,10 +92,10 @@ class Duration:
         return int(self.amount * total)
 
 
-def endless_run(where: str) -> ConfigError:
+def endless_run(where: str, what: str = "the schedule", key: str = "t_max in steps") -> ConfigError:
     return ConfigError(
-        f"{where}: the schedule needs the length of the run, which is endless or unknown. "
-        "Set scheduler.t_max or max_duration in steps, or Trainer(max_steps=...)."
+        f"{where}: {what} needs the length of the run, which is endless or unknown. "
+        f"Set {key}, or the Trainer's max_steps (for a class that advances by epoch, max_epochs)."
     )
 
 

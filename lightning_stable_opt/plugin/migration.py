@@ -60,12 +60,10 @@ def migrate(checkpoint: dict[str, Any], current: Config) -> tuple[SavedRun, Conf
 def with_saved_class(config: Config, saved: SavedRun) -> Config:
     """The configuration to build, so that the optimizer can take the saved state."""
     optimizer = config.optimizer
-    if optimizer.target not in _EQUAL_MODES:
+    name, carried = _EQUAL_MODES.get(optimizer.target, ("", ()))
+    if not name or saved.classes != NAMED_OPTIMIZERS[name][0].__name__:
         return config
-    name, carried = _EQUAL_MODES[optimizer.target]
     target, defaults = NAMED_OPTIMIZERS[name]
-    if saved.classes != target.__name__:
-        return config
 
     def carry(arguments: dict[str, object]) -> dict[str, object]:
         return {key: value for key, value in arguments.items() if key in carried}

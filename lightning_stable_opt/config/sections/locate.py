@@ -73,14 +73,12 @@ def _refuse_near_misses(document: Document, path: KeyPath) -> None:
 
 
 def _holds_section(node: dict) -> bool:
-    return any(key in node and not _wraps(node[key]) for key in _KEYS)
-
-
-def _wraps(value: object) -> bool:
-    """Whether it is Lightning's `{optimizer: ..., lr_scheduler: ...}`, which only wraps the section."""
-    if not isinstance(value, dict) or not isinstance(inner := value.get("optimizer"), dict):
-        return False
-    return classes.selector_of(value) is None and "optimizer" not in inner
+    """Not where the key only wraps Lightning's `{optimizer: ..., lr_scheduler: ...}`."""
+    for value in (node[key] for key in _KEYS if key in node):
+        inner = value.get("optimizer") if isinstance(value, dict) else None
+        if not isinstance(inner, dict) or "optimizer" in inner or classes.selector_of(value):
+            return True
+    return False
 
 
 def _homes(document: Document) -> list[KeyPath]:

@@ -46,9 +46,9 @@ _FUNCTIONS = {
     "cosine_with_min_lr": ("cosine_with_min_lr", "cosine_with_warmup", (*_CYCLES, "min_lr", "min_lr_rate")),
     "polynomial": ("polynomial_decay", "polynomial_with_warmup", (*_SPAN, "lr_end", "power")),
 }
-_SHORT_NAMES = {
-    f"get_{middle}_schedule{'_with_warmup' if keys else ''}": name
-    for name, (middle, _, keys) in _FUNCTIONS.items()
+_BY_FUNCTION = {
+    f"get_{middle}_schedule{'_with_warmup' if keys else ''}": (middle, curve, keys)
+    for middle, curve, keys in _FUNCTIONS.values()
 }
 _WITH_UNIT = re.compile(r"(.{1,60}?) ?(ba|ep|dur|sp|tok)", re.IGNORECASE)
 _FORMS = "a duration: steps (100 or 100ba), 2ep, 0.05dur, 4096sp or 1_000_000tok"
@@ -73,7 +73,8 @@ def read_scheduler(holder: Section, lr: object) -> Schedule | None:
         if whole.without("name", *_SOLO_LEARN_KEYS).values:
             holder.document.unread.append(Unread(f"{dotted(whole.path)} (its name is empty)", "schedule"))
         return None
-    whole = _as_function(whole)
+    if str(path := whole.values.get("_target_")).endswith(".get_scheduler") and _is_function(str(path)):
+        whole = whole.renamed({"name": "function"})  # Here it is an argument, and no second selector.
     selector, section = classes.split_selector(whole)
     schedule = _read_any(whole, selector, section, lr)
     if isinstance(schedule, ClassSchedule):
@@ -203,28 +204,22 @@ def _missing_length(section: Section, target: type) -> str | None:
     return next((key for key in required if key in _LENGTH_KEYS and key not in given), None)
 
 
-def _as_function(section: Section) -> Section:
-    """`get_scheduler` with a `name`, as the function that it would call. Any other section is unchanged."""
-    path = section.values.get("_target_")
-    if not (isinstance(path, str) and _is_function(path) and path.endswith(".get_scheduler")):
-        return section
-    name = section.choice("name", _FUNCTIONS)
-    unused = set(_SPAN) - set(_FUNCTIONS[name][2])  # it takes both for every name
-    rest = section.flattened("scheduler_specific_kwargs").without("name", *unused)
-    function = next(function for function, short in _SHORT_NAMES.items() if short == name)
-    return replace(rest, values={**rest.values, "_target_": function})
-
-
 def _is_function(path: str) -> bool:
     package, _, name = path.rpartition(".")
     return package.partition(".")[0] in _PACKAGES and name.startswith("get_")
 
 
 def _read_function(path: str, section: Section, lr: object) -> NamedSchedule:
-    if (function := path.rpartition(".")[2]) not in _SHORT_NAMES:
-        advice = f"{did_you_mean(function, _SHORT_NAMES)} Use a named schedule, or one of"
-        raise section.error(None, f"the function {function} is not read.{advice} {', '.join(_SHORT_NAMES)}.")
-    _, name, keys = _FUNCTIONS[_SHORT_NAMES[function]]
+    if (function := path.rpartition(".")[2]) == "get_scheduler" and "function" in section.values:
+        _, name, keys = _FUNCTIONS[section.choice("function", _FUNCTIONS)]
+        unused = set(_SPAN) - set(keys)  # It takes both for every name.
+        section = section.flattened("scheduler_specific_kwargs").without("function", *unused)
+    elif function in _BY_FUNCTION:
+        _, name, keys = _BY_FUNCTION[function]
+    else:
+        known = f"get_scheduler with a name, or one of {', '.join(_BY_FUNCTION)}"
+        advice = f"{did_you_mean(function, _BY_FUNCTION)} Use a named schedule, {known}."
+        raise section.error(None, f"the function {function} is not read.{advice}")
     section = section.without_unset("last_epoch", "num_training_steps", "min_lr", "min_lr_rate")
     section.without(*_LIGHTNING_KEYS).allow_only(keys)
     if keys and "num_warmup_steps" not in section:

@@ -128,7 +128,9 @@ class ConfiguredFit:
 
     def _remember(self, config: Config, built: BuiltOptimizers, start: Start) -> None:
         self._remembered = record.make(config, built.classes, built.groups)
-        self._timing = record.timing(config, start)
+        shares = any(getattr(entry.scheduler, "one_dur", None) for entry in config.entries)
+        step, epoch = start
+        self._timing = record.Timing(version=1, global_step=step, epoch=epoch, dur_of_max_duration=shares)
 
     def on_fit_start(self, module: LightningModule) -> None:
         trainer = _running_trainer(module)

@@ -21,7 +21,6 @@ from lightning_stable_opt.config.schema import SECTIONS, SWITCHES, Config, Value
 from lightning_stable_opt.config.sections import read_document
 from lightning_stable_opt.config.source import Document, parsed
 from lightning_stable_opt.config.source.tree import undo_partial, walk
-from lightning_stable_opt.plugin.mixin.optimizers import Start
 
 KEY = "lightning_stable_opt"
 TIMING_KEY = "lightning_stable_opt_schedule"
@@ -47,11 +46,6 @@ class Timing(TypedDict):
     global_step: int  # where they began
     epoch: int
     dur_of_max_duration: bool
-
-
-def timing(config: Config, start: Start) -> Timing:
-    shares = any(getattr(entry.scheduler, "one_dur", None) for entry in config.entries)
-    return Timing(version=1, global_step=start.global_step, epoch=start.epoch, dur_of_max_duration=shares)
 
 
 def make(config: Config, optimizer: str | None = None, groups: list[list[str]] | None = None) -> Record:

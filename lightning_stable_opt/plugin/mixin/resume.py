@@ -129,9 +129,8 @@ def check_structure(plan: ResumePlan, built: BuiltOptimizers) -> None:
     ]
     if kinds[0] != kinds[1]:
         raise ConfigError(
-            f"{built.config.source} has another kind of scheduler than the checkpoint, and this "
-            "strategy builds it before the checkpoint is read. Put the old one back, "
-            "or set restart_override: true."
+            f"{built.config.source} has another kind of scheduler than the checkpoint, and this strategy "
+            "builds it before the checkpoint is read. Put the old one back, or set restart_override: true."
         )
 
 
