@@ -93,7 +93,7 @@ def _check(arguments: argparse.Namespace) -> None:
         config = load_config(arguments.file, arguments.overrides)
         if "harmless_hooks" in config.gradient_release.arguments:
             # Only the callback knows the names, and importing Lightning for it takes seconds.
-            from lightning_stable_opt.plugin.mixin.fit import callbacks_to_add
+            from lightning_stable_opt.plugin.mixin.module import callbacks_to_add
 
             callbacks_to_add(config, None, [])
         print(summarise(config, arguments.steps, arguments.steps_per_epoch))

@@ -5,7 +5,7 @@
 | `source/`   | A file, mapping or DictConfig to a tree; overrides and interpolation                |
 | `sections/` | Checks each section, in our form or another project's, and gives `schema`'s classes |
 | `unread`    | Finds the training settings that the file has elsewhere                             |
-| `build`     | `schema`'s classes to optimizers, with `groups`; `schedulers` and `curves` likewise |
+| `build`     | `schema`'s classes to optimizers; `schedulers` and `curves` do so for schedules     |
 | `check`     | `schema`'s classes in words, for the command line                                   |
 """
 

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from lightning_stable_opt import ConfigError, load_config
-from lightning_stable_opt.config.groups import build_groups
+from lightning_stable_opt.config.build import build_groups
 
 
 @pytest.fixture

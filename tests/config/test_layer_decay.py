@@ -7,7 +7,7 @@ from lightning.pytorch.callbacks import BackboneFinetuning
 from torch import nn
 
 from lightning_stable_opt import ConfigError, load_config
-from lightning_stable_opt.config.groups import build_groups
+from lightning_stable_opt.config.build import build_groups
 from tests.config.training import Model, fit
 
 
