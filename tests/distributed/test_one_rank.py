@@ -63,6 +63,13 @@ def test_bucket_cap_mb_sets_the_buckets_and_votes_have_a_group_of_their_own(alon
     assert set(gradients) == {dist.group.WORLD}
 
 
+@pytest.mark.parametrize("wanted", [True, False])
+def test_buffers_are_broadcast_only_if_ddp_was_asked_to(alone, wanted):
+    with mock.patch.object(dist, "broadcast", wraps=dist.broadcast) as broadcast:
+        assert fit_ddp(Model(), {}, broadcast_buffers=wanted).release.status.active
+    assert broadcast.called == wanted
+
+
 def test_gradients_get_a_second_communicator_only_where_the_users_code_runs_in_backward(alone, reduced):
     model = Model()
     model.head.weight.register_hook(lambda grad: grad)

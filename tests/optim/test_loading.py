@@ -150,6 +150,15 @@ def test_state_that_we_do_not_know_survives(name, tmp_path):
     assert_same(loading.state_dict()["state"], saving.state_dict()["state"])
 
 
+def test_state_that_we_do_not_know_is_not_shared_with_what_was_loaded():
+    saving, loading = OURS(params := parameters()), OURS(others := parameters())
+    saving.state["seen"], saving.state[params[0]]["seen"] = [1], [1]
+    loading.load_state_dict(saving.state_dict())
+    saving.state["seen"].append(2)
+    saving.state[params[0]]["seen"].append(2)
+    assert loading.state["seen"] == loading.state[others[0]]["seen"] == [1]
+
+
 def test_nan_moments_load_where_the_run_let_them_in():
     saved = saved_by(lambda params: OURS(params, skip_nonfinite=False))
     saved["state"][0]["exp_avg"].fill_(math.nan)

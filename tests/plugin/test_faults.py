@@ -54,6 +54,14 @@ def test_ctrl_c_in_backward_leaves_a_whole_step(tmp_path):
     assert not half_done(saver.ckpt_path) and not leftovers(model.trainer)
 
 
+@pytest.mark.usefixtures("_default_interrupt")
+def test_a_handler_that_lets_training_go_on_gets_one_ctrl_c_once():
+    model, steps = Faulty(lambda: signal.raise_signal(signal.SIGINT)), []
+    signal.signal(signal.SIGINT, lambda *_: steps.append(model.global_step))
+    assert fit(model, {}, max_steps=6).trainer.global_step == 6
+    assert steps == [4]
+
+
 def interrupt_twice():
     signal.raise_signal(signal.SIGINT)
     signal.raise_signal(signal.SIGINT)

@@ -4,6 +4,7 @@ import copy
 import itertools
 import pickle
 import signal
+from unittest import mock
 
 import lightning.pytorch as pl
 import pytest
@@ -119,6 +120,13 @@ def test_all_is_put_back_even_if_an_earlier_callback_fails_while_it_handles_an_e
     with pytest.raises(IndexError):
         fit(model, callbacks=callbacks, **scaled() if optimizer == "stableadamw" else {})
     assert not leftovers(model.trainer) and signal.getsignal(signal.SIGINT) == handler
+
+
+def test_a_method_that_the_user_set_on_the_strategy_is_called_and_put_back():
+    trainer = pl.Trainer(callbacks=[GradientRelease()], max_steps=2, **QUIET)
+    trainer.strategy.backward = own = mock.Mock(wraps=trainer.strategy.backward)
+    trainer.fit(Model(), loader())
+    assert own.call_count == 2 and trainer.strategy.backward is own
 
 
 def test_a_subclass_keeps_its_own_grad_during_and_after_a_fit():

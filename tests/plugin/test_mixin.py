@@ -7,7 +7,7 @@ import lightning as L
 import pytest
 import pytorch_lightning
 import torch
-from lightning.pytorch.callbacks import LearningRateMonitor, StochasticWeightAveraging
+from lightning.pytorch.callbacks import LearningRateMonitor, ModelCheckpoint, StochasticWeightAveraging
 from lightning.pytorch.loggers import CSVLogger
 
 from lightning_stable_opt import (
@@ -127,6 +127,17 @@ def test_configuration_set_in_setup_still_releases():
     assert (
         len(of_type(trainer, GradNormMonitor)) == 1 and "gradient_norms/l1_norm" in trainer.callback_metrics
     )
+
+
+def test_with_a_configuration_set_in_setup_a_checkpoint_monitors_its_own_steps_norm(tmp_path):
+    class Late(Model):
+        def setup(self, stage):
+            self.optimizer_config = RELEASED
+
+    key = "gradient_norms/l2_norm"
+    saver = ModelCheckpoint(tmp_path, monitor=key, every_n_train_steps=2)
+    trainer = fit(Late(), max_steps=2, callbacks=[saver], enable_checkpointing=True)
+    assert saver.best_model_score == trainer.callback_metrics[key]
 
 
 def test_second_fit_follows_the_new_configuration():

@@ -89,6 +89,15 @@ def test_release_changes_neither_weights_nor_logs_of_our_optimizers(hidden):
     assert "muon" in hidden or logs[0][f"gradient_norms/{ratio}"] < 0.01  # not the other entry's RMS
 
 
+def test_two_passes_keep_a_nan_from_all_entries_if_only_one_would_skip_it():
+    model = Model(changed(OURS, "gradient_release={two_pass: true}"))
+    model.classifier.bias.register_hook(lambda grad: grad * torch.nan if model.global_step == 2 else grad)
+    with pytest.warns(UserWarning, match="A gradient of step 2 was NaN"):
+        trainer = fit(model, max_steps=4, gradient_clip_val=0.1)
+    assert all(param.isfinite().all() for param in model.parameters())
+    assert trainer.optimizers[0].state[model.classifier.weight]["step"] == 3
+
+
 def test_one_pass_clips_with_any_entries_and_accumulates_where_each_can():
     inexact = OURS, "gradient_release={exact: false}"
     trainer = fit(Model(changed(*inexact)), max_epochs=1, gradient_clip_val=0.1)

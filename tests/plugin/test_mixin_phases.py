@@ -158,6 +158,18 @@ def test_reset_time_alone_repeats_the_same_schedule(tmp_path):
     assert second.first_rates() == first.first_rates()
 
 
+@pytest.mark.parametrize(("interval", "positions"), [("epoch", [1] * 6), ("step", range(6, 12))])
+def test_a_scheduler_that_is_new_in_a_second_phase_counts_from_its_start(interval, positions, tmp_path):
+    first, second = tmp_path / "first.ckpt", tmp_path / "second.ckpt"
+    fit(Model({"optimizer": ADAMW}), max_epochs=1, callbacks=[SaveAfterEpoch(first)])
+    phase = Model({"optimizer": ADAMW, "reset_time": True})
+    fit(phase, max_epochs=2, ckpt_path=first, callbacks=[SaveAfterEpoch(second, 1)])
+    halving = {"name": "ExponentialLR", "gamma": 0.5, "interval": interval}
+    model = Model({"optimizer": ADAMW, "scheduler": halving, "restart_override": True})
+    fit(model, max_epochs=3, ckpt_path=second)
+    assert model.first_rates() == pytest.approx([0.01 * 0.5**position for position in positions])
+
+
 def test_a_run_from_0_1_0_keeps_its_curve(tmp_path):
     """Never write the fixture again. It is this file's first epoch, with a decay of 0.5 x 16 steps."""
     decay = {"name": "warmup_stable_decay", "t_max": 16, "t_decay": "0.5dur"}

@@ -256,6 +256,14 @@ def test_the_logged_norms_are_those_from_before_clipping(size, slack):
     assert {L1, L2} <= released.trainer.callback_metrics.keys() and min(map(min, released.norms)) > 2
 
 
+def test_small_tensors_have_their_true_norms_where_a_micro_batch_leaves_some_out():
+    build = partial(Model, partial(StableAdamW, lr=0.0), None, unused=True)
+    options = {"accumulate_grad_batches": 3, "max_epochs": 1}
+    released, ordinary = fit(build(), INEXACT, **options), fit(build(), None, [GradNormMonitor()], **options)
+    assert released.most_alive == 1
+    torch.testing.assert_close(released.norms, ordinary.norms, rtol=1e-5, atol=0)
+
+
 @pytest.mark.parametrize(
     "optimizer", [*OPTIMIZERS, SGDS["torch's"], partial(StableAdamW, lr=0.02, state_dtype=torch.bfloat16)]
 )
