@@ -51,7 +51,6 @@ class Floats:
     """The encoding that stores each value in `dtype`, rounded stochastically if that has 16 bits."""
 
     dtype: torch.dtype
-    name: ClassVar[str] = "floats"
 
 
 SCALED = 128  # elements that share a scale
@@ -73,7 +72,6 @@ class Int8:
     """
 
     dtype: ClassVar[torch.dtype] = torch.int8
-    name: ClassVar[str] = "int8"
 
     SUFFIX: ClassVar[str] = "_scale"
     # Bits of float32.

@@ -167,7 +167,8 @@ def compile_all(target):
     for variant, recorder, kind in seen.values():
         build = next(iter(recorder.builds.values()))
         assembly = build.asm["ptx" if vendor == "cuda" else "amdgcn"]
-        kernel = f"{recorder.kernel.fn.__module__.rpartition('.')[2]}_{recorder.kernel.fn.__name__}"
+        name = recorder.kernel.fn.__name__
+        kernel = f"{kind.algorithm.name if kind.algorithm.updates and name != 'reduce' else 'block'}_{name}"
         per_thread = triton_backend.table.BLOCK.value // (variant.warps * warp_size)
         counts = {name: len(re.findall(pattern, assembly)) for name, pattern in PATTERNS[vendor].items()}
         wide = [counts["wide_loads"], counts["wide_stores"]]

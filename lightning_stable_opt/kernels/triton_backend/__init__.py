@@ -1,7 +1,7 @@
 """The Triton back end, for CUDA and ROCm: three launches for a batch, however many tensors it has.
 
-`table` describes the batch to the kernels. An update rule's file holds its `measure` and `apply`, built from
-`block`, whose `reduce` is launched between them. This file chooses kernels and launches them.
+`table` describes the batch to the kernels, which are `measure`, `reduce` and `apply` in `block`. They call an
+update rule's `formulas`. This file compiles them for a kind and launches them.
 """
 
 from collections.abc import Container
@@ -15,7 +15,7 @@ from triton.compiler import CompiledKernel
 
 from lightning_stable_opt.kernels import spec
 from lightning_stable_opt.kernels.spec import COLUMNS, SUMS, WEIGHT_SQUARES, Backend, Batch, Kind
-from lightning_stable_opt.kernels.triton_backend import block, floats, int8, lars, stableadamw, table
+from lightning_stable_opt.kernels.triton_backend import block, floats, formulas, int8, table
 from lightning_stable_opt.kernels.triton_backend.table import Constants, Table, upload
 
 # TRITON_INTERPRET=1 was set when the kernels were defined. They then run on the host, which cannot follow
@@ -23,7 +23,6 @@ from lightning_stable_opt.kernels.triton_backend.table import Constants, Table, 
 _INTERPRETED = not isinstance(block.reduce, triton.JITFunction)
 # Eight elements a thread are the fewest that fill 16 bytes. AMD's warps have 64 threads, not 32.
 _WARPS = 8 if torch.version.hip is None else 4
-_FILES = {"stableadamw": stableadamw, "lars": lars, "floats": floats, "int8": int8}
 
 
 class Variant:
@@ -54,12 +53,11 @@ class TritonBackend(Backend):
 
     def __init__(self, kind: Kind) -> None:
         super().__init__(kind)
-        kernels = _FILES[kind.algorithm.name] if kind.algorithm.updates else block
-        self._measure = Variant(kernels.measure, (self._constants(kind.algorithm.measured),), 4)
+        self._measure = Variant(block.measure, (self._constants(kind.algorithm.measured),), 4)
         self._reduce = Variant(block.reduce, (), _WARPS)
         if kind.algorithm.updates:
             self._apply = Variant(
-                kernels.apply, (self._constants([slot.key for slot in kind.tensors]),), _WARPS
+                block.apply, (self._constants([slot.key for slot in kind.tensors]),), _WARPS
             )
 
     def _constants(self, keys: Container[str]) -> Constants:
@@ -68,26 +66,28 @@ class TritonBackend(Backend):
         scalars = {name: at for at, name in enumerate(kind.algorithm.fields, table.FIRST_SCALAR)}
         columns = {slot.key: column for column, slot in enumerate(kind.tensors, table.FIRST_ADDRESS)}
         slots = {key: self._slot_constants(key, columns) for key in columns if key in keys}
+        own = [slot.key for slot in kind.slots if slot.per == "element" and slot.key != spec.COMPENSATION.key]
+        moments = {name: slots[key] for name, key in zip("mv", own, strict=False) if key in slots}
         shared = {
             "dtype": floats.DTYPES[kind.weight_dtype],
-            "first_column": table.FIRST_ADDRESS,
-            "end_column": max(columns[key] for key in slots) + 1,
+            "used_columns": sum(1 << columns[key] for key in slots),
             "has_blocks": kind.has_blocks,
+            **formulas.RULES.get(kind.algorithm.name, {}),
         }
-        return Constants(scalars, slots, kind.has_blocks, **scalars, **slots, **shared)
+        identity = kind.algorithm.name, scalars, slots, kind.has_blocks
+        return Constants(*identity, **scalars, **slots, **moments, **shared)
 
     def _slot_constants(self, key: str, columns: dict[str, int]) -> Constants:
         """`beside` is the slot that this one may be encoded relative to."""
         slots = {slot.key: slot for slot in self.kind.tensors}
-        slot, file = slots[key], _FILES[slots[key].encoding.name]
+        slot, file = slots[key], int8 if isinstance(slots[key].encoding, spec.Int8) else floats
         beside = "weight" if key == spec.COMPENSATION.key else slot.bound
         values = {
             "column": columns[key],
             "noise_shift": slot.noise_shift,
-            "dtype": file.DTYPES[slot.encoding.dtype],
+            "dtype": floats.DTYPES.get(slot.encoding.dtype),
             "beside": self._slot_constants(beside, columns) if beside else None,
-            "alone": not beside and all(other.bound != key for other in slots.values()),
-            **file.constants(self.kind, slot, columns),
+            **(int8.constants(self.kind, slot, columns) if file is int8 else {}),
         }
         return Constants(slot, values, load=file.load, store=file.store, **values)
 

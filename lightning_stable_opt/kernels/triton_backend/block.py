@@ -1,4 +1,4 @@
-"""What every algorithm does with a block of elements: load it as float32, clip it, sum it, and write it back.
+"""The kernels. Each program loads a block of elements as float32, clips it, sums it, and writes it back.
 
 A block is wide if it is full and its addresses are multiples of 16. It then moves 16 bytes at a time, and
 says so with a `mask` of None. Any other block moves element by element. Kernels hold both versions and choose
@@ -11,8 +11,15 @@ import triton
 import triton.language as tl
 
 from lightning_stable_opt.kernels import spec
-from lightning_stable_opt.kernels.triton_backend.floats import to_nearest, write
-from lightning_stable_opt.kernels.triton_backend.table import BLOCK, SCALED, address_of, locate, scaled_blocks
+from lightning_stable_opt.kernels.triton_backend.floats import decode, to_nearest, write
+from lightning_stable_opt.kernels.triton_backend.table import (
+    BLOCK,
+    SCALED,
+    address_of,
+    locate,
+    scalar,
+    scaled_blocks,
+)
 
 # A block that is not wide is updated in pieces. Its elements each hold an address in registers, and the
 # hungrier arm of a kernel decides how many programs can run at once.
@@ -22,10 +29,13 @@ ROWS = tl.constexpr(1024)  # blocks that `reduce` adds at a time
 
 
 @triton.jit
-def is_wide(
-    addresses: tl.tensor, row: tl.tensor, start: tl.tensor, count: tl.tensor, KIND: tl.constexpr
-) -> tl.tensor:
-    """`addresses` is the bitwise or of the tensors' addresses. A block is aligned if its tensor is."""
+def is_wide(row: tl.tensor, start: tl.tensor, count: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    """A block is aligned if its tensor is."""
+    addresses = tl.full((), 0, tl.int64)
+    USED: tl.constexpr = getattr(KIND, "used_columns")
+    for column in tl.static_range(16):
+        if (USED >> column) & 1:
+            addresses |= tl.load(row + column)
     wide = ((addresses & 15) == 0) & (count == BLOCK)
     if getattr(KIND, "has_blocks"):
         width, columns = tl.load(row + 14), tl.load(row + 15)
@@ -49,103 +59,35 @@ def elements(row: tl.tensor, start: tl.tensor, count: tl.tensor, KIND: tl.conste
 
 
 @triton.jit
-def update_block(
-    update: tl.constexpr,
-    row: tl.tensor,
-    record: tl.tensor,
-    start: tl.tensor,
-    count: tl.tensor,
-    scale: tl.tensor,
-    KIND: tl.constexpr,
-) -> None:
-    """Call an algorithm's `update` on a whole block if it is wide, else on each of its pieces."""
-    addresses = tl.full((), 0, tl.int64)
-    FIRST: tl.constexpr = getattr(KIND, "first_column")
-    END: tl.constexpr = getattr(KIND, "end_column")
-    for column in tl.static_range(FIRST, END):
-        addresses |= tl.load(row + column)
-    if is_wide(addresses, row, start, count, KIND):
-        update(row, record, start + tl.arange(0, BLOCK), None, scale, KIND)
-    elif getattr(KIND, "has_blocks"):
-        index, inside = elements(row, start, count, KIND)
-        update(row, record, index, inside, scale, KIND)
-    else:
-        done = count * 0
-        while done < count:
-            lanes = done + tl.arange(0, _PIECE)
-            update(row, record, start + lanes, lanes < count, scale, KIND)
-            done += _PIECE
-
-
-@triton.jit
 def load(
     row: tl.tensor, KIND: tl.constexpr, key: tl.constexpr, index: tl.tensor, mask: tl.tensor
 ) -> tl.tensor:
-    """Return the elements of one of `Kind.tensors` at `index`, and 0 outside `mask`."""
-    SLOT: tl.constexpr = getattr(KIND, key)
-    BESIDE: tl.constexpr = getattr(SLOT, "beside")
-    return getattr(SLOT, "load")(row, SLOT, BESIDE, index, mask)
+    """Return the elements of one of `Kind.tensors` at `index`, and 0 outside `mask`.
+
+    For one that the kernel lacks this gives -0, which changes no bit of what it is added to.
+    """
+    if getattr(KIND, key, None) is not None:
+        SLOT: tl.constexpr = getattr(KIND, key)
+        BESIDE: tl.constexpr = getattr(SLOT, "beside")
+        value = getattr(SLOT, "load")(row, SLOT, BESIDE, index, mask)
+    else:
+        value = tl.full((), -0x80000000, tl.int32).to(tl.float32, bitcast=True)
+    return value
 
 
 @triton.jit
 def store(
-    row: tl.tensor, KIND: tl.constexpr, key: tl.constexpr, index: tl.tensor, mask: tl.tensor, value: tl.tensor
-) -> None:
-    """Round stochastically and write."""
-    SLOT: tl.constexpr = getattr(KIND, key)
-    tl.static_assert(getattr(SLOT, "alone"), "a slot and its bound are written together, by store_pair")
-    getattr(SLOT, "store")(row, SLOT, index, mask, value, None)
-
-
-@triton.jit
-def store_pair(
     row: tl.tensor,
     KIND: tl.constexpr,
     key: tl.constexpr,
     index: tl.tensor,
     mask: tl.tensor,
     value: tl.tensor,
-    bound: tl.tensor,
-) -> None:
-    """`store` for a slot and for its bound, relative to which it may be encoded."""
+    beside: tl.tensor,
+) -> tl.tensor:
+    """Round stochastically and write. `beside` is what the slot may be encoded relative to, as stored."""
     SLOT: tl.constexpr = getattr(KIND, key)
-    BOUND: tl.constexpr = getattr(SLOT, "beside")
-    stored = getattr(BOUND, "store")(row, BOUND, index, mask, bound, None)
-    getattr(SLOT, "store")(row, SLOT, index, mask, value, stored)
-
-
-@triton.jit
-def load_compensation(row: tl.tensor, KIND: tl.constexpr, index: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """Where there is none this gives -0, which changes no bit of what it is added to."""
-    if getattr(KIND, "kahan_comp", None) is not None:
-        lost = load(row, KIND, "kahan_comp", index, mask)
-    else:
-        lost = tl.full((), -0x80000000, tl.int32).to(tl.float32, bitcast=True)
-    return lost
-
-
-@triton.jit
-def move_weight(
-    row: tl.tensor,
-    KIND: tl.constexpr,
-    index: tl.tensor,
-    mask: tl.tensor,
-    w: tl.tensor,
-    change: tl.tensor,
-    lost: tl.tensor,
-) -> None:
-    """Write `w + change + lost` to the weight, and what rounding loses to the compensation, if any."""
-    owed = change + lost
-    if getattr(KIND, "kahan_comp", None) is not None:
-        new = to_nearest(w + owed, getattr(KIND, "dtype"))
-        SLOT: tl.constexpr = getattr(KIND, "kahan_comp")
-        getattr(SLOT, "store")(row, SLOT, index, mask, (w - new) + owed, new)
-        write(address_of(row, KIND, "weight"), index, mask, new, getattr(KIND, "dtype"))
-        moved = owed - lost
-    else:
-        store(row, KIND, "weight", index, mask, w + owed)
-        moved = (w + owed) - w
-    add_block_sizes(row, mask, w, moved)
+    return getattr(SLOT, "store")(row, SLOT, index, mask, value, beside)
 
 
 @triton.jit
@@ -168,64 +110,47 @@ def clip(grad: tl.tensor, record: tl.tensor, KIND: tl.constexpr) -> tuple:
 
 @triton.jit(do_not_specialize=["items"])
 def measure(table: tl.tensor, items: tl.tensor, partials: tl.tensor, KIND: tl.constexpr) -> None:
-    """The pass of an algorithm that updates no weight."""
     _, row, record, start, count = locate(table, items)
     index, inside = elements(row, start, count, KIND)
-    addresses = address_of(row, KIND, "grad" if getattr(KIND, "grad", None) is not None else "weight")
-    if getattr(KIND, "has_blocks"):
-        addresses |= address_of(row, KIND, "sum")
-    if is_wide(addresses, row, start, count, KIND):
-        g = _measured(row, start + tl.arange(0, BLOCK), None, KIND)
+    weight = tl.load(row + 5)
+    if getattr(KIND, "adapt", None) is not None:
+        # Where Σw² is not wanted, a second load of the gradient stands in, and hits the cache.
+        weight = tl.where(scalar(record, KIND, "adapt") != 0, weight, address_of(row, KIND, "grad"))
+    if is_wide(row, start, count, KIND):
+        g, w, m, v = _measured(row, weight, start + tl.arange(0, BLOCK), None, KIND)
     else:
-        g = _measured(row, index, inside, KIND)
+        g, w, m, v = _measured(row, weight, index, inside, KIND)
     g, u = clip(g, record, KIND)
-    write_block_sums(partials, g, u, tl.zeros_like(g), inside)
-
-
-@triton.jit
-def _measured(row: tl.tensor, index: tl.tensor, mask: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
-    """Return the gradient, or else the sum of gradients, which is added to or written out."""
-    if getattr(KIND, "grad", None) is None:
-        g = load(row, KIND, "sum", index, mask)
-        store(row, KIND, "weight", index, mask, g)
+    if getattr(KIND, "own_sum", None) is not None:
+        own = getattr(KIND, "own_sum")(record, KIND, u, w, m, v)
     else:
-        g = load(row, KIND, "grad", index, mask)
-        if getattr(KIND, "has_blocks"):
-            g += load(row, KIND, "sum", index, mask)
-            if getattr(KIND, "dtype") == tl.float16:  # the norms must show that it will not fit
-                g = tl.where(tl.abs(g) > 65504, g * float("inf"), g)
-            store(row, KIND, "sum", index, mask, g)
-    return g
-
-
-@triton.jit
-def write_block_sums(
-    partials: tl.tensor, grad: tl.tensor, used: tl.tensor, own: tl.tensor, inside: tl.tensor
-) -> None:
-    """Sum one block.
-
-    Call it once in a kernel, after the branch on alignment. The order of `tl.sum` follows how elements are
-    dealt to threads, and the compiler could deal them differently in each arm.
-    """
+        own = tl.zeros_like(g)
+    # The sums come after the branch on alignment. The order of `tl.sum` follows how elements are dealt to
+    # threads, and the compiler could deal them differently in each arm.
     out = partials + tl.program_id(0).to(tl.int64) * 4
-    tl.store(out, tl.sum(tl.abs(grad), 0))
-    tl.store(out + 1, tl.sum(grad * grad, 0))
+    tl.store(out, tl.sum(tl.abs(g), 0))
+    tl.store(out + 1, tl.sum(g * g, 0))
     # The padding is 0, but 0/0 and 0·∞ are not.
-    tl.store(out + 2, tl.sum(tl.where(inside, used * used, 0.0), 0))
+    tl.store(out + 2, tl.sum(tl.where(inside, u * u, 0.0), 0))
     tl.store(out + 3, tl.sum(tl.where(inside, own, 0.0), 0))
 
 
 @triton.jit
-def add_block_sizes(row: tl.tensor, mask: tl.tensor, w: tl.tensor, moved: tl.tensor) -> None:
-    """Add Σw² and Σmoved² to this block's row of the partial sums that the table names, if it names any."""
-    partials = tl.load(row + 13)
-    if partials != 0:
-        if mask is not None:
-            moved = tl.where(mask, moved, 0.0)
-        out = partials.to(tl.pointer_type(tl.float32)) + tl.program_id(0).to(tl.int64) * 4
-        # One thread of one program stores here, piece after piece, so there is no race.
-        tl.store(out, tl.load(out) + tl.sum(w * w, 0))
-        tl.store(out + 1, tl.load(out + 1) + tl.sum(moved * moved, 0))
+def _measured(
+    row: tl.tensor, weight: tl.tensor, index: tl.tensor, mask: tl.tensor, KIND: tl.constexpr
+) -> tuple:
+    """The compiler drops the loads that a rule does not use. A sum of gradients counts as the gradient."""
+    g = load(row, KIND, "grad", index, mask) + load(row, KIND, "sum", index, mask)
+    if getattr(KIND, "grad", None) is None:
+        store(row, KIND, "weight", index, mask, g, None)
+    elif getattr(KIND, "sum", None) is not None:
+        if getattr(KIND, "dtype") == tl.float16:  # the norms must show that it will not fit
+            g = tl.where(tl.abs(g) > 65504, g * float("inf"), g)
+        store(row, KIND, "sum", index, mask, g, None)
+    w = g
+    if getattr(KIND, "adapt", None) is not None:
+        w = decode(weight, index, mask, getattr(KIND, "dtype"))
+    return g, w, load(row, KIND, "m", index, mask), load(row, KIND, "v", index, mask)
 
 
 @triton.jit(do_not_specialize=["stats"])
@@ -245,21 +170,72 @@ def reduce(table: tl.tensor, partials: tl.tensor, stats: tl.tensor) -> None:
     tl.store(out + others, 0.0, mask=others < COLUMNS)
 
 
-@triton.jit
-def read_sums(stats: tl.tensor, item: tl.tensor) -> tuple:
-    """Return USED_SQUARES and OWN_SUM, and whether both are finite.
-
-    As float32: every thread works out the item's scale, and most GPUs are slow at float64.
-    """
-    used_squares = tl.load(stats + item * COLUMNS + 2).to(tl.float32)
-    own = tl.load(stats + item * COLUMNS + 3).to(tl.float32)
-    return used_squares, own, (used_squares < float("inf")) & (own < float("inf"))
-
-
-@triton.jit
-def report(stats: tl.tensor, item: tl.tensor, ratio: tl.tensor, clipped: tl.tensor, go: tl.tensor) -> None:
-    """Write RATIO, CLIPPED and SKIPPED. No program reads them, so they cannot race with `read_sums`."""
+@triton.jit(do_not_specialize=["items", "stats"])
+def apply(table: tl.tensor, items: tl.tensor, stats: tl.tensor, KIND: tl.constexpr) -> None:
+    item, row, record, start, count = locate(table, items)
     out = stats + item * COLUMNS
-    tl.store(out + 4, ratio.to(tl.float64))
-    tl.store(out + 5, tl.where(clipped & go, 1.0, 0.0).to(tl.float64))
-    tl.store(out + 6, tl.where(go, 0.0, 1.0).to(tl.float64))
+    # As float32: every thread works out the item's scale, and most GPUs are slow at float64.
+    squares, own = tl.load(out + 2).to(tl.float32), tl.load(out + 3).to(tl.float32)
+    total = tl.maximum(tl.load(row + 2), 1).to(tl.float32)
+    scale, ratio, clipped = getattr(KIND, "decide")(record, KIND, squares, own, total)
+    go = (squares < float("inf")) & (own < float("inf")) | (scalar(record, KIND, "skip_nonfinite") == 0)
+    if start == 0:  # RATIO, CLIPPED and SKIPPED. No program reads them, so there is no race
+        tl.store(out + 4, ratio.to(tl.float64))
+        tl.store(out + 5, tl.where(clipped & go, 1.0, 0.0).to(tl.float64))
+        tl.store(out + 6, tl.where(go, 0.0, 1.0).to(tl.float64))
+    if go:
+        if is_wide(row, start, count, KIND):
+            _update(row, record, start + tl.arange(0, BLOCK), None, scale, KIND)
+        elif getattr(KIND, "has_blocks"):
+            index, inside = elements(row, start, count, KIND)
+            _update(row, record, index, inside, scale, KIND)
+        else:
+            done = count * 0
+            while done < count:
+                lanes = done + tl.arange(0, _PIECE)
+                _update(row, record, start + lanes, lanes < count, scale, KIND)
+                done += _PIECE
+
+
+@triton.jit
+def _update(
+    row: tl.tensor, record: tl.tensor, index: tl.tensor, mask: tl.tensor, scale: tl.tensor, KIND: tl.constexpr
+) -> None:
+    # All loads come first, so that they are in flight together: the compiler moves none past a store.
+    g = load(row, KIND, "grad", index, mask)
+    m = load(row, KIND, "m", index, mask)
+    v = load(row, KIND, "v", index, mask)
+    w = load(row, KIND, "weight", index, mask)
+    lost = load(row, KIND, "kahan_comp", index, mask)
+
+    _, u = clip(g, record, KIND)
+    change, m, v = getattr(KIND, "update")(record, KIND, u, w, m, v, scale)
+    if getattr(KIND, "v", None) is not None:  # which is the bound of m
+        bound = store(row, KIND, "v", index, mask, v, None)
+        store(row, KIND, "m", index, mask, m, bound)
+    elif getattr(KIND, "m", None) is not None:
+        store(row, KIND, "m", index, mask, m, None)
+
+    owed = change + lost
+    if getattr(KIND, "kahan_comp", None) is not None:
+        new = to_nearest(w + owed, getattr(KIND, "dtype"))
+        store(row, KIND, "kahan_comp", index, mask, (w - new) + owed, new)
+        write(address_of(row, KIND, "weight"), index, mask, new, getattr(KIND, "dtype"))
+        moved = owed - lost
+    else:
+        store(row, KIND, "weight", index, mask, w + owed, None)
+        moved = (w + owed) - w
+    add_block_sizes(row, mask, w, moved)
+
+
+@triton.jit
+def add_block_sizes(row: tl.tensor, mask: tl.tensor, w: tl.tensor, moved: tl.tensor) -> None:
+    """Add Σw² and Σmoved² to this block's row of the partial sums that the table names, if it names any."""
+    partials = tl.load(row + 13)
+    if partials != 0:
+        if mask is not None:
+            moved = tl.where(mask, moved, 0.0)
+        out = partials.to(tl.pointer_type(tl.float32)) + tl.program_id(0).to(tl.int64) * 4
+        # One thread of one program stores here, piece after piece, so there is no race.
+        tl.store(out, tl.load(out) + tl.sum(w * w, 0))
+        tl.store(out + 1, tl.load(out + 1) + tl.sum(moved * moved, 0))

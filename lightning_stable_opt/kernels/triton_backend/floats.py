@@ -7,14 +7,9 @@ import torch
 import triton
 import triton.language as tl
 
-from lightning_stable_opt.kernels.spec import Kind, Slot
 from lightning_stable_opt.kernels.triton_backend.table import noise_of
 
 DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
-
-
-def constants(kind: Kind, slot: Slot, columns: dict[str, int]) -> dict[str, object]:
-    return {}
 
 
 @triton.jit

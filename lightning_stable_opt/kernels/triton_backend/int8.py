@@ -8,7 +8,6 @@ from lightning_stable_opt.kernels import spec
 from lightning_stable_opt.kernels.triton_backend import floats
 from lightning_stable_opt.kernels.triton_backend.table import BLOCK, SCALED, noise_of, scaled_blocks
 
-DTYPES = {torch.int8: tl.int8}
 _LEAST_ROOT, _MOST_ROOT = tl.constexpr(spec.Int8.LEAST_ROOT), tl.constexpr(spec.Int8.MOST_ROOT)
 _LEAST_SCALE, _INFINITY = tl.constexpr(spec.Int8.LEAST_SCALE), tl.constexpr(spec.Int8.INFINITY)
 _ABOVE_ROOT, _FIXED_POINT = tl.constexpr(spec.Int8.ABOVE_ROOT), tl.constexpr(spec.Int8.FIXED_POINT)
