@@ -47,16 +47,7 @@ def stableadamw(
     waits for the device. `decouple_lr` needs `max_lr`. With `kahan_sum`, each 16-bit parameter needs its
     entry in `kahan_comps`. A tensor with a non-finite gradient is skipped.
     """
-    options = {
-        "lr": lr,
-        "betas": (beta1, beta2),
-        "weight_decay": weight_decay,
-        "eps": eps,
-        "decouple_lr": decouple_lr,
-        "max_lr": max_lr,
-        "kahan_sum": kahan_sum,
-        "update_clipping": True,
-    }
+    options = locals() | {"betas": (beta1, beta2), "update_clipping": True}
     square = checks.number()("eps", eps) ** 2
     for floor in eps_sqs:
         # Each is rounded to its own dtype. One on a device cannot be read without waiting.
@@ -90,19 +81,7 @@ def lars(
 
     Start with `step` at 0 and buffers of zeros. Without momentum the buffers are not used and may be None.
     """
-    options = {
-        "lr": lr,
-        "momentum": momentum,
-        "dampening": dampening,
-        "weight_decay": weight_decay,
-        "nesterov": nesterov,
-        "trust_coeff": trust_coeff,
-        "eps": eps,
-        "trust_clip": trust_clip,
-        "always_adapt": always_adapt,
-        "adapt": adapt,
-        "kahan_sum": kahan_sum,
-    }
+    options = dict(locals())
     check_nesterov(options)
     kept = {"momentum_buffer": momentum_buffers, COMPENSATION.key: kahan_comps}
     return _step(LARS, LARS_CHECKS, options, params, grads, kept, step, return_norms)
@@ -122,7 +101,7 @@ def _step(
     count: Tensor,
     return_norms: bool,
 ) -> _Norms:
-    """`kept` holds the caller's list for each slot. Messages add an s to its key, as the arguments do."""
+    """`options` are among the arguments. `kept` has a list for each slot; messages add an s to its key."""
     options = checks.checked(options | {"state_dtype": None, "skip_nonfinite": True}, option_checks)
     if not isinstance(count, Tensor) or count.numel() != 1 or count < 0:
         raise ValueError(f"step must be a tensor that holds the number of steps taken, got {count!r}")
@@ -143,8 +122,8 @@ def _step(
             _check_tensor(Slot("grad", Floats(param.dtype)), grad, param, names)
     states = [dict(zip(columns, own, strict=True), step=taken) for own in zip(*columns.values(), strict=True)]
     settings = [Settings(algorithm, options, "auto")] * len(params)
-    work = Work(params, params, list(grads), states, settings, list(range(len(params))))
-    report = Report.join(_planner.step(work, None, names))
+    work = Work(params, params, list(grads), states, settings, list(range(len(params))), names)
+    report = Report.join(_planner.step(work))
     Skips(names).add(report)
     count.add_(1)
     return report.norms() if return_norms else (None, None)

@@ -65,9 +65,6 @@ class _StableAdamW(Algorithm):
     def ratio_name(self, options: Options) -> str:
         return "rms"
 
-    def obstacle_to_accumulating(self, options: Options) -> None:
-        return None
-
     def for_micro_batch(self, micro: MicroBatch) -> Algorithm:
         return CLOSING if micro.last else self
 
@@ -213,31 +210,18 @@ def _adapts(options: Options) -> bool:
     return options["adapt"] and (options["weight_decay"] != 0 or options["always_adapt"])
 
 
-class _Norms(Algorithm):
-    """No update at all: the measure pass over gradients that no step of ours will read."""
+class _Measurement(Algorithm):
+    """No update at all: the measure pass alone."""
 
-    name = "norms"
     updates = False
 
-
-NORMS = _Norms()
-
-
-class _AddToSum(Algorithm):
-    """A measure pass that adds the gradient to an 8-bit sum. Its norms are those of the new sum."""
-
-    name = "gradient_sum"
-    measured = "grad", "sum"
-    updates = False
+    def __init__(self, name: str, *measured: str) -> None:
+        self.name, self.measured = name, measured
 
 
-class _DecodeSum(_AddToSum):
-    """The same formula without a gradient. It writes the sum to the tensor in the weight's place."""
-
-    measured = "weight", "sum"
-
-
-ADD_TO_SUM, DECODE_SUM = _AddToSum(), _DecodeSum()
+NORMS = _Measurement("norms", "grad")  # of gradients that no step of ours will read
+ADD_TO_SUM = _Measurement("gradient_sum", "grad", "sum")  # in 8 bits; the norms are those of the new sum
+DECODE_SUM = _Measurement("gradient_sum", "weight", "sum")  # into the tensor in the weight's place
 SUM_SLOTS = (
     Slot("sum", spec.SignedRoots(), noise_shift=16),
     Slot("sum_scale", spec.Floats(torch.float32), "block", signed=False),

@@ -166,7 +166,7 @@ class Algorithm:
 
     def obstacle_to_accumulating(self, options: Options) -> str | None:
         """Why this group cannot accumulate micro-batches in its state, and what to change."""
-        return f"{self.name} has no rule for it"
+        return None
 
     def for_micro_batch(self, micro: MicroBatch) -> "Algorithm":
         """The algorithm that takes this micro-batch, over the same slots."""

@@ -6,7 +6,7 @@ from typing import ClassVar, TypeVar
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.optimizer import ParamsT, StateDict
+from torch.optim.optimizer import StateDict
 
 from lightning_stable_opt._messages import warn
 from lightning_stable_opt.kernels import selection
@@ -29,16 +29,15 @@ class FusedOptimizer(Optimizer):
     _CHECKS: ClassVar[checks.Checks]
     _PEERS: ClassVar[tuple[Peer, ...]] = ()
 
-    def __init__(
-        self, params: ParamsT, defaults: Group, *, return_norms: bool, gradient_release: bool, backend: str
-    ) -> None:
+    def __init__(self, arguments: Group) -> None:
+        """`arguments` are the subclass's, by name. Those that it has checks for become the defaults."""
+        self.backend = backend = arguments["backend"]
         if backend not in selection.NAMES:
             raise ValueError(f"backend must be one of {', '.join(selection.NAMES)}, got {backend!r}")
-        self.backend = backend
-        self.return_norms = checks.flag("return_norms", return_norms)
-        self.gradient_release = checks.flag("gradient_release", gradient_release)
+        self.return_norms = checks.flag("return_norms", arguments["return_norms"])
+        self.gradient_release = checks.flag("gradient_release", arguments["gradient_release"])
         self._start_afresh()
-        super().__init__(params, self._checked(defaults))
+        super().__init__(arguments["params"], self._checked(arguments))
 
     def _start_afresh(self) -> None:
         self._stepper = FusedStepper(self, self._ALGORITHM, self._CHECKS)
@@ -130,11 +129,8 @@ class FusedOptimizer(Optimizer):
         # torch would cast all state to the parameters' dtypes, so it is given the groups alone. As hooks,
         # these run after the user's pre-hooks and before their post-hooks.
         def take_state(_: Optimizer, saved: StateDict) -> StateDict:
-            own_keys = {each.__name__: each._CHECKS.keys() for each in FusedOptimizer.__subclasses__()}
-            reader = checkpoint.Reader(
-                self._ALGORITHM, self._PEERS, own_keys, self._settle, self._stepper.names
-            )
-            groups, read = reader.read(self, saved)
+            classes = {each.__name__: each._CHECKS.keys() for each in FusedOptimizer.__subclasses__()}
+            groups, read = checkpoint.read(self, saved, classes)
             states.update(read)
             return {"state": {}, "param_groups": groups}
 

@@ -4,22 +4,22 @@ Ours is torch's form, with a format version and a mark for a half-done step.
 """
 
 import copy
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Set
-from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 from torch.optim.optimizer import StateDict
 
 from lightning_stable_opt._messages import warn
-from lightning_stable_opt.kernels.spec import COMPENSATION, Algorithm, Slot
+from lightning_stable_opt.kernels.spec import COMPENSATION, Slot
 from lightning_stable_opt.optim import checks, state
 from lightning_stable_opt.optim.checks import Group
-from lightning_stable_opt.optim.parameters import Names
 from lightning_stable_opt.optim.state import State
 from lightning_stable_opt.torch_private import local_shard
+
+if TYPE_CHECKING:
+    from lightning_stable_opt.optim.base import FusedOptimizer
 
 FORMAT_VERSION = 2  # which adds 8-bit tensors; state without them is still written as version 1
 _VERSION, _HALF_DONE = "format_version", "half_done"
@@ -31,28 +31,17 @@ HALF_DONE_WARNING = (
 # Keys of a peer's group that say how it runs its step, and those that we keep in another form or refuse.
 _EXECUTION = {"foreach", "fused", "capturable", "differentiable", "triton", "setup", "gradient_release"}
 _NOT_KEPT = {"return_norms", "step", "beta1", "beta2", "amsgrad", "maximize", "decoupled_weight_decay"}
+_Classes = Mapping[str, Set[str]]  # the options of each of our optimizers, by which its state is known
 
 
-class Refusal(Exception):
-    """Holds a description of the optimizer that wrote the state."""
-
-
-class Peer(ABC):
+class Peer(NamedTuple):
     """Another project's optimizer, whose saved state one of ours can read."""
 
     name: str
-    equal_mode: tuple[tuple[str, bool], ...] = ()  # the options under which our steps are the peer's
-
-    @abstractmethod
-    def wrote(self, group: Group) -> bool:
-        """Whether a saved group is this peer's."""
-
-    def options(self, group: Group) -> Group:
-        return {key: value for key, value in group.items() if key not in _EXECUTION | _NOT_KEPT}
-
-    @abstractmethod
-    def state(self, own: State, group: Group) -> State:
-        """A parameter's saved state in our terms."""
+    keys: Set[str]  # by which its groups are known
+    state: Callable[[State, Group], State]  # gives a parameter's saved state in our terms
+    lacks: tuple[str, ...] = ()  # the options that must be False for our steps to be the peer's
+    foreign_keys: Set[str] = frozenset()  # by which the groups of its relatives are known
 
 
 def stamp(saved: StateDict, half_done: bool) -> StateDict:
@@ -79,91 +68,91 @@ def check_sizes(saved: list[Group], current: list[Group]) -> None:
         )
 
 
-@dataclass
-class Reader:
-    """What one optimizer needs in order to read saved state."""
-
-    algorithm: Algorithm
-    peers: tuple[Peer, ...]
-    own_options: Mapping[str, Set[str]]  # of each of our optimizer classes, by which its state is known
-    settle: Callable[[Group], None]
-    names: Names
-
-    @torch.no_grad()
-    def read(self, optimizer: Optimizer, saved: StateDict) -> tuple[list[Group], dict[Tensor, State]]:
-        """Check `saved` against `optimizer`, and return its groups and a copy of its state in our form."""
-        _check_outline(saved, optimizer.param_groups)
-        groups, states = [], {}
-        for current, stored in zip(optimizer.param_groups, saved["param_groups"], strict=True):
-            peer = self._writer(stored, current)
-            options = peer.options(stored) if peer else stored
-            group = {key: current[key] for key in optimizer.defaults if key in current}
-            group |= {key: value for key, value in options.items() if key not in (_VERSION, _HALF_DONE)}
-            self.settle(group)
-            if current["state_dtype"] not in (None, group["state_dtype"]):
-                warn(
-                    f"state_dtype={current['state_dtype']} gives way to the checkpoint's, "
-                    f"{group['state_dtype']}. To convert the state, set it in each of optimizer.param_groups "
-                    "after loading, as in on_train_start."
-                )
-            groups.append(group)
-            for param, key in zip(current["params"], stored["params"], strict=True):
-                own = saved["state"].get(key, {})
-                if own := peer.state(own, stored) if peer else own:
-                    states[param] = self._read_state(group, param, own)
-        listed = {key for group in saved["param_groups"] for key in group["params"]}
-        states |= {key: copy.deepcopy(value) for key, value in saved["state"].items() if key not in listed}
-        if any(group.get(_HALF_DONE) for group in saved["param_groups"]):
-            warn(HALF_DONE_WARNING)
-        return groups, states
-
-    def _writer(self, stored: Group, current: Group) -> Peer | None:
-        """None for an optimizer of our own class."""
-        reader = self._our_class(current)
-        try:
-            if _VERSION in stored:
-                if (writer := self._our_class(stored)) != reader:
-                    raise Refusal(writer)
-                return None
-            for option in ("amsgrad", "maximize"):
-                if stored.get(option):
-                    raise Refusal(f"an optimizer with {option}=True")
-            peer = next((peer for peer in self.peers if peer.wrote(stored)), None)
-            if peer is None:
-                raise Refusal(f"an optimizer with the options {sorted(stored.keys() - {'params'})}")
-        except Refusal as refusal:
-            readable = " and that of ".join(["its own", *(peer.name for peer in self.peers)])
-            raise ValueError(
-                f"{reader} cannot load state written by {refusal}. It reads {readable}."
-            ) from None
-        if differing := [f"{key}={value}" for key, value in peer.equal_mode if current[key] != value]:
+@torch.no_grad()
+def read(
+    optimizer: "FusedOptimizer", saved: StateDict, classes: _Classes
+) -> tuple[list[Group], dict[Tensor, State]]:
+    """Check `saved` against `optimizer`, and return its groups and a copy of its state in our form."""
+    _check_outline(saved, optimizer.param_groups)
+    groups, states = [], {}
+    for current, stored in zip(optimizer.param_groups, saved["param_groups"], strict=True):
+        peer = _writer(stored, current, optimizer._PEERS, classes)
+        options = _in_our_terms(stored) if peer else stored
+        group = {key: current[key] for key in optimizer.defaults if key in current}
+        group |= {key: value for key, value in options.items() if key not in (_VERSION, _HALF_DONE)}
+        optimizer._settle(group)
+        if current["state_dtype"] not in (None, group["state_dtype"]):
             warn(
-                f"The state of {peer.name} is being loaded, but the coming steps will differ from its own. "
-                f"Pass {' and '.join(differing)} to continue that run unchanged."
+                f"state_dtype={current['state_dtype']} gives way to the checkpoint's, "
+                f"{group['state_dtype']}. To convert the state, set it in each of optimizer.param_groups "
+                "after loading, as in on_train_start."
             )
-        return peer
+        groups.append(group)
+        for param, key in zip(current["params"], stored["params"], strict=True):
+            own = saved["state"].get(key, {})
+            if own := peer.state(own, stored) if peer else own:
+                states[param] = _read_state(optimizer, group, param, own)
+    listed = {key for group in saved["param_groups"] for key in group["params"]}
+    states |= {key: copy.deepcopy(value) for key, value in saved["state"].items() if key not in listed}
+    if any(group.get(_HALF_DONE) for group in saved["param_groups"]):
+        warn(HALF_DONE_WARNING)
+    return groups, states
 
-    def _our_class(self, group: Group) -> str:
-        return min(self.own_options, key=lambda name: len(self.own_options[name] ^ group.keys()))
 
-    def _read_state(self, group: Group, param: Tensor, own: State) -> State:
-        description = self.names.describe(param)
-        slots = state.slots_of(self.algorithm, group, param)
-        known = {"step", COMPENSATION.key, *state.keys_of(slots)}
-        result = {key: _copy(value, param) for key, value in own.items() if key not in known}
-        if not known & own.keys():
-            return result
-        for key in ("step", *(slot.key for slot in slots if slot.required and slot.per != "block")):
-            if own.get(key) is None:
-                raise ValueError(f"The saved optimizer state of {description} lacks {key!r}")
-        result["step"] = checks.step_count(f"The saved step count of {description}", own["step"])
-        for slot in state.check_all(own, param, slots, description):
-            if problem := _impossibility(slot, local_shard(own[slot.key]), group["skip_nonfinite"]):
-                raise ValueError(
-                    f"The saved optimizer state {slot.key!r} of {description} {problem}, which no step "
-                    "produces. The checkpoint is damaged: resume from an earlier one."
-                )
-        return result | state.converted(own, param, slots)
+def _writer(stored: Group, current: Group, peers: tuple[Peer, ...], classes: _Classes) -> Peer | None:
+    """None for an optimizer of our own class."""
+    keys = stored.keys()
+    reader, closest = (
+        min(classes, key=lambda name: len(classes[name] ^ g.keys())) for g in (current, stored)
+    )
+
+    def refusal(writer: str) -> ValueError:
+        readable = " and that of ".join(["its own", *(peer.name for peer in peers)])
+        return ValueError(f"{reader} cannot load state written by {writer}. It reads {readable}.")
+
+    if _VERSION in stored:
+        if closest != reader:
+            raise refusal(closest)
+        return None
+    for option in ("amsgrad", "maximize"):
+        if stored.get(option):
+            raise refusal(f"an optimizer with {option}=True")
+    peer = next((peer for peer in peers if keys >= peer.keys and not keys & peer.foreign_keys), None)
+    if peer is None:
+        raise refusal(f"an optimizer with the options {sorted(keys - {'params'})}")
+    if "amsgrad" in keys and stored["weight_decay"] and not stored.get("decoupled_weight_decay", True):
+        raise refusal("torch's Adam, whose weight decay is not decoupled")
+    if differing := [f"{key}=False" for key in peer.lacks if current[key]]:
+        warn(
+            f"The state of {peer.name} is being loaded, but the coming steps will differ from its own. "
+            f"Pass {' and '.join(differing)} to continue that run unchanged."
+        )
+    return peer
+
+
+def _in_our_terms(group: Group) -> Group:
+    betas = {"betas": (group["beta1"], group["beta2"])} if group.keys() >= {"beta1", "beta2"} else {}
+    return {key: value for key, value in group.items() if key not in _EXECUTION | _NOT_KEPT} | betas
+
+
+def _read_state(optimizer: "FusedOptimizer", group: Group, param: Tensor, own: State) -> State:
+    description = optimizer._stepper.names.describe(param)
+    slots = state.slots_of(optimizer._ALGORITHM, group, param)
+    known = {"step", COMPENSATION.key, *state.keys_of(slots)}
+    result = {key: _copy(value, param) for key, value in own.items() if key not in known}
+    if not known & own.keys():
+        return result
+    for key in ("step", *(slot.key for slot in slots if slot.required and slot.per != "block")):
+        if own.get(key) is None:
+            raise ValueError(f"The saved optimizer state of {description} lacks {key!r}")
+    result["step"] = checks.step_count(f"The saved step count of {description}", own["step"])
+    for slot in state.check_all(own, param, slots, description):
+        if problem := _impossibility(slot, local_shard(own[slot.key]), group["skip_nonfinite"]):
+            raise ValueError(
+                f"The saved optimizer state {slot.key!r} of {description} {problem}, which no step "
+                "produces. The checkpoint is damaged: resume from an earlier one."
+            )
+    return result | state.converted(own, param, slots)
 
 
 def _check_outline(saved: StateDict, current: list[Group]) -> None:

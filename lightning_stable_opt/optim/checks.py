@@ -17,12 +17,7 @@ Checks = Mapping[str, Check[object]]
 Group = dict[str, Any]  # as torch has it
 
 WEIGHT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-_STATE_DTYPES = {
-    "float32": torch.float32,
-    "bfloat16": torch.bfloat16,
-    "float64": torch.float64,
-    "int8": torch.int8,
-}
+_STATE_DTYPES = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float64", "int8")}
 
 
 def number(low: float = 0.0, below: float = math.inf, high: float = math.inf) -> Check[float]:

@@ -3,7 +3,7 @@
 import inspect
 import math
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from itertools import count
 from typing import TypeVar
 
@@ -18,8 +18,8 @@ from lightning_stable_opt.optim import shards
 from lightning_stable_opt.optim.base import FusedOptimizer
 from lightning_stable_opt.optim.checkpoint import HALF_DONE_WARNING
 from lightning_stable_opt.optim.checks import Group
-from lightning_stable_opt.optim.parameters import Names, needs_closure, parameters_in
-from lightning_stable_opt.optim.report import Report, Skips
+from lightning_stable_opt.optim.parameters import needs_closure, parameters_in
+from lightning_stable_opt.optim.report import Report
 from lightning_stable_opt.optim.state import State
 from lightning_stable_opt.optim.update import Phase, Policy, Stepper, Update, stepper_of
 from lightning_stable_opt.torch_private import hooks_of
@@ -191,18 +191,6 @@ class _States(MutableMapping[Tensor, State]):
         return sum(1 for _ in self)
 
 
-class _SharedNames(Names):
-    def __init__(self, others: list[Names]) -> None:
-        super().__init__()
-        self._others = others
-
-    def add(self, named: Iterable[tuple[str, Tensor]]) -> None:
-        named = list(named)
-        super().add(named)
-        for names in self._others:
-            names.add(named)
-
-
 class CombinedStepper(Stepper):
     """Hands each tensor to its part's stepper. Another project's optimizer has one only under release."""
 
@@ -210,8 +198,7 @@ class CombinedStepper(Stepper):
         super().__init__()
         self._optimizer = weakref.proxy(optimizer)  # a cycle would keep a deleted optimizer's memory
         self.survey_parts()
-        self.names = _SharedNames([each.names for each in self._steppers.values()])
-        self.skips = Skips(self.names, self.readers)
+        self.names.followers = [each.names for each in self._steppers.values()]
         self.reports_updates = bool(self._steppers)
 
     def survey_parts(self) -> None:

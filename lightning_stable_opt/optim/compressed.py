@@ -24,8 +24,7 @@ class GradientStore:
     """Each parameter's sum, of this rank's shard. Small and unusual gradients are summed as autograd does."""
 
     def __init__(self, backend: str = "auto") -> None:
-        options = {"state_dtype": None, "kahan_sum": False}
-        self._adding, self._decoding = (Settings(each, options, backend) for each in (ADD_TO_SUM, DECODE_SUM))
+        self._adding, self._decoding = (Settings(each, {}, backend) for each in (ADD_TO_SUM, DECODE_SUM))
         self._planner = Planner(lambda *_: (SUM_SLOTS, False))
         self._ordinary: dict[Tensor, Tensor] = {}
         # The slots; "step", which counts the additions; the latest "seed"; the latest "stats" and its "row".
@@ -92,8 +91,9 @@ class GradientStore:
         states = [self._coded[param] for param in params]
         seeds = [state["seed"] for state in states]
         # Shards stand for the parameters, so that no sums are added over the ranks yet.
-        work = Work(list(map(local_shard, params)), tensors, tensors, states, [settings] * len(params), seeds)
-        return self._planner.measure(work, None, _NO_NAMES)
+        local = list(map(local_shard, params))
+        work = Work(local, tensors, tensors, states, [settings] * len(params), seeds, _NO_NAMES)
+        return self._planner.measure(work)
 
     @torch.no_grad()
     def decode(self, params: list[Tensor]) -> list[Tensor]:

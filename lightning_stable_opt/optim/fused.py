@@ -46,7 +46,9 @@ class FusedStepper(Stepper):
 
     def apply(self, params: list[Tensor], grads: list[Tensor], update: Update) -> list[Report]:
         states, groups, policy = self._optimizer.state, self._optimizer.param_groups, update.policy
-        work = Work(params, params, grads, [], [], [])
+        _, factors = policy.measure(params, grads)
+        sizes, micro_batch = update.wanted is Wanted.SIZES, None
+        work = Work(params, params, grads, [], [], [], self.names, policy.clipping, factors, sizes)
         for param in params:
             number, place = self._places.find(param, groups)
             micro_batch = policy.micro_batch(param)
@@ -55,15 +57,13 @@ class FusedStepper(Stepper):
             work.states.append(states[param])
             work.settings.append(self._settings[key])
             work.numbers.append((micro_batch.earlier << 48 if micro_batch else 0) | number << 32 | place)
-        _, factors = policy.measure(params, grads)
-        sizes = update.wanted is Wanted.SIZES
-        return self._planner.step(work, policy.clipping, self.names, factors, policy.between_passes, sizes)
+        return self._planner.step(work, policy.adjust_sums if micro_batch else None)
 
     @never_compiled
     def step(self, only: Tensor | None = None) -> None:
         """Step `only`, or else every parameter that has a gradient, which completes the update."""
         params: list[Tensor] = []
-        work = Work(params, params, [], [], [], [])
+        work = Work(params, params, [], [], [], [], self.names, None, None, self.wanted is Wanted.SIZES)
         groups = self._optimizer.param_groups
         if only is None:
             for number, group in enumerate(groups):
@@ -74,8 +74,7 @@ class FusedStepper(Stepper):
                 return
         update = self.latest if self.latest.can_take(params) else Update(self, Phase.AWAITING_STEP)
         update.refuse_repeats(params)
-        reports = self._planner.step(work, None, self.names, sizes=self.wanted is Wanted.SIZES)
-        update.record(reports, [] if only is None else params)
+        update.record(self._planner.step(work), [] if only is None else params)
         if update is not self.latest:
             self.latest.finish()
             self.latest = update

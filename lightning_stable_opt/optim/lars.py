@@ -32,24 +32,10 @@ def check_nesterov(group: Group) -> None:
         )
 
 
-class _Timm(Peer):
-    name = "timm's Lars"
-
-    def wrote(self, group: Group) -> bool:
-        return group.keys() >= {"momentum", "dampening", "nesterov", "trust_coeff"}
-
-    def state(self, own: State, group: Group) -> State:
-        # There is no step count, and all that matters is that the next step is not the first.
-        kept = {key: value for key, value in own.items() if value is not None}
-        return kept | {"step": 1} if "momentum_buffer" in kept else kept
-
-
-class _Sgd(_Timm):
-    name = "torch's SGD"
-    equal_mode = (("adapt", False),)
-
-    def wrote(self, group: Group) -> bool:
-        return group.keys() >= {"momentum", "dampening", "nesterov", "maximize"}
+def _from_sgd(own: State, group: Group) -> State:
+    # There is no step count, and all that matters is that the next step is not the first.
+    kept = {key: value for key, value in own.items() if value is not None}
+    return kept | {"step": 1} if "momentum_buffer" in kept else kept
 
 
 class LARS(FusedOptimizer):
@@ -89,7 +75,10 @@ class LARS(FusedOptimizer):
 
     _ALGORITHM = algorithms.LARS
     _CHECKS = CHECKS
-    _PEERS = _Timm(), _Sgd()
+    _PEERS = (
+        Peer("timm's Lars", {"momentum", "dampening", "nesterov", "trust_coeff"}, _from_sgd),
+        Peer("torch's SGD", {"momentum", "dampening", "nesterov", "maximize"}, _from_sgd, ("adapt",)),
+    )
 
     def __init__(
         self,
@@ -112,24 +101,7 @@ class LARS(FusedOptimizer):
         skip_nonfinite: bool = True,
         backend: str = "auto",
     ) -> None:
-        defaults = {
-            "lr": lr,
-            "momentum": momentum,
-            "dampening": dampening,
-            "weight_decay": weight_decay,
-            "nesterov": nesterov,
-            "trust_coeff": trust_coeff,
-            "eps": eps,
-            "trust_clip": trust_clip,
-            "always_adapt": always_adapt,
-            "adapt": adapt,
-            "kahan_sum": kahan_sum,
-            "state_dtype": state_dtype,
-            "skip_nonfinite": skip_nonfinite,
-        }
-        super().__init__(
-            params, defaults, return_norms=return_norms, gradient_release=gradient_release, backend=backend
-        )
+        super().__init__(locals())
         asked = [group for group in self.param_groups if group["adapt"] and group["params"]]
         if asked and not any(group["weight_decay"] or group["always_adapt"] for group in asked):
             warn(

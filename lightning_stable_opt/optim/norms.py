@@ -33,14 +33,14 @@ def measure(
     ):
         with torch.no_grad():
             grads = list(map(_as_dense_reals, grads, params))
-    count = len(params)
-    work = Work(params, grads, grads, [_NO_STATE] * count, [_settings(backend)] * count, [0] * count)
-    return Report.join(_planner.measure(work, clipping, _NO_NAMES))
+    states, settings = [_NO_STATE] * len(params), [_settings(backend)] * len(params)
+    work = Work(params, grads, grads, states, settings, [0] * len(params), _NO_NAMES, clipping)
+    return Report.join(_planner.measure(work))
 
 
 @cache
 def _settings(backend: str) -> Settings:
-    return Settings(NORMS, {"state_dtype": None, "kahan_sum": False}, backend)
+    return Settings(NORMS, {}, backend)
 
 
 def _as_dense_reals(grad: Tensor, param: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ All numbers stay on the device, in vectors with an entry for each parameter.
 import math
 from array import array
 from collections import Counter
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Container, Sequence
 from functools import lru_cache
 
 import torch
@@ -145,12 +145,7 @@ class OnePass(Policy):
         earlier = self.window.counts[self._places[id(param)]]
         return MicroBatch(earlier, self._last, self._size, id(param) not in self._without_gradient)
 
-    @property
-    def between_passes(self) -> Callable[[Algorithm, Report], None] | None:
-        return self._adjust if self.window else None
-
-    def _adjust(self, algorithm: Algorithm, report: Report) -> None:
-        """Between the passes, turn a micro-batch's sums into those that stand for the whole step."""
+    def adjust_sums(self, algorithm: Algorithm, report: Report) -> None:
         assert self.window is not None
         at, stats = self._at(report.params), report.stats
         earlier = self.window.own_sums[at].clone()

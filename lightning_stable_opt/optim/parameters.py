@@ -45,9 +45,12 @@ class Names:
 
     def __init__(self) -> None:
         self._names: dict[int, str] = {}
+        self.followers: list[Names] = []  # which learn every name that this does
 
     def add(self, named: Iterable[tuple[str, Tensor]]) -> None:
-        self._names.update((id(param), plain_name(name)) for name, param in named)
+        names = {id(param): plain_name(name) for name, param in named}
+        for each in (self, *self.followers):
+            each._names.update(names)
 
     def of(self, param: Tensor) -> str:
         """Empty for a parameter without a name."""

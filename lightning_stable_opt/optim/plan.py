@@ -20,7 +20,7 @@ from lightning_stable_opt.kernels import layout, selection, spec
 from lightning_stable_opt.kernels.spec import Algorithm, Backend, Batch, Clipping, Kind, Scalars, Slot
 from lightning_stable_opt.optim import checks, shards
 from lightning_stable_opt.optim.parameters import Names
-from lightning_stable_opt.optim.report import Report
+from lightning_stable_opt.optim.report import Report, indices
 from lightning_stable_opt.optim.state import State
 from lightning_stable_opt.torch_private import guard_for, has_own_memory, local_shard
 
@@ -43,12 +43,10 @@ class Settings(dict[int, Scalars]):
     ) -> None:
         algorithm = algorithm.for_micro_batch(part) if part else algorithm
         self.algorithm, self.options, self.backend, self.micro_batch = algorithm, options, backend, part
-        self.signature = _number_of(  # all that a plan depends on
-            algorithm,
-            backend,
-            options["state_dtype"],
-            options["kahan_sum"],
-            *[not options[key] for key in algorithm.state_options],
+        zeros = [not options[key] for key in algorithm.state_options]
+        # All that a plan depends on.
+        self.signature = _number_of(
+            algorithm, backend, options.get("state_dtype"), options.get("kahan_sum"), *zeros
         )
 
     def __missing__(self, taken: int) -> Scalars:
@@ -62,7 +60,7 @@ class Settings(dict[int, Scalars]):
 
 
 class Work(NamedTuple):
-    """The tensors of one step, with an entry for each in every list."""
+    """All that one step is given. Each list has an entry for each tensor."""
 
     params: list[Tensor]
     weights: list[Tensor]  # the parameters again, except where only gradients are measured
@@ -70,9 +68,16 @@ class Work(NamedTuple):
     states: list[State]
     settings: list[Settings]
     numbers: list[int]  # with the step count, these seed the rounding
+    names: Names
+    clipping: Clipping | None = None
+    factors: Tensor | None = None  # these two are `Batch`'s
+    sizes: bool = False
 
     def at(self, positions: list[int]) -> "Work":
-        return Work._make([column[at] for at in positions] for column in self)
+        factors = self.factors
+        factors = None if factors is None else factors[indices(tuple(positions), factors.device)]
+        lists = [[column[at] for at in positions] for column in self[:6]]
+        return Work._make([*lists, self.names, self.clipping, factors, self.sizes])
 
 
 # Makes a parameter's state ready to step. Returns its slots, and whether it had to create any.
@@ -112,19 +117,11 @@ class Planner:
         self._planned = 0
 
     def step(
-        self,
-        work: Work,
-        clipping: Clipping | None,
-        names: Names,
-        factors: Tensor | None = None,
-        between_passes: Callable[[Algorithm, Report], None] | None = None,
-        sizes: bool = False,
+        self, work: Work, between_passes: Callable[[Algorithm, Report], None] | None = None
     ) -> list[Report]:
-        """`factors` has one for each gradient. `between_passes` may change the sums. `sizes` is `Batch`'s."""
+        """`between_passes` may change the sums."""
         checks.not_capturing()
-        jobs, sharded = self._jobs(work, clipping, names, sizes)
-        if factors is not None:
-            jobs = _with_factors(jobs, work.params, factors)
+        jobs, sharded = self._jobs(work)
         if sharded or between_passes:
             reports = _measure(work, jobs)
             for (params, backend, batch), report in zip(jobs, reports, strict=True):
@@ -132,7 +129,7 @@ class Planner:
                     between_passes(batch.kind.algorithm, report)
                 backend.apply(batch, report.stats)
                 torch.autograd.graph.increment_version(batch.tensors[: len(params)])
-            if sizes:
+            if work.sizes:
                 measured = [Report(params, stats[:, spec.WEIGHT_SQUARES :]) for params, stats in reports]
                 _add_up_shards(work.params, measured)
         else:
@@ -144,38 +141,36 @@ class Planner:
                 state["step"] += 1
         return reports
 
-    def measure(self, work: Work, clipping: Clipping | None, names: Names) -> list[Report]:
+    def measure(self, work: Work) -> list[Report]:
         """Run the read-only pass alone."""
-        return _measure(work, self._jobs(work, clipping, names, False)[0])
+        return _measure(work, self._jobs(work)[0])
 
-    def _jobs(
-        self, work: Work, clipping: Clipping | None, names: Names, sizes: bool
-    ) -> tuple[list[_Job], bool]:
+    def _jobs(self, work: Work) -> tuple[list[_Job], bool]:
         key = *map(id, work.params), work.settings[0].algorithm if work.settings else None
         plan = self._plans.get(key)
-        if plan is not None and not plan.sharded and (jobs := _fill(plan, work, clipping, names, sizes)):
+        if plan is not None and not plan.sharded and (jobs := _fill(plan, work)):
             return jobs, False
         with torch.no_grad():
             sharded = shards.any_distributed(work.weights)
             if sharded:
                 work = work._replace(grads=list(map(shards.placed_like, work.grads, work.weights)))
-                if plan is not None and plan.sharded and (jobs := _fill(plan, work, clipping, names, sizes)):
+                if plan is not None and plan.sharded and (jobs := _fill(plan, work)):
                     return jobs, True
-            plan, fresh = self._build(work, sharded, names)
+            plan, fresh = self._build(work, sharded)
         self._planned += len(key)
         if self._planned > _MOST_PLANNED and len(self._plans) > 1:
             self._plans, self._planned = {}, len(key)
         self._plans[key] = plan
-        return _fill(plan, work, clipping, names, sizes, fresh), sharded
+        return _fill(plan, work, fresh), sharded
 
-    def _build(self, work: Work, sharded: bool, names: Names) -> tuple[_Plan, set[int]]:
+    def _build(self, work: Work, sharded: bool) -> tuple[_Plan, set[int]]:
         """Returns a plan, and the ids of the states whose slots are new."""
         members: dict[tuple[Kind, str], list[int]] = {}
         fresh = set()
-        for at, (param, weight, grad, state, settings, _) in enumerate(zip(*work, strict=True)):
+        for at, (param, weight, grad, state, settings) in enumerate(zip(*work[:5], strict=True)):
             if grad.layout is not torch.strided:
-                raise checks.sparse_gradient(names.describe(param))
-            slots, created = self._prepare(param, state, settings, names)
+                raise checks.sparse_gradient(work.names.describe(param))
+            slots, created = self._prepare(param, state, settings, work.names)
             if created:
                 fresh.add(id(state))
             tensors = [local_shard(each) for each in (weight, grad, *(state[slot.key] for slot in slots))]
@@ -208,14 +203,7 @@ def _tensors(work: Work, kind: Kind, sharded: bool) -> list[Tensor]:
     return tensors
 
 
-def _fill(
-    plan: _Plan,
-    whole: Work,
-    clipping: Clipping | None,
-    names: Names,
-    sizes: bool,
-    fresh: Container[int] | None = None,
-) -> list[_Job]:
+def _fill(plan: _Plan, whole: Work, fresh: Container[int] | None = None) -> list[_Job]:
     """This step's batches, or none if the plan no longer holds. A new plan comes with `fresh`."""
     if list(map(_signature, whole.settings)) != plan.signatures:
         return []
@@ -230,7 +218,7 @@ def _fill(
             return []
         addresses = list(map(Tensor.data_ptr, checked)) if planned.kind.flat else []
         if addresses != planned.addresses or not addresses:
-            _check_memory(planned, checked, addresses, work.params, names)
+            _check_memory(planned, checked, addresses, work)
             planned.addresses, planned.packed = addresses, array("q", addresses[: planned.first] + addresses)
         scalars = list(map(getitem, work.settings, counts))
         if fresh:
@@ -242,39 +230,30 @@ def _fill(
             extents = extents._replace(totals=array("q", [weight.numel() for weight in work.weights]))
         # Where nothing is rounded, any numbers serve as seeds.
         seeds = array("q", map(_seed, counts, work.numbers)) if planned.rounds else extents.totals
-        batch = Batch(planned.kind, tensors, planned.packed, extents, seeds, scalars, clipping, None, sizes)
+        factors = None if work.factors is None else work.factors.to(planned.kind.device)
+        batch = Batch(
+            planned.kind, tensors, planned.packed, extents, seeds, scalars, work.clipping, factors, work.sizes
+        )
         jobs.append((work.params, planned.backend, batch))
     return jobs
-
-
-def _with_factors(jobs: list[_Job], params: list[Tensor], factors: Tensor) -> list[_Job]:
-    vectors = [factors]
-    if len(jobs) > 1:
-        each = dict(zip(map(id, params), factors.unbind(), strict=True))
-        vectors = [torch.stack([each[id(param)] for param in members]) for members, _, _ in jobs]
-    return [
-        (members, backend, batch._replace(factors=vector.to(batch.kind.device)))
-        for (members, backend, batch), vector in zip(jobs, vectors, strict=True)
-    ]
 
 
 def _seed(taken: int, number: int) -> int:
     return spec.noise_seed(int(taken) + 1, number)
 
 
-def _check_memory(
-    planned: _PlannedBatch, tensors: list[Tensor], addresses: list[int], params: list[Tensor], names: Names
-) -> None:
+def _check_memory(planned: _PlannedBatch, tensors: list[Tensor], addresses: list[int], work: Work) -> None:
     """Resizing a storage moves it, so a tensor that is where it was need not be looked at."""
     suspects = (
         map(ne, addresses, planned.addresses or repeat(None)) if addresses else map(has_own_memory, tensors)
     )
     for at in compress(count(), suspects):
         if not layout.fits_its_storage(tensors[at]):
-            column, place = divmod(planned.first + at, len(params))
+            column, place = divmod(planned.first + at, len(work.params))
+            key, name = planned.kind.tensors[column].key, work.names.describe(work.params[place])
             raise ValueError(
-                f"The {planned.kind.tensors[column].key!r} of {names.describe(params[place])} has no memory "
-                "for its elements: its storage was freed or shrunk. If it is offloaded, bring it back first."
+                f"The {key!r} of {name} has no memory for its elements: its storage was freed or shrunk. "
+                "If it is offloaded, bring it back first."
             )
 
 

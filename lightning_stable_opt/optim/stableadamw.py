@@ -7,7 +7,7 @@ from lightning_stable_opt.kernels.algorithms import STABLEADAMW, decay_of
 from lightning_stable_opt.kernels.spec import COMPENSATION
 from lightning_stable_opt.optim import checks
 from lightning_stable_opt.optim.base import FusedOptimizer
-from lightning_stable_opt.optim.checkpoint import Peer, Refusal
+from lightning_stable_opt.optim.checkpoint import Peer
 from lightning_stable_opt.optim.checks import Group
 from lightning_stable_opt.optim.state import State
 
@@ -20,48 +20,26 @@ CHECKS: checks.Checks = {
     "max_lr": checks.optional(checks.number()),
     "update_clipping": checks.flag,
 }
+_OPTIMIS_OTHERS = {"decouple_wd", "beta3", "k"}  # keys of its Adam, AdamW, RAdam, Adan and Ranger
 
 
-class _Optimi(Peer):
-    name = "optimi's StableAdamW"
-
-    def wrote(self, group: Group) -> bool:
-        others = {"decouple_wd", "beta3", "k"}  # its Adam, AdamW, RAdam, Adan and Ranger
-        return group.keys() >= {"beta1", "beta2", "decouple_lr"} and not group.keys() & others
-
-    def options(self, group: Group) -> Group:
-        return super().options(group) | {"betas": (group["beta1"], group["beta2"])}
-
-    def state(self, own: State, group: Group) -> State:
-        # Under release optimi gives every parameter an entry, and counts steps there; otherwise in the group.
-        result = {key: value for key, value in own.items() if key not in ("group", "eps_sq", "mean_square")}
-        compensation = own.get(COMPENSATION.key)
-        if compensation is not None and not compensation.is_floating_point():
-            del result[COMPENSATION.key]  # a placeholder for its Triton kernel
-        return result | {"step": own.get("step", group.get("step"))} if "exp_avg" in own else {}
+def _from_optimi(own: State, group: Group) -> State:
+    # Under release optimi gives every parameter an entry, and counts steps there; otherwise in the group.
+    result = {key: value for key, value in own.items() if key not in ("group", "eps_sq", "mean_square")}
+    compensation = own.get(COMPENSATION.key)
+    if compensation is not None and not compensation.is_floating_point():
+        del result[COMPENSATION.key]  # a placeholder for its Triton kernel
+    return result | {"step": own.get("step", group.get("step"))} if "exp_avg" in own else {}
 
 
-class _AdamW(Peer):
-    name = "torch's AdamW"
-    equal_mode = (("update_clipping", False), ("decouple_lr", False))
-
-    def wrote(self, group: Group) -> bool:
-        if (
-            group.keys() >= {"betas", "amsgrad"}
-            and group["weight_decay"]
-            and not group.get("decoupled_weight_decay", True)
-        ):
-            raise Refusal("torch's Adam, whose weight decay is not decoupled")
-        return group.keys() >= {"betas", "amsgrad"}
-
-    def state(self, own: State, group: Group) -> State:
-        """torch keeps the moments biased and corrects them on use; we keep them corrected."""
-        result = dict(own)
-        for key, beta in zip(("exp_avg", "exp_avg_sq"), group["betas"], strict=True):
-            if key in own and (step := checks.step_count("A saved step count", own.get("step", 0))):
-                wide = own[key].to(torch.promote_types(own[key].dtype, torch.float32))
-                result[key] = wide / (1 - float(beta) ** step)
-        return result
+def _from_adamw(own: State, group: Group) -> State:
+    """torch keeps the moments biased and corrects them on use; we keep them corrected."""
+    result = dict(own)
+    for key, beta in zip(("exp_avg", "exp_avg_sq"), group["betas"], strict=True):
+        if key in own and (step := checks.step_count("A saved step count", own.get("step", 0))):
+            wide = own[key].to(torch.promote_types(own[key].dtype, torch.float32))
+            result[key] = wide / (1 - float(beta) ** step)
+    return result
 
 
 class StableAdamW(FusedOptimizer):
@@ -102,7 +80,10 @@ class StableAdamW(FusedOptimizer):
 
     _ALGORITHM = STABLEADAMW
     _CHECKS = CHECKS
-    _PEERS = _Optimi(), _AdamW()
+    _PEERS = (
+        Peer("optimi's StableAdamW", {"beta1", "beta2", "decouple_lr"}, _from_optimi, (), _OPTIMIS_OTHERS),
+        Peer("torch's AdamW", {"betas", "amsgrad"}, _from_adamw, ("update_clipping", "decouple_lr")),
+    )
 
     def __init__(
         self,
@@ -122,21 +103,7 @@ class StableAdamW(FusedOptimizer):
         skip_nonfinite: bool = True,
         backend: str = "auto",
     ) -> None:
-        defaults = {
-            "lr": lr,
-            "betas": betas,
-            "weight_decay": weight_decay,
-            "eps": eps,
-            "decouple_lr": decouple_lr,
-            "max_lr": max_lr,
-            "kahan_sum": kahan_sum,
-            "update_clipping": update_clipping,
-            "state_dtype": state_dtype,
-            "skip_nonfinite": skip_nonfinite,
-        }
-        super().__init__(
-            params, defaults, return_norms=return_norms, gradient_release=gradient_release, backend=backend
-        )
+        super().__init__(locals())
 
     def _settle(self, group: Group) -> None:
         super()._settle(group)

@@ -71,10 +71,8 @@ class Policy:
         """None unless the gradient is one of several that are added up in the state."""
         return None
 
-    @property
-    def between_passes(self) -> Callable[[Algorithm, Report], None] | None:
-        """It may change the measured sums before they are applied."""
-        return None
+    def adjust_sums(self, algorithm: Algorithm, report: Report) -> None:
+        """Between the passes, turn a micro-batch's sums into those that stand for the whole step."""
 
     def end_backward(self, update: "Update") -> None:
         pass

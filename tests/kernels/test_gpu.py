@@ -17,7 +17,7 @@ import lightning_stable_opt
 from lightning_stable_opt import LARS, StableAdamW
 from lightning_stable_opt.kernels import spec
 from lightning_stable_opt.kernels.spec import ABS, SQUARES, Batch, Item
-from lightning_stable_opt.kernels.torch_backend import floats
+from lightning_stable_opt.kernels.torch_backend.pieces import round_stochastically
 from tests.kernels import kinds
 from tests.kernels.kinds import DEVICE
 from tests.support import assert_same, peek, train
@@ -185,7 +185,7 @@ def test_more_elements_than_an_int32_counts():
     assert [extreme.item() for extreme in weight[:start].aminmax()] == [1, 1]
     seed = (5 + start * spec.STRIDE) % 2**32
     exact = 1 - 0.1 * torch.full((tail,), 2.0)
-    assert_equal(weight[start:], floats.round_stochastically(exact, weight.dtype, seed, spec.WEIGHT_SHIFT))
+    assert_equal(weight[start:], round_stochastically(exact, weight.dtype, seed, spec.WEIGHT_SHIFT))
 
 
 class Regression(L.LightningModule):

@@ -8,7 +8,6 @@ from torch.nn.functional import pad
 
 from lightning_stable_opt.kernels.layout import memory_order
 from lightning_stable_opt.kernels.spec import SCALED, STRIDE, Int8, Item, Slot
-from lightning_stable_opt.kernels.torch_backend.floats import random_bits, round_stochastically
 from lightning_stable_opt.kernels.values import Values
 
 # Elements in a piece. A CPU gains from its cache, and an accelerator from having few launches.
@@ -44,7 +43,7 @@ class Piece(Values):
         self.write(key, bits >> shift if shift else bits, stochastic=False)
 
     def noise(self, slot: Slot) -> Tensor:
-        return random_bits(self.read(slot.key), self.item.seed, slot.noise_shift)
+        return _random_bits(self.read(slot.key), self.item.seed, slot.noise_shift)
 
     def largest(self, slot: Slot, bits: Tensor) -> Tensor:
         columns = self.read(slot.key + Int8.SUFFIX).shape[1]
@@ -58,6 +57,30 @@ class Piece(Values):
 
     def within_codes(self, steps: Tensor) -> Tensor:
         return steps.clamp(-127, 127)
+
+
+def _random_bits(like: Tensor, seed: int, shift: int) -> Tensor:
+    """16 bits of each element's word."""
+    index = torch.arange(like.numel(), device=like.device).view(like.shape)
+    return index.mul_(STRIDE).add_(seed).bitwise_right_shift_(shift).bitwise_and_(0xFFFF).int()
+
+
+def round_stochastically(value: Tensor, dtype: torch.dtype, seed: int, shift: int) -> Tensor:
+    """Return `value` in `dtype`. For 16-bit types it goes up or down so that the mean is `value`."""
+    if dtype.itemsize > 2:
+        return value.to(dtype)
+    value = value.float()
+    noise = _random_bits(value, seed, shift)
+    bits = value.view(torch.int32)
+    if dtype is torch.bfloat16:
+        rounded = ((bits + noise) & -0x10000).view(torch.float32)
+    else:
+        # float16's spacing stops shrinking at its subnormals, so no fixed number of bits can be cut.
+        spacing = ((bits & 0x7F800000).view(torch.float32) * 2.0**-10).clamp_min(2.0**-24)
+        units = value.abs() / spacing
+        whole = units.floor()
+        rounded = ((whole + (units - whole + noise * 2.0**-16).floor()) * spacing).copysign(value)
+    return torch.where(value.isfinite(), rounded, value).to(dtype)
 
 
 def pieces(item: Item, slots: tuple[Slot, ...], writes: bool) -> Iterator[Item]:
