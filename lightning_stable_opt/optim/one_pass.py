@@ -75,10 +75,8 @@ class OnePass(Policy):
 
     def load(self, rows: Sequence[Sequence[float] | None]) -> None:
         """A parameter without a row keeps what it has."""
-        merged = [row or own for row, own in zip(rows, self.state(), strict=True)]
-        self._shares.learned, self._shares.counts, self._coherence = self._zeros.new_tensor(
-            merged
-        ).T.contiguous()
+        merged = self._zeros.new_tensor([row or own for row, own in zip(rows, self.state(), strict=True)])
+        self._shares.learned, self._shares.counts, self._coherence = merged.T.contiguous()
 
     def begin(
         self,
@@ -162,11 +160,8 @@ class OnePass(Policy):
         if self.window is None or not self._last:
             return []
         arrived = {id(param) for report in self._measured for param in report.params}
-        params = [
-            self.params[place]
-            for place in sorted(self.window.counts)
-            if id(self.params[place]) not in arrived
-        ]
+        reached = [self.params[place] for place in sorted(self.window.counts)]
+        params = [param for param in reached if id(param) not in arrived]
         self._without_gradient = set(map(id, params))
         return params
 
@@ -174,7 +169,7 @@ class OnePass(Policy):
     def _end(self, report: Report) -> None:
         """This puts the unscaled norms of the whole step into the update's `report`."""
         measured, self._measured = Report.join(self._measured), []
-        at = indices(tuple(self._places[id(param)] for param in measured.params), self._device)
+        at = indices(self._places_of(measured.params), self._device)
         absolute, squares = (
             self._zeros.index_copy(0, at, measured.stats[:, column].to(self._zeros))
             for column in (ABS, SQUARES)
@@ -189,9 +184,7 @@ class OnePass(Policy):
         if self._limits is not None:
             self._shares.follow(squares, self._mask(present))
         if self.window is not None:
-            self.window.end_micro_batch(
-                [self._places[id(p)] for p in present], absolute, squares, self._unscale
-            )
+            self.window.end_micro_batch(self._places_of(present), absolute, squares, self._unscale)
             if not self._last:
                 return
             absolute, squares, coherence = self.window.estimates()
@@ -209,12 +202,13 @@ class OnePass(Policy):
     def _at(self, params: list[Tensor]) -> Tensor | slice:
         if len(params) == 1:
             return slice(place := self._places[id(params[0])], place + 1)
-        return indices(tuple(self._places[id(param)] for param in params), self._device)
+        return indices(self._places_of(params), self._device)
 
     def _mask(self, params: list[Tensor]) -> Tensor:
-        return self._zeros.index_fill(
-            0, indices(tuple(sorted(self._places[id(p)] for p in params)), self._device), 1
-        )
+        return self._zeros.index_fill(0, indices(tuple(sorted(self._places_of(params))), self._device), 1)
+
+    def _places_of(self, params: list[Tensor]) -> tuple[int, ...]:
+        return tuple(self._places[id(param)] for param in params)
 
 
 class Shares:
@@ -273,7 +267,7 @@ class Window:
         self._latest[place, : len(positions)] = grad.take(positions)
 
     def end_micro_batch(
-        self, places: list[int], absolute: Tensor, squares: Tensor, unscale: Tensor | None
+        self, places: Sequence[int], absolute: Tensor, squares: Tensor, unscale: Tensor | None
     ) -> None:
         self.counts.update(places)
         self.non_finite += ~squares.isfinite()

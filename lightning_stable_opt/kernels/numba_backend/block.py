@@ -5,7 +5,7 @@ It is put together from `formulas`. `decide` works in float64, and the others in
 
 import math
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
 from llvmlite import ir
@@ -51,23 +51,20 @@ class Emitter:
     def emit(self) -> None:
         builder = self._builder
 
-        def in_phase(phase: int) -> ir.Value:
-            return builder.icmp_signed("==", self._phase, I64(phase))
+        def in_phase(phase: int, comparison: str = "==") -> AbstractContextManager[object]:
+            return builder.if_then(builder.icmp_signed(comparison, self._phase, I64(phase)))
 
-        with builder.if_else(in_phase(schedule.DECIDE)) as (deciding, looping):
-            with deciding:
-                factors = self._decide(self._rule) if self._rule else []
-            with looping:
-                self._clip()
-                with builder.if_else(in_phase(schedule.MEASURE)) as (measuring, updating):
-                    with measuring:
-                        self._measure()
-                    with updating:
-                        # Two loops, since the sums slow down one that is bound by arithmetic.
-                        for phase in (schedule.APPLY, schedule.APPLY | schedule.SIZES):
-                            with builder.if_then(in_phase(phase)):
-                                if self._rule:
-                                    self._update(self._rule, factors, sizes=phase != schedule.APPLY)
+        with in_phase(schedule.DECIDE):
+            factors = self._decide(self._rule) if self._rule else []
+        with in_phase(schedule.DECIDE, "!="):
+            self._clip()
+            with in_phase(schedule.MEASURE):
+                self._measure()
+            if self._rule:
+                # Two loops, since the sums slow down one that is bound by arithmetic.
+                for phase in (schedule.APPLY, schedule.APPLY | schedule.SIZES):
+                    with in_phase(phase):
+                        self._update(self._rule, factors, sizes=phase != schedule.APPLY)
 
     def _clip(self) -> None:
         """With clipping, sum |g| and g², and put a clipped copy of the block in the gradient's place.
