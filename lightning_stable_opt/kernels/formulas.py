@@ -65,6 +65,8 @@ def _adam_update(
     v = s.beta2 * x["exp_avg_sq"] + s.one_minus_beta2 * (g * g + s.cross * (m * m) if s.cross else g * g)
     x["exp_avg"], x["exp_avg_sq"] = m, v
     root = v.sqrt().clamp_min(abs(m).clamp_max(smallest_root(x.slots["exp_avg_sq"].encoding)))
+    if isinstance(w, Tensor):  # the same sum, but a weight of -0 keeps its sign, as under Triton
+        return -(-minus_decay * w + -minus_lr * m / (root + s.eps))
     return minus_decay * w + minus_lr * m / (root + s.eps)
 
 

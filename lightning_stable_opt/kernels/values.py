@@ -58,9 +58,9 @@ class Values(ABC):
         """What a back end keeps of terms that it will add up."""
         return terms
 
-    def within_codes(self, steps: Tensor) -> Tensor:
-        """A compensation is in range, unless it is being converted beside other weights than its own."""
-        return steps
+    def steps_of(self, compensation: Tensor, power: Tensor, per_unit: float) -> Tensor:
+        """`power` holds the bits of a power of two, whose inverse takes no division."""
+        return compensation * _real(-power + (254 << 23)) * per_unit
 
     def __getitem__(self, key: str) -> Tensor:
         slot = self.slots[key]
@@ -100,9 +100,8 @@ class Values(ABC):
         """The weight, or the slot's `bound`, must have been stored already."""
         value = value.float()
         if slot.key == COMPENSATION.key:
-            inverse = _real(-self._power_of_weight() + (254 << 23))
-            steps = value * inverse * (254 / torch.finfo(self.weight_dtype).eps)
-            self._write_steps(slot, self.within_codes(steps))
+            per_unit = 254 / torch.finfo(self.weight_dtype).eps
+            self._write_steps(slot, self.steps_of(value, self._power_of_weight(), per_unit))
             return
         if slot.bound:
             value = value / self._roots(slot, slot.bound)

@@ -55,8 +55,9 @@ class Piece(Values):
     def summed(self, terms: Tensor) -> Tensor:
         return terms.sum()
 
-    def within_codes(self, steps: Tensor) -> Tensor:
-        return steps.clamp(-127, 127)
+    def steps_of(self, compensation: Tensor, power: Tensor, per_unit: float) -> Tensor:
+        # One that is converted beside other weights than its own can be far out of range.
+        return (compensation / power.view(torch.float32) * per_unit).clamp(-127, 127)
 
 
 def _random_bits(like: Tensor, seed: int, shift: int) -> Tensor:
