@@ -110,10 +110,8 @@ def smallest_root(encoding: Encoding) -> float:
     There sqrt(v) may be 0 while m is not, and with a tiny eps the step would be huge. So the kernels divide
     by max(sqrt(v), min(|m|, this)), which is sqrt(v) wherever v has not underflowed.
     """
-    stored, arithmetic = (
-        torch.finfo(encoding.dtype if encoding.dtype.is_floating_point else torch.float32),
-        torch.finfo(torch.promote_types(encoding.dtype, torch.float32)),
-    )
+    stored = torch.finfo(encoding.dtype if encoding.dtype.is_floating_point else torch.float32)
+    arithmetic = torch.finfo(torch.promote_types(encoding.dtype, torch.float32))
     return max(stored.tiny * stored.eps, arithmetic.tiny) ** 0.5
 
 

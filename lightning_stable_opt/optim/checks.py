@@ -103,11 +103,6 @@ def tensors_in(value: object) -> list[Tensor]:
     ]
 
 
-def while_running(checks: Checks) -> Checks:
-    """The checks for each step. A schedule that ends at 0 may overshoot it by a rounding error."""
-    return {**checks, **dict.fromkeys(("lr", "weight_decay"), number(low=-math.inf))}
-
-
 def parameter(param: Tensor, describe: Callable[[Tensor], str], stepped: bool) -> None:
     """`stepped` is False for a frozen parameter, which may have any dtype."""
     if param.layout is not torch.strided:

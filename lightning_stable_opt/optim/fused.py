@@ -1,5 +1,6 @@
 """The stepper of our own optimizers: from their groups and state to the `Work` of a step."""
 
+import math
 import weakref
 from collections.abc import Iterator
 from itertools import compress, count, repeat
@@ -30,7 +31,8 @@ class FusedStepper(Stepper):
         self._optimizer = weakref.proxy(optimizer)  # a cycle would keep a deleted optimizer's memory
         self._algorithm = algorithm
         self.can_step_moments_only = algorithm.can_step_moments_only
-        self._checks = checks.while_running(options)
+        # A schedule that ends at 0 may overshoot it by a rounding error.
+        self._checks = {**options, **dict.fromkeys(("lr", "weight_decay"), checks.number(low=-math.inf))}
         self._planner = Planner(_prepare)
         self._places = Places(self.names)
         # By group, read once for each update.

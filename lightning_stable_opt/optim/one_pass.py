@@ -111,30 +111,25 @@ class OnePass(Policy):
                 self.window.sample(self._places[id(param)], grad)
         if self._limits is None and self._unscale is None and self.window is None:
             return report, None
+        # A bad micro-batch counts as zero, so that the others still count. A bad whole step is skipped.
+        if_bad = math.nan if self.window is None else -1.0
         if report.stats.is_cpu and self._device.type == "cpu":
-            factors = self._factors_on_cpu(params, report.stats)
+            factors = self._factors_on_cpu(params, report.stats, if_bad)
         else:
             squares = report.stats[:, SQUARES]
             factors = torch.ones_like(squares)
             if self._limits is not None:
                 factors = (self._limits[self._at(params)].to(squares.device) / squares.sqrt()).clamp_max_(1)
-            factors = torch.where(squares.isfinite(), factors, self._if_not_finite)
+            factors = torch.where(squares.isfinite(), factors, if_bad)
         return report, factors if self._unscale is None else factors.mul_(self._unscale)
 
-    @property
-    def _if_not_finite(self) -> float:
-        """A bad micro-batch counts as zero, so that the others still count. A bad whole step is skipped."""
-        return math.nan if self.window is None else -1.0
-
-    def _factors_on_cpu(self, params: list[Tensor], stats: Tensor) -> Tensor:
+    def _factors_on_cpu(self, params: list[Tensor], stats: Tensor, if_bad: float) -> Tensor:
         """Between two matrix products, each of torch's operators would cost tens of microseconds."""
         factors = array("d")
         for param, row in zip(params, stats.tolist(), strict=True):
             limit = math.inf if self._limits is None else self._limits_on_cpu[self._places[id(param)]]
             norm = math.sqrt(row[SQUARES])
-            factors.append(
-                (1.0 if norm <= limit else limit / norm) if math.isfinite(norm) else self._if_not_finite
-            )
+            factors.append((1.0 if norm <= limit else limit / norm) if math.isfinite(norm) else if_bad)
         return torch.frombuffer(factors, dtype=torch.float64)
 
     def micro_batch(self, param: Tensor) -> MicroBatch | None:

@@ -118,11 +118,8 @@ def run(
             elements += lengths[last]
             blocks += (lengths[last] + BLOCK - 1) // BLOCK
             last += 1
-        owners, starts, sums = (
-            np.empty(blocks, np.int64),
-            np.empty(blocks, np.int64),
-            np.empty((blocks, SUMS)),
-        )
+        owners, starts = np.empty(blocks, np.int64), np.empty(blocks, np.int64)
+        sums = np.empty((blocks, SUMS))
         block = 0
         for owner in range(first, last):
             for start in range(0, lengths[owner], BLOCK):
