@@ -114,8 +114,8 @@ class Reporter:
             inform(f"Gradient release is on{scope} ({status.backend}{means}): {saving}.{how}")
             if Timeline.of(context.trainer).judges_gradients and not (compresses or context.needs_two_passes):
                 inform(
-                    "Under release, SkipSpikes leaves out bad losses and NaN gradients, but not a gradient that "
-                    "spikes. GradientRelease(exact=False, compress=True) lets it do that too."
+                    "Under release, SkipSpikes leaves out bad losses and NaN gradients, but not a gradient "
+                    "that spikes. GradientRelease(exact=False, compress=True) lets it do that too."
                 )
 
     def _warn(self, remedy: str) -> None:
