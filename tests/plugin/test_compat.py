@@ -97,7 +97,7 @@ def private_uses():
             elif isinstance(node, ast.Attribute):
                 if node.attr in lightnings and not is_ours(node.attr, ast.unparse(node.value)):
                     found.append(node.attr)
-            else:  # a string may go to getattr, setattr, vars or a wrapper
+            elif not isinstance(node, ast.JoinedStr):  # a whole string may go to getattr, vars or a wrapper
                 for child in ast.iter_child_nodes(node):
                     name = child.value if isinstance(child, ast.Constant) else None
                     if name in lightnings and not is_ours(name, ast.unparse(node)):

@@ -121,7 +121,7 @@ def _read_callbacks(document: Document, optimizer: Section) -> tuple[CallbackCon
     release, section = _read_callback(RELEASE_KEYS, *places)
     if (chosen := release.arguments).get("exact") is False:
         for other in filter(chosen.get, ("two_pass", "optimizer_accumulation")):
-            raise section.error(other, "this and exact: false solve the same problem. Choose one of them.")
+            raise section.error(other, f"choose either exact: false or {other}: true, not both.")
     elif chosen.get("compress"):
         raise section.error("compress", "this rounds the gradients, so it needs exact: false beside it.")
     norms, _ = _read_callback(MONITOR_KEYS, (top, "grad_norms"), (optimizer, "log_grad_norm"))
