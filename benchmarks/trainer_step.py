@@ -50,6 +50,11 @@ VARIANTS = {
 }
 
 
+def possible(precision):
+    """Under mixed precision, Lightning refuses to clip for a fused optimizer."""
+    return [name for name in VARIANTS if not ("mixed" in precision and "fused AdamW, clip" in name)]
+
+
 def train(name, args, timer):
     """Returns whether gradients were released, since `fit` hides the warning that they were not."""
     ours = other_checkout.load(args.against) if name.startswith(OTHER) else lightning_stable_opt
@@ -130,9 +135,9 @@ def main():
     parser.add_argument("--without", default="^$", metavar="PATTERN", help="leave these variants out")
     other_checkout.add_argument(parser)
     args = parser.parse_args()
-    chosen = [name for name in list(VARIANTS)[1 : args.variants] if not re.search(args.without, name)]
-    if "mixed" in args.precision:  # Lightning then refuses to clip for a fused optimizer
-        chosen = [name for name in chosen if "fused AdamW, clip" not in name]
+    chosen = [
+        name for name in possible(args.precision)[1 : args.variants] if not re.search(args.without, name)
+    ]
     chosen += [OTHER + name for name in chosen if args.against and "release and norms" in name]
     if args.one_by_one and args.steps <= args.log_every:
         parser.error("with --one-by-one, --steps must exceed --log-every: that many steps warm up")

@@ -4,6 +4,7 @@ Those of Fabric's optimizer proxy are here too, since code that may not import L
 """
 
 import sys
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from datetime import timedelta
@@ -89,6 +90,22 @@ def norms_of(tensors: list[Tensor], order: int = 2) -> Sequence[Tensor]:
 
 def copy_each(targets: list[Tensor], sources: Sequence[Tensor]) -> None:
     torch._foreach_copy_(targets, list(sources))
+
+
+def free_gradient_if_unshared(param: Tensor) -> bool:
+    """Returns False, and leaves the gradient, if any other tensor or variable refers to its memory."""
+
+    def users(tensor: Tensor) -> int:
+        return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+
+    grad = gradient_of(param)
+    assert grad is not None
+    alias, original = grad.data, weakref.ref(grad)
+    del grad
+    set_gradient(param, None)
+    if is_shared := users(alias) > users(alias.new_empty(1)):
+        set_gradient(param, alias if original() is None else original())
+    return not is_shared
 
 
 def add_gradient_hook(params: Iterable[Tensor], hook: Callable[[Tensor], None]) -> Callable[[], None]:

@@ -158,7 +158,8 @@ def test_no_timed_variant_on_a_card_is_one_that_lightning_refuses():
     clipping = [
         name
         for name, variant in trainer_step.VARIANTS.items()
-        if "gradient_clip_val" in variant(lightning_stable_opt)[1] and not re.search(given["--without"], name)
+        if "gradient_clip_val" in variant(lightning_stable_opt)[1]
+        and name in trainer_step.possible(given["--precision"])
     ]
     assert clipping and not any("fused" in name for name in clipping)
 

@@ -39,7 +39,7 @@ def is_torchs(optimizer: Optimizer) -> bool:
 
 def run(optimizer: Optimizer, step_some: _StepSome, step_follows: bool) -> Result:
     if not torch_private.takes_step_hooks(optimizer):
-        return Result("does not take torch's step hooks")
+        return Result("is a wrapper that hides when its step begins")
     if needs_closure(optimizer):
         return Result("needs all gradients at once, since it runs the model again in its step")
     trusted = is_torchs(optimizer)

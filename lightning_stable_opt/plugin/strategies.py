@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import torch
+import torch.distributed as dist
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import Strategy
 from torch.nn.parallel import DistributedDataParallel
@@ -56,6 +57,13 @@ def needs_ddp_wrapper(strategy: Strategy) -> bool:
         or wrapper.parameters_to_ignore
         or wrapper.mixed_precision
     )
+
+
+def on_any_rank(trainer: Trainer, flags: list[int]) -> list[int]:
+    if trainer.world_size == 1 or not is_supported(trainer.strategy):
+        return flags
+    assert dist.group.WORLD is not None
+    return groups.agreement(dist.group.WORLD, trainer.strategy.root_device).largest(list(map(int, flags)))
 
 
 class DDPReplacement(Subscriber):

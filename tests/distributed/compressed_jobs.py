@@ -54,12 +54,16 @@ class Net(pl.LightningModule):
         self.clip_gradients(optimizer, 0.5, "norm")
         return optimizer.step()
 
+    def on_before_optimizer_step(self, optimizer):
+        if self.quirk == "a hook on one rank" and self.global_rank == 0:
+            assert self.layers[2].weight.grad is not None
+
     def on_train_batch_end(self, outputs, batch, batch_idx):
         if batch_idx % 2:
             self.norms.append(float(self.trainer.callback_metrics[L2]))
 
     def configure_optimizers(self):
-        if self.quirk == "lars":
+        if self.quirk in ("lars", "a hook on one rank"):
             return OPTIMIZERS["lars"](self.parameters())
         return torch.optim.SGD(self.parameters(), 0.1, momentum=0.5)
 
@@ -88,7 +92,7 @@ def train(strategy, quirk, compresses, save=None, resume=None):
 CASES = [
     *(("ddp", quirk) for quirk in (None, "lars", "reentrant", "manual", "16-mixed", "a bad batch")),
     ("ddp_find_unused_parameters_true", "unused"),
-    *(("fsdp", quirk) for quirk in (None, "lars", "a bad batch")),
+    *(("fsdp", quirk) for quirk in (None, "lars", "a bad batch", "a hook on one rank")),
 ]
 
 if __name__ == "__main__":

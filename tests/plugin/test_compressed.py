@@ -1,5 +1,6 @@
 """Gradients kept in 8 bits: any code runs, frees its gradients, and moves as the ordinary run does."""
 
+import logging
 import math
 from functools import partial
 
@@ -8,6 +9,7 @@ import pytest
 import pytorch_optimizer
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.utilities import grad_norm
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -191,6 +193,39 @@ def test_after_the_step_a_hook_finds_the_clipped_gradient(hook):
     assert half >= 6 and all(
         (a - b).norm() < 0.03 * b.norm() for a, b in zip(seen[:half], seen[half:], strict=True)
     )
+
+
+def read_all(module, *_):
+    module.norms = grad_norm(module, 2)
+    module.most_decoded = sum(peek(param) is not None for param in module.parameters())
+
+
+def edit_through_data(module, *_):
+    for param in module.parameters():
+        param.grad.data.mul_(0.5)
+
+
+def edit_later(module, *_):
+    view, whole = module.branch.weight.grad[:32], module.blocks[0][0].weight.grad
+    read_all(module)
+    view *= 3
+    whole *= 0.1
+    assert module.blocks[0][0].weight.grad is whole
+
+
+@pytest.mark.parametrize("hook", [read_all, edit_through_data, edit_later])
+def test_a_gradient_that_is_only_read_is_freed_again_and_the_figures_show_the_others(hook, caplog):
+    kind = type("Custom", (Wide,), {"on_before_optimizer_step": hook})
+    with caplog.at_level(logging.INFO, "lightning_stable_opt"):
+        ours = compare(kind, INEXACT, SETTINGS["clipping and accumulation"])
+    status, decodes_all = ours.release.status, hook is edit_through_data
+    assert (status.saved_bytes == 0) == ("nearly all are whole" in caplog.text) == decodes_all
+    if hook is read_all:
+        assert ours.model.most_decoded <= 2
+        assert_same(
+            ours.weights,
+            fit(Wide(), INEXACT, max_epochs=1, **SETTINGS["clipping and accumulation"]()).weights,
+        )
 
 
 def tiled(module, x, skip_branch):

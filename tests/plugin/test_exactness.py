@@ -187,7 +187,7 @@ CASES = {
     "reentrant checkpointing": Case({"reentrant": True, "tied": True}, defers="use_reentrant=False"),
     "LBFGS": Case(
         {"optimizer": lambda params: torch.optim.LBFGS(params, 0.1, max_iter=2)},
-        defers="all gradients at once.*LBFGS",
+        defers="LBFGS needs all gradients at once",
     ),
     "an optimizer subclass": Case(
         {"optimizer": lambda params: OwnStep(params, 0.02)}, defers=r"OwnStep\.step"

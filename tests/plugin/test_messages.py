@@ -75,10 +75,10 @@ def test_one_message_lists_every_cause_and_following_it_turns_release_on():
         "gradient accumulation",
     ]
     assert [word in reason for word, reason in zip(words, status.reasons, strict=True)] == [True] * 4
-    assert status.reason == status.reasons[0] and all(reason in warning for reason in status.reasons[:3])
-    # The second and the last share a remedy, which the warning spells out once.
-    cause, remedy = status.reasons[3].split("Use GradientRelease(exact=False)")
-    assert f"{cause}The same remedy helps." in warning and warning.count(remedy) == 1
+    # Three share a remedy, which the warning spells out once.
+    remedy = "Use GradientRelease(exact=False)" + status.reasons[1].split("(exact=False)")[1]
+    assert status.reason == status.reasons[0] and status.reason in warning and warning.count(remedy) == 1
+    assert all(reason.replace(remedy, "The same remedy helps.") in warning for reason in status.reasons[1:])
     assert "two_pass" not in warning  # which cannot be combined with accumulation
     mended = fit(Model(ADAMW, reentrant=False), {"two_pass": True}, **BY_NORM)
     assert mended.release.status.active and mended.release.status.reasons == () and not mended.warnings

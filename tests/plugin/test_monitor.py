@@ -346,16 +346,17 @@ def test_no_float_is_left_for_lightning_to_copy_to_the_device():
 
 WITHOUT_NUMBA = """
 import sys, torch
-from lightning_stable_opt import GradientRelease, SkipSpikes
+from lightning_stable_opt import GradientRelease, GradNormMonitor, SkipSpikes
 from tests.plugin.spiky import Spiky, train
 
-for options in ({}, {"gradient_clip_val": 0.1}):
-    trainer, _ = train(Spiky(optimizer=torch.optim.AdamW), [GradientRelease(), SkipSpikes()], 7, **options)
+for releases in [], [GradientRelease()]:
+    callbacks = [*releases, GradNormMonitor(), SkipSpikes()]
+    trainer, _ = train(Spiky(optimizer=torch.optim.AdamW), callbacks, 7, gradient_clip_val=0.1)
     assert trainer.callback_metrics["gradient_norms/l2_norm"] > 0
     assert trainer.callback_metrics["gradient_norms/weight_norm"] > 0
 assert "numba" not in sys.modules
 """
 
 
-def test_a_run_with_torchs_optimizer_never_imports_numba():
+def test_a_deferred_run_with_torchs_optimizer_never_imports_numba():
     run_python("-c", WITHOUT_NUMBA)

@@ -3,12 +3,14 @@
 import logging
 import math
 import re
+from functools import partial
 
 import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback
 
 from lightning_stable_opt import GradientRelease, GradNormMonitor, SkipSpikes, StableAdamW
+from lightning_stable_opt.optim.one_pass import OnePass
 from tests.plugin.harness import Model, fit
 from tests.plugin.spiky import Spiky, train
 from tests.plugin.test_exactness import BY_NORM, TWICE, scaled
@@ -98,3 +100,44 @@ def test_the_one_remedy_is_not_set_already_and_turns_release_on(release, options
         assert advice == ("exact=False", next(iter(release), ""))
         mended = fit(Model(), {"exact": False}, max_steps=2, **options())
         assert mended.release.status.active and not mended.warnings
+
+
+SGD = partial(torch.optim.SGD, lr=0.02, momentum=0.9)
+
+
+def call_the_closure(module, epoch, batch_idx, optimizer, closure):
+    closure()
+    optimizer.step()
+
+
+def drop_the_first_window(module, batch, batch_idx):
+    if (module.global_step, batch_idx) == (0, 1):
+        module.zero_grad()
+
+
+@pytest.mark.parametrize("compress", [None, False])
+@pytest.mark.parametrize(
+    "methods", [{"optimizer_step": call_the_closure}, {"on_train_batch_start": drop_the_first_window}]
+)
+def test_code_that_accumulating_in_the_state_cannot_serve_spoils_one_step_and_is_told_so(
+    methods, compress, monkeypatch
+):
+    kind, three = type("Custom", (Model,), methods), {"accumulate_grad_batches": 3, "max_epochs": 3}
+    begun, begin = [], OnePass.begin
+    monkeypatch.setattr(OnePass, "begin", lambda *args: (begun.append(model.global_step), begin(*args)))
+    outcome = fit(model := kind(SGD), {"exact": False, "compress": compress}, **three)
+    assert differs(outcome.warnings) and set(begun) == {0}
+    assert outcome.release.status.mode == ("compressed" if compress is None else "ordinary")
+
+
+@pytest.mark.parametrize("release", [{}, {"exact": False}], ids=str)
+def test_a_manual_loop_that_passes_lightning_by_is_told_so(release):
+    def training_step(module, batch, batch_idx):
+        (optimizer := module.optimizers(use_pl_optimizer=False)).zero_grad()
+        module.loss(batch).backward()
+        optimizer.step()
+
+    model = type("Raw", (Model,), {"training_step": training_step})(schedule=None)
+    model.automatic_optimization = False
+    outcome = fit(model, release)
+    assert "Call self.manual_backward" in outcome.warnings[0] and outcome.release.status.mode == "ordinary"

@@ -35,7 +35,7 @@ class WithoutHooks(torch.optim.Optimizer):
 
 
 def test_a_wrapper_without_hooks_is_deferred_and_has_its_norms_logged():
-    check(Case(UNSCHEDULED, defers="WithoutHooks does not take torch's step hooks"), WithoutHooks)
+    check(Case(UNSCHEDULED, defers="WithoutHooks is a wrapper that hides"), WithoutHooks)
 
 
 class Forwarding(torch.optim.Optimizer):

@@ -4,6 +4,7 @@ No weight moves during backward, and code that touches `.grad` finds the decoded
 """
 
 from collections.abc import Callable, Iterable
+from itertools import compress
 from typing import NamedTuple
 
 import torch
@@ -17,12 +18,19 @@ from lightning_stable_opt.kernels.spec import ABS, SQUARES
 from lightning_stable_opt.optim.compressed import GradientStore
 from lightning_stable_opt.optim.parameters import innermost, parameters_in
 from lightning_stable_opt.optim.report import Report
+from lightning_stable_opt.optim.shards import is_distributed
 from lightning_stable_opt.optim.update import Policy, is_releasing
 from lightning_stable_opt.plugin import scaling
 from lightning_stable_opt.plugin.release.context import StepContext
-from lightning_stable_opt.plugin.strategies import DDPReplacement
+from lightning_stable_opt.plugin.strategies import DDPReplacement, on_any_rank
 from lightning_stable_opt.plugin.timeline import Role, Run, Subscriber, Timeline
-from lightning_stable_opt.torch_private import gradient_of, is_compiled, local_shard, set_gradient
+from lightning_stable_opt.torch_private import (
+    free_gradient_if_unshared,
+    gradient_of,
+    is_compiled,
+    local_shard,
+    set_gradient,
+)
 
 _STEP_BUNDLE = 4 * 2**20  # bytes that are decoded at a time, at least
 
@@ -60,6 +68,7 @@ class Compression(Subscriber):
         self._edits: dict[int, tuple[_Edit, ...]] = {}  # by the id of each stored parameter that has some
         self._contexts: dict[Optimizer, StepContext] = {}  # of each one's latest backward
         self._bundlers: list[_Bundler] = []  # of the backward that is running
+        self._lent: list[Tensor] = []  # decoded for the user's code, while their codes are kept too
 
     def collect(self, context: StepContext, run: Run, trimmer: Trimmer) -> int:
         """Run a backward, and add its gradients to the sums. Returns the peak of live gradient bytes."""
@@ -69,9 +78,14 @@ class Compression(Subscriber):
         bundler = _Bundler(sink, context.observations.units, context.gradient_bytes)
         self._bundlers.append(bundler)
         try:
-            return collectors.collect(run, context.sized, bundler, (), self._guard.add) + self._store.nbytes
+            peak = collectors.collect(run, context.sized, bundler, (), self._guard.add)
         finally:
             self._bundlers.remove(bundler)
+        return max(peak, bundler.most_held + self._store.nbytes)
+
+    def bytes_at_step(self, context: StepContext) -> int:
+        self._take_back()
+        return context.gradient_bytes if _sees_all_gradients(context) else collectors.bytes_on(context.params)
 
     def average(self, context: StepContext, replicas: DDPReplacement) -> None:
         """In full precision, a bucket at a time. Every rank encodes the same mean with the same seeds."""
@@ -100,32 +114,69 @@ class Compression(Subscriber):
     def _gradient_used(self, use: Use) -> None:
         for bundler in self._bundlers:
             bundler.finish()
-        self.clear(use.params) if use.clears else self.restore([use.param])
+        param = use.param
+        if use.clears:
+            self.clear(use.params)
+        elif (
+            self._bundlers
+            or is_distributed(param)
+            or param not in self._store
+            or gradient_of(param) is not None
+        ):
+            self.restore([param])
+        else:
+            self._take_back(keep=1)  # a loop's variable still holds the last one
+            self._guard.discard([param])
+            set_gradient(param, self._decoded([param])[0])
+            self._lent.append(param)
+
+    def _take_back(self, keep: int = 0) -> None:
+        """Free decoded gradients that were only read, so that a loop over all of them needs little memory."""
+        while len(self._lent) > keep:
+            param = self._lent.pop(0)
+            if self._is_unchanged(param) and free_gradient_if_unshared(param):
+                self._guard.add(param)
+            else:
+                self._forget([param])
+
+    def _is_unchanged(self, param: Tensor) -> bool:
+        """By its values, since an edit through `.data` leaves no other trace. This waits for the device."""
+        (decoded,), grad = self._decoded([param]), gradient_of(param)
+        return type(grad) is Tensor and grad.layout is decoded.layout is torch.strided and grad.equal(decoded)
 
     def clear(self, params: Iterable[Tensor]) -> list[Tensor]:
         """Returns those that had a stored gradient."""
-        self._guard.discard(stored := self._stored(params))
-        self._store.drop(stored)
-        for param in stored:
-            self._edits.pop(id(param), None)
+        self._forget(stored := self._stored(params))
         return stored
+
+    def _forget(self, params: list[Tensor]) -> None:
+        self._guard.discard(params)
+        self._store.drop(params)
+        for param in params:
+            self._edits.pop(id(param), None)
 
     @torch.no_grad()
     def restore(self, params: Iterable[Tensor]) -> None:
         """Turn stored gradients into ordinary ones."""
         for param in self._stored(params):
             (grad,), own = self._decoded([param]), gradient_of(param)
-            self.clear([param])
+            self._forget([param])
             with torch.set_grad_enabled(own is not None and own.requires_grad):
                 set_gradient(param, grad if own is None else own + grad)
 
     def _stored(self, params: Iterable[Tensor]) -> list[Tensor]:
+        self._take_back()
         return [param for param in params if param in self._store] if self._contexts else []
 
     def _stored_for(self, optimizer: Optimizer) -> list[Tensor]:
         """A parameter that also has an ordinary gradient, from a backward of the user's own, is restored."""
-        stored = self._stored(parameters_in(optimizer)) if optimizer in self._contexts else []
-        self.restore(param for param in stored if gradient_of(param) is not None)
+        if (context := self._contexts.get(optimizer)) is None:
+            return []
+        stored = self._stored(params := parameters_in(optimizer))
+        self.restore([param for param in stored if gradient_of(param) is not None])
+        if context.sharded:  # shards are measured with collectives, but a hook may have run on one rank alone
+            missing = on_any_rank(context.trainer, [param not in self._store for param in params])
+            self.restore(compress(params, missing))
         return self._stored(stored)
 
     @torch.no_grad()

@@ -16,7 +16,7 @@ from lightning_stable_opt.plugin.release.observations import Problem
 from lightning_stable_opt.torch_private import is_compiled
 
 SMALL = 16 * 2**20  # bytes of gradients that any run has room for
-_MOST = 0.75  # where this share of the gradients arrives at once, the saving counts as lost
+MOST = 0.75  # where this share of the gradients arrives at once, the saving counts as lost
 
 
 class Kind(Enum):
@@ -71,15 +71,19 @@ def _lacks_two_passes(c: StepContext) -> bool:
     return c.needs_two_passes and not (c.options.two_pass or c.accumulates_in_moments)
 
 
+def calls_closure(c: StepContext) -> str:
+    return "" if c.inside_step or c.manual else _listed(c.unvouched("optimizer_step"))
+
+
 def arrives_at_once(c: StepContext) -> str:
     """Why nearly all gradients of a backward are alive together, whatever is done with them then."""
-    if c.graph and c.graph.burst_bytes > _MOST * c.gradient_bytes:
+    if c.graph and c.graph.burst_bytes > MOST * c.gradient_bytes:
         or_cut = ", or lower DDPStrategy's bucket_cap_mb" if strategies.is_ddp(c.trainer.strategy) else ""
         remedy = f"Compile each block instead{or_cut}."
         return f"torch.compile of the whole model delivers all gradients at once. {remedy}"
     if c.observations.units and any(map(_is_hybrid, c.params)):
         return "HSDP holds gradients until backward ends. Use FSDP2 on a 1-D mesh."
-    if c.unit_bytes > _MOST * c.gradient_bytes:
+    if c.unit_bytes > MOST * c.gradient_bytes:
         return "fully_shard on the root alone delivers all gradients at once. Apply it to each block as well."
     return ""
 
@@ -97,6 +101,9 @@ UNMARKED = Cause(
     lambda c: c.manual and _wrapped(c) and not c.training_step_names("releasing"),
     "with manual optimization it cannot know which backward is a step's last. Mark that one: "
     "`with GradientRelease.releasing(optimizer): self.manual_backward(loss)`.",
+)
+BYPASSED = (
+    "training_step calls backward() itself, where the callback cannot see it. Call self.manual_backward."
 )
 STILL_WRAPPED = Cause(
     lambda c: False,  # given only where no other cause is left to explain it
@@ -158,17 +165,16 @@ CAUSES = (
         lambda c: _listed(c.checker.suspects(c.hooks)),
         "code in {0} may use gradients, or act between backward and the step, when release has already moved "
         "the weights. If it does neither in this run, pass GradientRelease(harmless_hooks={hooks}). A later "
-        "use of a gradient is still reported. GradNormMonitor logs the norms without such code.",
+        "use of a gradient is still reported. Otherwise: {inexact}",
     ),
     Cause(
-        lambda c: not (c.inside_step or c.manual) and _listed(c.unvouched("optimizer_step")),
+        lambda c: c.observations.problems.get(Problem.CALLS_CLOSURE) or calls_closure(c),
         "{} calls the closure itself, and may then change or skip the step. Do your work before or after "
         "optimizer.step(closure=closure). To skip a step, return None from training_step.",
     ),
     Cause(
         lambda c: c.observations.problems.get(Problem.GRADIENT_USE),
-        "code in {} uses a gradient that release would have freed. Remove that code; GradNormMonitor logs "
-        "the norms without it.",
+        "code in {} uses a gradient that release would have freed. {inexact}",
     ),
     Cause(
         lambda c: c.observations.problems.get(Problem.EARLY_USE),

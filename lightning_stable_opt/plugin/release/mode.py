@@ -46,7 +46,7 @@ class Mode:
         """`run` is Lightning's backward. There is no `loss` where it only has to close a window."""
         context, reporter = self.context, self._resources.reporter
         reporter.defer(context, self._decision.reasons)
-        self._resources.one_passes.drop_windows()
+        self._leave_state_rule()
         run()
         reporter.saw_gradients_on(context.params)
         if context.last:
@@ -70,6 +70,13 @@ class Mode:
     def abort(self) -> None:
         """The last call where no step comes."""
 
+    def _leave_state_rule(self) -> None:
+        if self._resources.one_passes.inside_window:
+            self._resources.one_passes.drop_windows()
+            self._resources.reporter.too_late(
+                "Gradient release had to stop with some of a step's micro-batches in the optimizer's state."
+            )
+
     def _average(self) -> None:
         if self._route.replicas:
             collectors.drain(self.context.params, self._route.new_collector(ddp.put_back))
@@ -80,10 +87,11 @@ class Compressed(Mode):
 
     def backward(self, run: Run, loss: Tensor | None) -> None:
         context, resources, replicas = self.context, self._resources, self._route.replicas
-        resources.one_passes.drop_windows()
+        self._leave_state_rule()
         resources.reporter.saw(resources.compression.collect(context, run, resources.trimmer))
         if replicas is not None and resources.timeline.syncs:
             resources.compression.average(context, replicas)
 
     def before_step(self, steps: bool) -> None:
+        self._resources.reporter.saw(self._resources.compression.bytes_at_step(self.context))
         self._resources.reporter.speak(self.context)

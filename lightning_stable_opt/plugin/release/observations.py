@@ -21,6 +21,7 @@ class Problem(Enum):
     IN_PARTS = auto()  # with a parameter whose gradient is not final when it first arrives
     UNREPEATABLE = auto()  # a second backward gave other gradients
     READS_LAST_GRADIENTS = auto()  # so they may not be cleared ahead of the forward
+    CALLS_CLOSURE = auto()  # with the `optimizer_step` that does so
     UNKNOWN_FSDP = auto()  # with the private name that this torch lacks
 
 

@@ -6,12 +6,11 @@ from functools import partial
 from operator import sub
 from typing import TypeVar
 
-import torch.distributed as dist
 from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_stable_opt.backward import collectors, ddp, graph, groups, handle
+from lightning_stable_opt.backward import collectors, ddp, graph, handle
 from lightning_stable_opt.backward.guard import Guard, Use
 from lightning_stable_opt.backward.heap import Trimmer
 from lightning_stable_opt.optim import adapter
@@ -88,7 +87,7 @@ class Session(Subscriber):
             )
         likely = []
         for context in map(self._context, trainer.optimizers):
-            flags = self._on_any_rank(own := decision.flags(context))
+            flags = strategies.on_any_rank(self._trainer, own := decision.flags(context))
             self._flags_elsewhere = list(map(sub, flags, own))
             decided = decision.decide(context, flags)
             if decided.kind is Kind.ORDINARY:
@@ -170,6 +169,16 @@ class Session(Subscriber):
 
     def end_batch(self) -> None:
         self._interrupts.end(deliver=True)
+        if self._batches == 1 and not self._trainer.lightning_module.automatic_optimization:
+            self._report_bypassing()
+
+    def _report_bypassing(self) -> None:
+        """A manual loop may pass Lightning's backward or its step by, and so would never be told."""
+        context = self._context(self._trainer.optimizers[0])
+        if context.training_step_names("backward") and not context.training_step_names("manual_backward"):
+            self.reporter.defer(context, (decision.BYPASSED,))
+        elif not (self.reporter.status.active or context.training_step_names("releasing")):
+            self.reporter.speak(context)
 
     def end_training(self) -> None:
         if self._ddp is not None:
@@ -241,7 +250,9 @@ class Session(Subscriber):
         if marked:
             self._observations.note_mark()
         takes_all = not self._options.exact and self._context(optimizers[0]).must_compress
-        return optimizers if takes_all else marked
+        if takes_all:  # but for those that `toggle_optimizer` has frozen
+            return [each for each in optimizers if any(param.requires_grad for param in parameters_in(each))]
+        return marked
 
     def _backward(self, optimizer: Optimizer, run: Run, loss: Tensor | None) -> None:
         last = not compat.is_accumulating(self._trainer)
@@ -266,6 +277,8 @@ class Session(Subscriber):
     def _decide(self, context: StepContext, survey: graph.Survey) -> tuple[Decision, Route]:
         if not context.must_compress and self._observations.needs_watching(context.optimizer, survey):
             self._checker.find_backward_hooks(again=self.reporter.status.mode == "released")
+        if context.frees_micro_batches and (hook := decision.calls_closure(context)):
+            self._observations.note(Problem.CALLS_CLOSURE, hook)  # which only a step's last micro-batch shows
         flags, route = self._agree(context, survey)
         decided = decision.decide(context, flags)
         if decided.kind is not Kind.ORDINARY:
@@ -302,17 +315,10 @@ class Session(Subscriber):
             if decision.decide(context, flags).kind is not Kind.ORDINARY:
                 flags[decision.CAUSES.index(decision.STILL_WRAPPED)] = 1
         else:
-            flags = self._on_any_rank(flags)
+            flags = strategies.on_any_rank(self._trainer, flags)
         bundler = partial(collectors.Bundler, units=self._observations.units, total=context.gradient_bytes)
         reached = context.params if context.sharded else survey.arrivals  # a graph hides shards
         return flags, Route(bundler, set(map(id, reached)), None)
-
-    def _on_any_rank(self, flags: list[int]) -> list[int]:
-        strategy = self._trainer.strategy
-        if self._trainer.world_size == 1 or not strategies.is_supported(strategy):
-            return flags
-        assert dist.group.WORLD is not None
-        return groups.agreement(dist.group.WORLD, strategy.root_device).largest(flags)
 
     def _clear_last_gradients(self, context: StepContext) -> None:
         """Lightning clears them only after the forward, when memory is at its peak."""
@@ -337,6 +343,7 @@ class Session(Subscriber):
         self._released.discard(use.params)
         # Before the step, clearing a gradient would have cancelled its update.
         is_due = any(id(use.param) in mode.context.ids for mode in self._modes.values())
+        is_due |= self._one_passes.inside_window
         if gradient_of(use.param) is None and (is_due or not use.clears):
             self.reporter.used_freed_gradient(use.place)
 

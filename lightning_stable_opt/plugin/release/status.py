@@ -9,7 +9,7 @@ from lightning_stable_opt._messages import inform, warn
 from lightning_stable_opt.backward.collectors import bundle_bytes, bytes_on, gradient_bytes
 from lightning_stable_opt.optim.compressed import stored_bytes
 from lightning_stable_opt.plugin.release.context import StepContext
-from lightning_stable_opt.plugin.release.decision import arrives_at_once, inexact_remedy
+from lightning_stable_opt.plugin.release.decision import MOST, arrives_at_once, inexact_remedy
 from lightning_stable_opt.plugin.release.observations import Observations, Problem
 from lightning_stable_opt.plugin.strategies import DDPReplacement
 from lightning_stable_opt.plugin.timeline import Timeline
@@ -96,7 +96,8 @@ class Reporter:
         backend = self.status.backend or context.stepper.backend_name()
         peak = self.status.peak_gradient_bytes
         first = next(iter(reasons), None)
-        self.status = ReleaseStatus(mode != "ordinary", first, backend, total, saved, peak, reasons, mode)
+        status = ReleaseStatus(mode != "ordinary", first, backend, total, saved, peak, reasons, mode)
+        self.status = _within_peak(status)
 
     def speak(self, context: StepContext) -> None:
         """Say how things stand, if that is news. Call this only once a step has shown it."""
@@ -105,7 +106,13 @@ class Reporter:
             self._warn(inexact_remedy(context))
             return
         compresses = status.mode == "compressed"
-        ways = ("gradients kept in 8 bits until the step",) if compresses else context.approximations
+        ways: tuple[str, ...] = (
+            ("gradients kept in 8 bits until the step",) if compresses else context.approximations
+        )
+        if compresses and status.peak_gradient_bytes > MOST * status.gradient_bytes:
+            ways += (
+                "but nearly all are whole at some point, so this lowers only a peak that activations set",
+            )
         if (how := f" With exact=False: {', '.join(ways)}." if ways else "") not in self._said:
             self._said.add(how)
             scope = " for marked backwards" if context.manual and not compresses else ""
@@ -135,10 +142,17 @@ class Reporter:
 
     def saw(self, live_bytes: int) -> None:
         if live_bytes > self.status.peak_gradient_bytes:
-            self.status = replace(self.status, peak_gradient_bytes=live_bytes)
+            self.status = _within_peak(replace(self.status, peak_gradient_bytes=live_bytes))
 
     def saw_gradients_on(self, params: list[Tensor]) -> None:
         self.saw(bytes_on(params))
+
+
+def _within_peak(status: ReleaseStatus) -> ReleaseStatus:
+    """The estimate cannot know how many compressed gradients the user's code or the optimizer decodes."""
+    if status.mode == "compressed" and status.peak_gradient_bytes > MOST * status.gradient_bytes:
+        return replace(status, saved_bytes=max(status.gradient_bytes - status.peak_gradient_bytes, 0))
+    return status
 
 
 def _human(size: int) -> str:

@@ -102,8 +102,8 @@ class Watched(Mode):
             decision.Kind.ORDINARY,
             decision.Kind.COMPRESSED,
         ):  # the next one may be compressed
-            reporter.saw_gradients_on(context.params)
             if decided.reasons:
+                reporter.saw_gradients_on(context.params)
                 reporter.defer(context, decided.reasons)
             return
         if steps:
