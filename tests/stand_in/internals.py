@@ -5,9 +5,9 @@ import torch
 from lightning_stable_opt.backward import collectors
 from lightning_stable_opt.kernels import spec
 
-# A real bundle would hold all gradients of the tests' models. With this size a backward has several bundles,
-# and at most so many small gradients wait in one for the next.
-BUNDLE_BYTES, MOST_WAITING = 48, 2
+# A real bundle would hold all gradients of the tests' models. With this least size, it grows to a sixteenth of
+# the harness's 1,568 bytes. So at most three gradients of 32 bytes wait in one for the next.
+BUNDLE_BYTES, MOST_WAITING = 48, 3
 
 
 def treat_as_cuda(device_type):
