@@ -5,8 +5,8 @@ import torch
 from lightning_stable_opt.backward import collectors
 from lightning_stable_opt.kernels import spec
 
-# A real bundle would hold all gradients of the tests' models. With this least size, it grows to a sixteenth of
-# the harness's 1,568 bytes. So at most three gradients of 32 bytes wait in one for the next.
+# A real bundle would hold all gradients of the tests' models. With this least size, it grows to a sixteenth
+# of the harness's 1,568 bytes. So at most three gradients of 32 bytes wait in one for the next.
 BUNDLE_BYTES, MOST_WAITING = 48, 3
 
 
