@@ -80,9 +80,8 @@ class Released(Mode):
         if overflowed is None:
             run()
             return
-        with scaling.stand_in_gradient(
-            self.context.optimizer, overflowed, self.context.trainer.strategy.root_device
-        ):
+        device = self.context.trainer.strategy.root_device
+        with scaling.stand_in_gradient(self.context.optimizer, overflowed, device):
             run()
 
     def clip(self, run: Run, algorithm: str, limit: float) -> None:

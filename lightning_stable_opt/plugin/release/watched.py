@@ -23,14 +23,10 @@ from lightning_stable_opt.plugin.timeline import Phase, Run
 
 class Watched(Mode):
     def backward(self, run: Run, loss: Tensor | None) -> None:
-        context = self.context
-        guard = self._guard = Guard(
-            self._gradient_used, self._resources.timeline.is_stepping, if_present=True
-        )
-        self._hooks, watcher = (
-            HookWatcher(context),
-            BackwardWatcher(context, self._route.replicas is not None),
-        )
+        context, timeline = self.context, self._resources.timeline
+        guard = self._guard = Guard(self._gradient_used, timeline.is_stepping, if_present=True)
+        self._hooks = HookWatcher(context)
+        watcher = BackwardWatcher(context, self._route.replicas is not None)
 
         def note_complete(param: Tensor) -> None:
             guard.add(param)
@@ -98,10 +94,8 @@ class Watched(Mode):
         # Without the graph, since the gradients that are now on the parameters are this step's own.
         context, reporter = self.context.with_graph(None), self._resources.reporter
         decided = decision.decide(context, decision.flags(context))
-        if decided.kind in (
-            decision.Kind.ORDINARY,
-            decision.Kind.COMPRESSED,
-        ):  # the next one may be compressed
+        if decided.kind in (decision.Kind.ORDINARY, decision.Kind.COMPRESSED):
+            # Compression has no reason to give, and begins with the next step.
             if decided.reasons:
                 reporter.saw_gradients_on(context.params)
                 reporter.defer(context, decided.reasons)
