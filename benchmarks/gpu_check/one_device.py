@@ -141,7 +141,7 @@ def compare(name, args):
     print(f"| {' | '.join([*cells, *released.memory.beside(ordinary.memory)])} |", flush=True)
     if not status.active:
         raise AssertionError("release should be on")
-    if setting.release != INEXACT and not same:
+    if setting.release.get("exact", True) and not same:
         raise AssertionError("release should give the bits of the ordinary run")
     if not share >= LEAST_GAIN:
         raise AssertionError(
