@@ -59,7 +59,10 @@ class Combination:
 
     @property
     def compresses(self):
-        lacks_rule = self.accumulation > 1 and (self.clipping == "norm" or self.optimizer not in ACCUMULATING)
+        has_rule = (
+            self.clipping != "norm" and self.optimizer in ACCUMULATING and "sparse" not in self.oddities
+        )
+        lacks_rule = self.accumulation > 1 and not has_rule
         return self.mode == "compressed" or (self.mode == "compressed where needed" and lacks_rule)
 
     @property
