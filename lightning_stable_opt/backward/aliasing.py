@@ -41,9 +41,8 @@ def _extent(tensor: Tensor) -> tuple[int, int] | None:
     start = tensor.data_ptr()
     if not (tensor.is_cpu or tensor.is_cuda):
         # On MPS a storage's pointer is a small handle, so each storage is given a range of its own.
-        start = (tensor.untyped_storage().data_ptr() << 64) + int(
-            tensor.storage_offset()
-        ) * tensor.element_size()
+        offset = int(tensor.storage_offset()) * tensor.element_size()
+        start = (tensor.untyped_storage().data_ptr() << 64) + offset
     return start, start + span_of(tensor) * tensor.element_size()
 
 

@@ -80,9 +80,8 @@ class _Adapter(Stepper):
         if report is None and (
             (update.wanted and not policy.is_measured) or policy.clipping or policy.skips_nonfinite
         ):
-            report = norms.measure(
-                params, grads, "auto", policy.clipping
-            )  # Numba takes a third of torch's time
+            # On a CPU, Numba takes a third of torch's time.
+            report = norms.measure(params, grads, "auto", policy.clipping)
         if report is not None and policy.skips_nonfinite:
             params, grads = _finite_and_scaled(report.in_order_of(params), grads, factors, policy)
         if policy.clipping:

@@ -19,6 +19,11 @@ _planner = Planner(lambda *_: ((), False))
 _NO_STATE, _NO_NAMES = {"step": 0}, Names()
 
 
+def clip_factor(norm: Tensor, limit: float) -> Tensor:
+    """What `clip_grad_norm_` multiplies by."""
+    return (limit / (norm + 1e-6)).clamp(max=1.0)
+
+
 def measure_gradients(params: Iterable[Tensor], backend: str = LIGHT) -> Report:
     """Run the measure pass over whichever of `params` have a gradient."""
     grads = {param: param.grad for param in params if param.grad is not None}

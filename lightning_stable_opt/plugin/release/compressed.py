@@ -16,6 +16,7 @@ from lightning_stable_opt.backward.guard import Guard, Use
 from lightning_stable_opt.backward.heap import Trimmer
 from lightning_stable_opt.kernels.spec import ABS, SQUARES
 from lightning_stable_opt.optim.compressed import GradientStore
+from lightning_stable_opt.optim.norms import clip_factor
 from lightning_stable_opt.optim.parameters import innermost, parameters_in
 from lightning_stable_opt.optim.report import Report
 from lightning_stable_opt.optim.shards import is_distributed
@@ -222,8 +223,8 @@ class Compression(Subscriber):
             return
         edit = _Edit(limit=limit)
         if algorithm == "norm":
-            # What `clip_grad_norm_` multiplies by. After this, Lightning finds nothing above the limit.
-            edit = _Edit((limit / (self._timeline.measure(optimizer).norms()[1] + 1e-6)).clamp(max=1.0))
+            # After this, Lightning finds nothing above the limit.
+            edit = _Edit(clip_factor(self._timeline.measure(optimizer).norms()[1], limit))
         self._edit(self._stored_for(optimizer), edit)
         for grad in map(gradient_of, parameters_in(optimizer)):
             if grad is not None:

@@ -10,6 +10,7 @@ from lightning_stable_opt._messages import warn
 from lightning_stable_opt.backward import collectors
 from lightning_stable_opt.backward.repeating import Measurement
 from lightning_stable_opt.kernels.spec import Clipping
+from lightning_stable_opt.optim.norms import clip_factor
 from lightning_stable_opt.plugin import scaling
 from lightning_stable_opt.plugin.release.observations import Problem
 from lightning_stable_opt.plugin.release.released import Released
@@ -36,8 +37,7 @@ class TwoPass(Released):
         elif not self._is_left_out(norm):
             undo_side_effects()
             if context.clip is not None and context.clips_by_norm:
-                # What `clip_grad_norm_` multiplies by.
-                clipping = clipping._replace(factor=float((context.clip[1] / (norm + 1e-6)).clamp(max=1.0)))
+                clipping = clipping._replace(factor=float(clip_factor(norm, context.clip[1])))
             self._release(run, loss, self._policy(clipping))
             _check_repeated(float(norm), float(context.stepper.latest.report().norms()[1]))
 
