@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from lightning_stable_opt import torch_private
 from lightning_stable_opt.kernels.algorithms import obstacle_for_momentum
-from lightning_stable_opt.kernels.spec import SQUARES, Clipping, MicroBatch
+from lightning_stable_opt.kernels.spec import Clipping, MicroBatch
 from lightning_stable_opt.optim import norms, trial
 from lightning_stable_opt.optim.checks import Group
 from lightning_stable_opt.optim.combined import Combined
@@ -82,6 +82,7 @@ class _Adapter(Stepper):
         ):
             # On a CPU, Numba takes a third of torch's time.
             report = norms.measure(params, grads, "auto", policy.clipping)
+            report.mark_above(policy.norm_limits)
         if report is not None and policy.skips_nonfinite:
             params, grads = _finite_and_scaled(report.in_order_of(params), grads, factors, policy)
         if policy.clipping:
@@ -144,7 +145,7 @@ def _finite_and_scaled(
 
     So does a non-finite micro-batch, since the others of its step still count.
     """
-    finite = report.stats[:, SQUARES].isfinite()
+    finite = report.usable()
     factors = finite if factors is None else factors * finite
     known = zip(finite.tolist(), factors.tolist(), strict=True) if finite.is_cpu else repeat((None, None))
     params, used = [], []

@@ -49,7 +49,7 @@ class FusedStepper(Stepper):
     def apply(self, params: list[Tensor], grads: list[Tensor], update: Update) -> list[Report]:
         states, groups, policy = self._optimizer.state, self._optimizer.param_groups, update.policy
         _, factors = policy.measure(params, grads)
-        sizes, micro_batch = update.wanted is Wanted.SIZES, None
+        sizes = update.wanted is Wanted.SIZES
         work = Work(params, params, grads, [], [], [], self.names, policy.clipping, factors, sizes)
         for param in params:
             number, place = self._places.find(param, groups)
@@ -59,7 +59,7 @@ class FusedStepper(Stepper):
             work.states.append(states[param])
             work.settings.append(self._settings[key])
             work.numbers.append((micro_batch.earlier << 48 if micro_batch else 0) | number << 32 | place)
-        return self._planner.step(work, policy.adjust_sums if micro_batch else None)
+        return self._planner.step(work, policy.adjust_sums if policy.adjusts_sums else None)
 
     @never_compiled
     def step(self, only: Tensor | None = None) -> None:

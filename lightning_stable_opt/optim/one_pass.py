@@ -105,11 +105,12 @@ class OnePass(Policy):
 
     def measure(self, params: list[Tensor], grads: list[Tensor]) -> tuple[Report, Tensor | None]:
         report = norms.measure(params, grads, self._backend).in_order_of(params)
+        report.mark_above(self.norm_limits, self._unscale)
         self._measured.append(report)
         if self.window is not None:
             for param, grad in zip(params, grads, strict=True):
                 self.window.sample(self._places[id(param)], grad)
-        if self._limits is None and self._unscale is None and self.window is None:
+        if self._limits is None and self._unscale is None and self.window is None and not self.norm_limits:
             return report, None
         # A bad micro-batch counts as zero, so that the others still count. A bad whole step is skipped.
         if_bad = math.nan if self.window is None else -1.0
@@ -120,7 +121,7 @@ class OnePass(Policy):
             factors = torch.ones_like(squares)
             if self._limits is not None:
                 factors = (self._limits[self._at(params)].to(squares.device) / squares.sqrt()).clamp_max_(1)
-            factors = torch.where(squares.isfinite(), factors, if_bad)
+            factors = torch.where(report.usable(), factors, if_bad)
         return report, factors if self._unscale is None else factors.mul_(self._unscale)
 
     def _factors_on_cpu(self, params: list[Tensor], stats: Tensor, if_bad: float) -> Tensor:
@@ -128,7 +129,7 @@ class OnePass(Policy):
         factors = array("d")
         for param, row in zip(params, stats.tolist(), strict=True):
             limit = math.inf if self._limits is None else self._limits_on_cpu[self._places[id(param)]]
-            norm = math.sqrt(row[SQUARES])
+            norm = math.sqrt(row[SQUARES] + row[OWN_SUM])
             factors.append((1.0 if norm <= limit else limit / norm) if math.isfinite(norm) else if_bad)
         return torch.frombuffer(factors, dtype=torch.float64)
 
@@ -138,7 +139,12 @@ class OnePass(Policy):
         earlier = self.window.counts[self._places[id(param)]]
         return MicroBatch(earlier, self._last, self._size, id(param) not in self._without_gradient)
 
+    @property
+    def adjusts_sums(self) -> bool:
+        return self.window is not None
+
     def adjust_sums(self, algorithm: Algorithm, report: Report) -> None:
+        """Turn a micro-batch's sums into those that stand for the whole step."""
         assert self.window is not None
         at, stats = self._at(report.params), report.stats
         earlier = self.window.own_sums[at].clone()
@@ -165,9 +171,9 @@ class OnePass(Policy):
         """This puts the unscaled norms of the whole step into the update's `report`."""
         measured, self._measured = Report.join(self._measured), []
         at = indices(self._places_of(measured.params), self._device)
-        absolute, squares = (
+        absolute, squares, marks = (
             self._zeros.index_copy(0, at, measured.stats[:, column].to(self._zeros))
-            for column in (ABS, SQUARES)
+            for column in (ABS, SQUARES, OWN_SUM)  # the last is 0, or NaN for a norm above its limit
         )
         if self._unscale is not None:
             absolute, squares = absolute * self._unscale, squares * self._unscale.to(squares).square()
@@ -175,11 +181,11 @@ class OnePass(Policy):
         present = [param for param in measured.params if id(param) not in self._without_gradient]
         if self._limits is not None and self._size > 1:
             self._micro_batches += 1
-            self._clipped += squares.sum() > self._limit**2
+            self._clipped += (squares + marks).sum() > self._limit**2
         if self._limits is not None:
-            self._shares.follow(squares, self._mask(present))
+            self._shares.follow(squares + marks, self._mask(present))
         if self.window is not None:
-            self.window.end_micro_batch(self._places_of(present), absolute, squares, self._unscale)
+            self.window.end_micro_batch(self._places_of(present), absolute, squares, marks, self._unscale)
             if not self._last:
                 return
             absolute, squares, coherence = self.window.estimates()
@@ -262,13 +268,13 @@ class Window:
         self._latest[place, : len(positions)] = grad.take(positions)
 
     def end_micro_batch(
-        self, places: Sequence[int], absolute: Tensor, squares: Tensor, unscale: Tensor | None
+        self, places: Sequence[int], absolute: Tensor, squares: Tensor, marks: Tensor, unscale: Tensor | None
     ) -> None:
         self.counts.update(places)
-        self.non_finite += ~squares.isfinite()
+        self.non_finite += ~(squares + marks).isfinite()
         self._absolute += absolute
         self._squares += squares
-        self._norms += squares.sqrt()
+        self._norms += squares.sqrt() + marks
         latest = self._latest if unscale is None else self._latest * unscale
         self._sum += latest
         self._sampled += _sums(latest)

@@ -1,6 +1,7 @@
 """What the passes found, and the count of tensors that they skipped."""
 
-from collections.abc import Sized
+import math
+from collections.abc import Mapping, Sized
 from functools import lru_cache
 from operator import is_
 from typing import NamedTuple
@@ -9,20 +10,20 @@ import torch
 from torch import Tensor
 
 from lightning_stable_opt._messages import warn
-from lightning_stable_opt.kernels.spec import ABS, COLUMNS, SKIPPED, SQUARES
+from lightning_stable_opt.kernels.spec import ABS, COLUMNS, OWN_SUM, SKIPPED, SQUARES
 from lightning_stable_opt.optim.parameters import Names
 
 
 @lru_cache(maxsize=4096)
-def _copied(places: tuple[int, ...], device: torch.device) -> tuple[Tensor, Tensor]:
+def _copied(numbers: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
     """The source is kept too: MPS may read it after the call has returned."""
-    source = torch.tensor(places, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
+    source = torch.tensor(numbers, dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
     return source.to(device, non_blocking=True), source
 
 
 def indices(places: tuple[int, ...], device: torch.device) -> Tensor:
     """Indexing with a list would wait for the device."""
-    return _copied(places, device)[0]
+    return _copied(places, torch.int64, device)[0]
 
 
 class Report(NamedTuple):
@@ -47,6 +48,20 @@ class Report(NamedTuple):
             return self
         rows = {id(param): row for row, param in enumerate(self.params)}
         return Report(params, self.stats[indices(tuple(rows[id(p)] for p in params), self.stats.device)])
+
+    def mark_above(self, norm_limits: Mapping[int, float], unscale: Tensor | None = None) -> None:
+        """Make OWN_SUM NaN where a norm is above its limit. A step then treats that gradient as a NaN."""
+        if not norm_limits:
+            return
+        stats, limits = self.stats, tuple(norm_limits.get(id(param), math.inf) for param in self.params)
+        if stats.is_cpu and unscale is None and (stats.numpy()[:, SQUARES] ** 0.5 <= limits).all():
+            return  # torch's operators would take longer than a small tensor's step
+        norms = stats[:, SQUARES].sqrt() * (1 if unscale is None else unscale)
+        stats[:, OWN_SUM].masked_fill_(norms > _copied(limits, stats.dtype, stats.device)[0], math.nan)
+
+    def usable(self) -> Tensor:
+        """Whether each gradient is finite, and not marked."""
+        return (self.stats[:, SQUARES] + self.stats[:, OWN_SUM]).isfinite()
 
     def norms(self) -> tuple[Tensor, Tensor]:
         """The L1 and L2 norms of all the gradients together."""

@@ -5,7 +5,7 @@ This is all that the rest of the package sees of an optimizer, beyond torch's ow
 
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from enum import Enum, IntEnum, auto
 from typing import Protocol
 
@@ -62,6 +62,12 @@ class Policy:
         self.clipping, self.skips_nonfinite, self.is_measured = clipping, skips_nonfinite, is_measured
         self.changes: Group = {"lr": 0.0} if moments_only else {}  # to our own optimizers' options
         self.changes |= {"skip_nonfinite": True} if skips_nonfinite else {}
+        # By parameter id. With `skips_nonfinite`, a gradient of a larger unscaled norm is treated as a NaN.
+        self.norm_limits: Mapping[int, float] = {}
+
+    @property
+    def adjusts_sums(self) -> bool:
+        return bool(self.norm_limits)
 
     def measure(self, params: list[Tensor], grads: list[Tensor]) -> tuple[Report | None, Tensor | None]:
         """If it has to look first: the norms, and what to multiply each gradient by, in their order."""
@@ -72,7 +78,8 @@ class Policy:
         return None
 
     def adjust_sums(self, algorithm: Algorithm, report: Report) -> None:
-        """Between the passes, turn a micro-batch's sums into those that stand for the whole step."""
+        """Between the two passes of our own optimizers, if `adjusts_sums`."""
+        report.mark_above(self.norm_limits)
 
     def end_backward(self, update: "Update") -> None:
         pass

@@ -1,12 +1,14 @@
-"""The store on two real ranks. The file runs itself as their script."""
+"""The store, and limits on norms, on two real ranks. The file runs itself as their script."""
 
 import torch
 import torch.distributed as dist
 
 from lightning_stable_opt.kernels.spec import ABS, SQUARES
+from lightning_stable_opt.optim import adapter
 from lightning_stable_opt.optim.compressed import GradientStore
+from lightning_stable_opt.optim.update import Policy
 from tests.distributed.launch import run_ranks
-from tests.support import parameters
+from tests.support import OPTIMIZERS, TORCH_OPTIMIZERS, parameters
 
 
 def test_shards_are_stored_locally_and_reported_whole(tmp_path):
@@ -38,6 +40,18 @@ def on_each_rank():
         assert (grad.full_tensor() - true).norm() < 0.015 * true.norm()
         expected = torch.stack([true.abs().sum(), true.square().sum()])
         torch.testing.assert_close(row[[ABS, SQUARES]], expected, rtol=4e-3, atol=0)
+    check_norm_limits(params, spread(steps[0]), [float(grad.detach().norm()) for grad in steps[0]])
+
+
+def check_norm_limits(params, grads, norms):
+    """A limit is on the whole tensor's norm: these are just below it or just above, in turn."""
+    for build in (OPTIMIZERS["stableadamw"], TORCH_OPTIMIZERS["SGD"]):
+        policy, before = Policy(skips_nonfinite=True), [param.full_tensor().clone() for param in params]
+        policy.norm_limits = {id(p): norms[at] * (0.99, 1.01)[at % 2] for at, p in enumerate(params)}
+        optimizer = build(params)
+        adapter.adapt(optimizer, in_trainer=True).begin_update(policy).step(params, grads)
+        kept = [param.full_tensor().equal(old) for param, old in zip(params, before, strict=True)]
+        assert kept == [True, False, True, False, True]
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """What only a device can show. `test_stand_in.py` runs this file with `--stand-in`."""
 
+import itertools
 from functools import partial
 
 import lightning.pytorch as pl
@@ -9,6 +10,8 @@ from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 
 from lightning_stable_opt import GradientRelease, GradNormMonitor, SkipSpikes
+from lightning_stable_opt.kernels.spec import SKIPPED
+from lightning_stable_opt.optim.update import Stepper, stepper_of
 from tests.plugin.harness import QUIET
 from tests.plugin.test_exactness import BY_NORM, BY_VALUE, scaled
 from tests.stand_in import device
@@ -124,6 +127,28 @@ def test_under_16_mixed_only_the_scaler_waits(compress, optimizer, tmp_path):
 def test_skip_spikes_waits_for_the_loss_and_for_held_gradients_only(released, optimizer, tmp_path):
     callbacks = [SkipSpikes(), *([GradientRelease(strict=True)] if released else [])]
     assert_waits(waits_by_step(Net(optimizer), callbacks, tmp_path), 1 if released else 2)
+
+
+@pytest.mark.parametrize("optimizer", ["stableadamw", "SGD"])
+@pytest.mark.parametrize("options", [{}, BY_NORM | THREE], ids=["exact", "one pass"])
+def test_limits_on_norms_add_no_wait(options, optimizer, tmp_path, monkeypatch):
+    model, begin, numbers = Net(optimizer), Stepper.begin_update, itertools.count(1)
+
+    def begin_with_limits(stepper, policy=None):
+        if policy is not None:
+            policy.skips_nonfinite = True
+            limit = 1e-9 * next(numbers)  # a new one each time, as a history gives
+            policy.norm_limits = {id(model.layers[0][0].bias): limit, id(model.layers[1][0].bias): 1 / limit}
+        return begin(stepper, policy)
+
+    monkeypatch.setattr(Stepper, "begin_update", begin_with_limits)
+    bias, seen = model.layers[0][0].bias, []
+    model.on_train_batch_end = lambda *_: seen.append(stepper_of(model.optimizers()).latest.report())
+    release = inexact(compress=False) if options else GradientRelease()
+    assert_waits(waits_by_step(model, [release], tmp_path, **options), 0)
+    params, stats = seen[-1]
+    if optimizer == "stableadamw" or options:  # which report what they leave out
+        assert [param is bias for param in params] == (stats[:, SKIPPED] > 0).tolist()
 
 
 def test_separate_parameters_do_not_seem_to_overlap():
