@@ -66,10 +66,27 @@ def test_samples_run_and_release_where_they_say_so(page, tmp_path, monkeypatch, 
     assert not [each.message for each in recwarn if "Gradient release" in str(each.message)]
 
 
+def anchors(page):
+    """The names that GitHub gives to the page's headings."""
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
-    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists()
+        assert not anchor or anchor in anchors(target)
+
+
+def test_the_readme_repeats_the_measured_peaks():
+    def figures(page, heading):
+        section = page.read_text("utf-8").split(f"\n## {heading}\n")[1].split("\n#")[0]
+        return set(re.findall(r"\| (\d+\.\d) ", section))
+
+    repeated = figures(ROOT / "README.md", "What it saves")
+    assert repeated and repeated <= figures(ROOT / "docs" / "performance.md", "Memory")
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="the program imports resource")
