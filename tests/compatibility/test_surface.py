@@ -59,8 +59,8 @@ SIGNATURES = {
         *, exact=True, compress=None, strict=False, two_pass=False, optimizer_accumulation=False,
         log_norms=True, harmless_hooks=()
     """,
-    "GradNormMonitor": "*, per_layer=False, spike_threshold=2.3, prefix='gradient_norms'",
-    "SkipSpikes": "",
+    "GradNormMonitor": "*, per_layer=False, spike_threshold=2.3, prefix='gradient_norms', tolerance=1.0",
+    "SkipSpikes": "*, tolerance=1.0",
     "load_config": "source, overrides=()",
     "register_gradient_release": "model, optimizer",
     "functional.stableadamw": """

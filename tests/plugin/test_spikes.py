@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader
 
 from lightning_stable_opt import GradientRelease, GradNormMonitor, SkipSpikes, StableAdamW
 from lightning_stable_opt.plugin.monitor.history import Histories, LossHistory, NormHistory
+from lightning_stable_opt.plugin.monitor.sizes import Sample, Size
 from lightning_stable_opt.plugin.monitor.steps import Layers
 from tests.plugin.harness import QUIET
 from tests.plugin.spiky import Spiky, train
@@ -196,7 +197,7 @@ def test_healthy_curves_are_quiet_and_a_jump_in_them_is_not(kind, seed):
     curve[[300, 302, 700]] += jump
     history, found = LossHistory(), set()
     for step, loss in enumerate(curve.tolist()):
-        history.note(loss, is_spike := history.is_spike(loss, 1), 1)
+        (is_spike,) = history.judge([Sample(loss, Size())])
         found |= {step} if is_spike else set()
     assert found >= {300, 302, 700} and len(found) <= 4
 
@@ -209,7 +210,7 @@ def test_layers_that_jump_about_in_the_first_steps_are_quiet_and_hide_no_later_f
     norms = np.exp(spread * random.normal(size=spread.shape)) * np.repeat([0.001, 1], [4, 8])
     norms[90, 6] *= 30
     for step, row in enumerate(norms):
-        history.note(row, is_spike := history.is_spike(row, 1))
+        history.note(row, is_spike := history.is_spike(row, Size()), Size())
         found += [step] * is_spike
     assert found == [90]
 
@@ -238,4 +239,4 @@ def test_saved_norms_follow_their_layers_into_another_order():
     histories = Histories(
         {"layers": ["embed", "head"], "norms": {0: ([[1.0, 2.0]], 1, [[3.0, 4.0]])}}, layers
     )
-    assert histories.state()["norms"] == {0: ([[2.0, 0.0, 1.0]], 1, [[4.0, 0.0, 3.0]])}
+    assert histories.state()["norms"] == {0: ([[2.0, 0.0, 1.0]], 1, [[4.0, 0.0, 3.0]], [])}

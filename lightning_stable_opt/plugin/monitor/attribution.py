@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from lightning_stable_opt.kernels.spec import SKIPPED, SQUARES
 from lightning_stable_opt.plugin.monitor.history import IN_A_ROW, Histories
+from lightning_stable_opt.plugin.monitor.sizes import Sample, Size
 from lightning_stable_opt.plugin.monitor.steps import Batch, Reading, Row, layer_of
 
 # A fault passes its growth on to the layers that backward reaches later. So of the layers whose growth is
@@ -43,7 +44,7 @@ class _RankLoss(NamedTuple):
     batch: Batch
     number: int  # among the batch's backwards
     rank: int
-    value: float
+    sample: Sample
     dropped: bool
 
 
@@ -57,9 +58,9 @@ class _Blame(NamedTuple):
 def find_spikes(histories: Histories, rows: list[Row], rank: int, pooled: bool) -> list[Finding]:
     """This also adds the rows to the histories. If it is `pooled`, all ranks' losses are gathered."""
     losses = [
-        _RankLoss(row.batch, number, rank, float(loss) * row.batch.micro_batches, dropped)
+        _RankLoss(row.batch, number, rank, loss.sample(), loss.dropped)
         for row in rows
-        for number, (loss, dropped) in enumerate(row.losses)
+        for number, loss in enumerate(row.losses)
     ]
     by_rank = [losses]
     if pooled and dist.is_initialized():
@@ -77,7 +78,8 @@ def _of_step(histories: Histories, losses: list[_RankLoss], rows: list[Row]) -> 
     bad = _bad_losses(histories, losses)
     is_explained = any(not loss.dropped for loss in bad)
     readings = [(row.batch, each) for row in rows for each in row.readings if each.gradients.params]
-    blames = [blame for batch, each in readings for blame in _blames(histories, batch, each, is_explained)]
+    step_size = Size.of_step([loss.sample for loss in losses if not loss.dropped])
+    blames = [blame for _, each in readings for blame in _blames(histories, step_size, each, is_explained)]
     blame = max(blames, key=lambda each: (each.is_spike, each.growth), default=_Blame())
     if not (bad or blame.is_spike):
         return
@@ -89,37 +91,36 @@ def _of_step(histories: Histories, losses: list[_RankLoss], rows: list[Row]) -> 
         return Spike(batch.step, batch.batch_idx, batch.epoch, rank, layer, loss, size)
 
     for loss, usual in bad.items():
-        what = f"The loss was {loss.value:.4g}" + ("." if usual is None else f", where {usual:.4g} is usual.")
+        value = loss.sample.value
+        what = f"The loss was {value:.4g}" + ("." if usual is None else f", where {usual:.4g} is usual.")
         what += " It was left out." if loss.dropped else f" {blame.what}"
-        yield Finding(spike(loss.batch, loss.rank, loss.value, loss.dropped), what.rstrip(), True)
+        yield Finding(spike(loss.batch, loss.rank, value, loss.dropped), what.rstrip(), True)
     if blame.is_spike and not is_explained:
         kept = [loss for loss in losses if not loss.dropped]
-        top = max(kept, key=lambda loss: loss.value, default=None)
+        top = max(kept, key=lambda loss: loss.sample.value, default=None)
         what = f"The gradient's norm was {norm:.4g}. {blame.what}"
         if len({(loss.batch.batch_idx, loss.rank) for loss in kept}) > 1:
             what += " No batch's loss stands out; the one named had the step's highest."
-        found = spike(top.batch, top.rank, top.value) if top else spike(readings[0][0], 0, None)
+        found = spike(top.batch, top.rank, top.sample.value) if top else spike(readings[0][0], 0, None)
         yield Finding(found, what, False)
 
 
 def _bad_losses(histories: Histories, losses: list[_RankLoss]) -> dict[_RankLoss, float | None]:
-    """Each with the usual loss. A history holds the highest over the ranks, so it fits any number of them."""
+    """Each with the usual loss."""
     on_ranks: dict[tuple[int, int, int], list[_RankLoss]] = defaultdict(list)
     for loss in losses:
         on_ranks[loss.batch.epoch, loss.batch.batch_idx, loss.number].append(loss)
     bad: dict[_RankLoss, float | None] = {}
     for (*_, number), group in on_ranks.items():
         history, batch = histories.losses[number], group[0].batch
-        spikes = [loss for loss in group if history.is_spike(loss.value, batch.slack)]
         # A run that stays at NaN must not fill the memory with records.
-        if spikes and history.in_a_row < IN_A_ROW * batch.micro_batches:
-            bad |= dict.fromkeys(spikes, history.level())
-        highest = max(loss.value if math.isfinite(loss.value) else math.inf for loss in group)
-        history.note(highest, bool(spikes), batch.micro_batches)
+        is_recorded, usual = history.in_a_row < IN_A_ROW * batch.micro_batches, history.level()
+        spikes = history.judge([loss.sample for loss in group])
+        bad |= dict.fromkeys(compress(group, spikes) if is_recorded else (), usual)
     return bad
 
 
-def _blames(histories: Histories, batch: Batch, reading: Reading, loss_spiked: bool) -> Iterator[_Blame]:
+def _blames(histories: Histories, size: Size, reading: Reading, loss_spiked: bool) -> Iterator[_Blame]:
     """A layer is looked for only if the gradient or the loss spiked."""
     history, layers, (params, stats) = histories.norms[reading.optimizer], histories.layers, reading.gradients
 
@@ -130,12 +131,12 @@ def _blames(histories: Histories, batch: Batch, reading: Reading, loss_spiked: b
     norms = layers.norms(reading.gradients)
     if (faulty := ~np.isfinite(stats.numpy()[:, SQUARES])).any():
         if not reading.scaled:
-            history.note(norms, True)
+            history.note(norms, True, size)
         yield not_finite(layers.first_in_backward(compress(params, faulty)), not reading.scaled, math.inf)
     else:
-        is_spike = history.is_spike(norms, batch.slack)
+        is_spike = history.is_spike(norms, size)
         growth = history.growth(norms) if is_spike or loss_spiked else None
-        history.note(norms, is_spike)
+        history.note(norms, is_spike, size)
         if growth is not None and (most := growth.max()) != 0:
             suspects = compress(params, growth[layers.of(params)] >= min(most, most**_NEARLY_AS_MUCH))
             layer = layer_of(layers.first_in_backward(suspects))

@@ -43,6 +43,12 @@ class HistoryCallback(Callback):
 
     _work: Work | None = None
     _saved: dict | None = None
+    _tolerance = 1.0  # which an earlier release's pickle lacks
+
+    def __init__(self, *, tolerance: float = 1.0) -> None:
+        self._tolerance = checks.number(-math.inf)("tolerance", tolerance)
+        if self._tolerance <= 0:
+            raise ValueError(f"tolerance must be above 0, got {tolerance!r}")
 
     def _begin(self, trainer: Trainer, saved: dict) -> Work | None:
         raise NotImplementedError
@@ -117,6 +123,7 @@ class GradNormMonitor(HistoryCallback):
         spike_threshold: Warn once if a tensor's update RMS exceeds this and the loss then spikes. Below the
             default, the RMS alone is enough. None never warns.
         prefix: The start of every key.
+        tolerance: A factor on how far above the usual a spike must be.
     """
 
     def __init__(
@@ -125,7 +132,9 @@ class GradNormMonitor(HistoryCallback):
         per_layer: bool | int = False,
         spike_threshold: float | None = SPIKE_RMS,
         prefix: str = "gradient_norms",
+        tolerance: float = 1.0,
     ) -> None:
+        super().__init__(tolerance=tolerance)
         if not isinstance(per_layer, int) or per_layer < 0:
             raise ValueError(f"per_layer must be True, False or a module depth from 1 up, got {per_layer!r}")
         if not isinstance(prefix, str) or not re.fullmatch(r"\w[\w./ -]*", prefix):
@@ -151,8 +160,7 @@ class GradNormMonitor(HistoryCallback):
             raise ValueError(f"Two GradNormMonitor callbacks have the prefix {self._prefix!r}. Keep one.")
 
     def _begin(self, trainer: Trainer, saved: dict) -> Work | None:
-        arguments = self._per_layer, self._spike_threshold, self._prefix
-        return None if trainer.barebones else _Recorder(trainer, *arguments, saved)  # that cannot log
+        return None if trainer.barebones else _Recorder(trainer, self, saved)  # that cannot log
 
     def _place_in(self, checkpoint: dict) -> tuple[dict, str]:
         return checkpoint.setdefault("lightning_stable_opt_monitor", {}), self._prefix
@@ -161,14 +169,13 @@ class GradNormMonitor(HistoryCallback):
 class _Recorder:
     """The monitor's work during one fit. Rows wait on the device until a step is logged."""
 
-    def __init__(
-        self, trainer: Trainer, per_layer: bool | int, rms_threshold: float | None, prefix: str, saved: dict
-    ) -> None:
+    def __init__(self, trainer: Trainer, monitor: GradNormMonitor, saved: dict) -> None:
+        per_layer, prefix, self._tolerance = monitor._per_layer, monitor._prefix, monitor._tolerance
         self.spikes = [Spike(**fields) for fields in saved.get("spikes", ())]
         self._trainer, self._prefix = trainer, f"{prefix}/"
         self._record = Timeline.of(trainer).shared(StepRecord)
-        self._histories = Histories(saved, self._record.layers)
-        self._outputs = Outputs(trainer, rms_threshold)
+        self._histories = Histories(saved, self._record.layers, self._tolerance)
+        self._outputs = Outputs(trainer, monitor._spike_threshold)
         self._outputs.add_charts(prefix, bool(per_layer))
         self._by_layer: metrics.LayerMetrics | None = None
         if per_layer and trainer.is_global_zero:
@@ -211,7 +218,7 @@ class _Recorder:
 
     def state(self) -> dict[str, object]:
         """With the rows that still wait, judged on a copy: a save on a signal must not need other ranks."""
-        histories = Histories(self._histories.state(), self._record.layers)
+        histories = Histories(self._histories.state(), self._record.layers, self._tolerance)
         findings = find_spikes(histories, on_host(self._queue), self._trainer.global_rank, pooled=False)
         spikes = self.spikes + [each.spike for each in findings]
         return histories.state() | {"spikes": list(map(asdict, spikes))}

@@ -3,11 +3,13 @@
 import math
 from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
+from functools import partial
 from statistics import median
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from lightning_stable_opt.plugin.monitor.sizes import Sample, Size, SizeEffect
 from lightning_stable_opt.plugin.monitor.steps import Layers
 
 IN_A_ROW = 5  # steps of spikes, after which they are taken for the new level
@@ -29,18 +31,17 @@ class _Threshold(NamedTuple):
 _LOSS, _NORM, _LAYER = _Threshold(0.1, 2, 3), _Threshold(2, 6, 6), _Threshold(9, 10, 10)
 
 
-def _is_far_above(value: float, past: Sequence[float], threshold: _Threshold, slack: float) -> bool:
-    """`slack` says how many times noisier than the others this value is expected to be.
+def _is_far_above(
+    value: float, past: np.ndarray, noise: np.ndarray, level: float, threshold: _Threshold, slack: float
+) -> bool:
+    """`noise` says how many times noisier than usual each past value was, and `slack` scales the threshold.
 
     The spread is a large change between neighbours. Unlike a standard deviation it is hardly widened by a
     falling loss, and allows for rare high values, which a good classifier's loss has.
     """
-    if len(past) < _RECENT:
-        return False
-    level = median(past[-_RECENT:])
     if value - level <= threshold.levels * slack * abs(level):
         return False
-    moves = np.diff(past)
+    moves = np.diff(past) / np.sqrt((noise[1:] ** 2 + noise[:-1] ** 2) / 2)
     if moves[1:] @ moves[:-1] > 0:  # it moves in smooth waves, as a GAN's loss does, and the median lags
         level = max(level, past[-1])
     # The two largest may be the way up to one outlier, from before there was a history, and down again.
@@ -64,48 +65,91 @@ def _noisiness(recent: np.ndarray) -> float:
 
 
 class _History(Generic[_Value]):
-    def __init__(self, past: Iterable[_Value] = (), in_a_row: int = 0, spikes: Iterable[_Value] = ()) -> None:
-        self.values = deque(past, maxlen=_WINDOW)
-        self.in_a_row = in_a_row  # spikes up to now, finite or not
-        self._spikes = list(spikes)  # the finite ones of those
+    def __init__(self, tolerance: float = 1.0) -> None:
+        self.values: deque[_Value] = deque(maxlen=_WINDOW)
+        self.in_a_row = 0  # spikes up to now, finite or not
         self.changed = False  # whether the latest value completed a lasting change
+        self._spikes: list[_Value] = []  # the finite ones of those in a row
+        self._sizes: list[Size] = []  # of the values, then of those spikes
+        self._tolerance = tolerance
 
-    def state(self) -> tuple[list[object], int, list[object]]:
+    def state(self) -> tuple[list[object], int, list[object], list[list[float]]]:
         past, spikes = ([np.asarray(x).tolist() for x in each] for each in (self.values, self._spikes))
-        return past, self.in_a_row, spikes
+        return past, self.in_a_row, spikes, list(map(list, self._sizes))
 
-    def _note(self, value: _Value, finite: bool, spike: bool, most_in_a_row: int) -> None:
+    def load(
+        self,
+        past: Iterable[_Value],
+        in_a_row: int,
+        spikes: Iterable[_Value],
+        sizes: Sequence[list[float]] = (),
+    ) -> None:
+        self.values.extend(past)
+        self.in_a_row, self._spikes, self._sizes = in_a_row, list(spikes), [Size(*each) for each in sizes]
+
+    def _past_sizes(self, size: Size) -> list[Size]:
+        """A record of version 1 has none. Its values are taken to have had the first `size` since."""
+        self._sizes = self._sizes or [size] * (len(self.values) + len(self._spikes))
+        return self._sizes[: len(self.values)]
+
+    def _note(self, value: _Value, size: Size, finite: bool, spike: bool, most_in_a_row: int) -> None:
         self.in_a_row = self.in_a_row + 1 if spike else 0
-        if not spike:
-            self.values.append(value)
-            self._spikes.clear()
-        elif finite:
+        if finite:
+            past_sizes = self._past_sizes(size)
+            if not spike:
+                self._sizes, self._spikes = past_sizes, []
+            self._sizes.append(size)
             self._spikes.append(value)
-        self.changed = len(self._spikes) >= most_in_a_row
-        if self.changed:
+        self.changed = spike and len(self._spikes) >= most_in_a_row
+        if self.changed or not spike:
             self.values.extend(self._spikes)
-            self._spikes.clear()
-            self.in_a_row = 0
+            self._sizes, self._spikes, self.in_a_row = self._sizes[-_WINDOW:], [], 0
 
 
 class LossHistory(_History[float]):
-    def is_spike(self, loss: float, slack: float) -> bool:
-        return not math.isfinite(loss) or _is_far_above(loss, list(self.values), _LOSS, slack)
+    def judge(self, samples: Sequence[Sample]) -> list[bool]:
+        """Whether each rank's loss is a spike. It notes the highest, so it fits any number of ranks."""
+        counted = [each for each in samples if each.size.items or not math.isfinite(each.value)]
+        spikes = [each in counted and self._is_spike(each) for each in samples]
+        self.changed = False
+        if counted:
+            top = max(counted, key=lambda each: each.value if math.isfinite(each.value) else math.inf)
+            most_in_a_row = IN_A_ROW * int(top.size.micro_batches)
+            self._note(top.value, _weighted_by(top), math.isfinite(top.value), any(spikes), most_in_a_row)
+        return spikes
 
-    def note(self, loss: float, spike: bool, micro_batches: int) -> None:
-        """A step has `micro_batches` losses."""
-        self._note(loss, math.isfinite(loss), spike, IN_A_ROW * micro_batches)
+    def _is_spike(self, sample: Sample) -> bool:
+        if not math.isfinite(sample.value) or len(self.values) < _RECENT:
+            return not math.isfinite(sample.value)
+        size, values = _weighted_by(sample), np.array(self.values)
+        effect = SizeEffect(values, self._past_sizes(size))
+        factor, noise = effect.allowance(size, math.copysign(1, sample.value))
+        past = values / effect.factors
+        # Also over whole steps: one long document lowers the weights of all others in its step.
+        level = max(median(past[-_RECENT * n :].tolist()) for n in {1, int(sample.size.micro_batches)})
+        return _is_far_above(sample.value / factor, past, effect.noise, level, _LOSS, noise * self._tolerance)
 
     def level(self) -> float | None:
         return median(list(self.values)[-_RECENT:]) if self.values else None
 
 
+def _weighted_by(sample: Sample) -> Size:
+    return Size(items=sample.size.items) if sample.is_mean else sample.size
+
+
 class NormHistory(_History[np.ndarray]):
     """A value holds each layer's norm, or 0 without a gradient. Later values may have more layers."""
 
-    def note(self, norms: np.ndarray, spike: bool) -> None:
+    def note(self, norms: np.ndarray, spike: bool, size: Size) -> None:
         if (total := norms.sum()) != 0:
-            self._note(norms, math.isfinite(total), spike, IN_A_ROW)
+            self._note(norms, size, math.isfinite(total), spike, IN_A_ROW)
+
+    def allowance(self, size: Size) -> float:
+        """A factor on any limit for a gradient of this size, which includes the tolerance."""
+        if len(self.values) < _RECENT:
+            return self._tolerance
+        totals = np.linalg.norm(self.table(len(self.values[-1])), axis=1)
+        return math.prod(SizeEffect(totals, self._past_sizes(size)).allowance(size)) * self._tolerance
 
     def table(self, layers: int, steps: int = _WINDOW) -> np.ndarray:
         """A row for each of the last steps."""
@@ -119,47 +163,55 @@ class NormHistory(_History[np.ndarray]):
         columns = (column[column > 0][-_RECENT:] for column in self.table(len(norms)).T)
         return norms / [np.median(column) if len(column) else math.inf for column in columns]
 
-    def is_spike(self, norms: np.ndarray, slack: float) -> bool:
-        if not math.isfinite(norms.sum()):
-            return True
-        if len(self.values) < _RECENT:
-            return False
+    def is_spike(self, norms: np.ndarray, size: Size) -> bool:
+        if not math.isfinite(norms.sum()) or len(self.values) < _RECENT:
+            return not math.isfinite(norms.sum())
         # Most steps end here, at little cost: no layer has risen enough for it or for the whole.
-        lowest = self.table(len(norms), _RECENT).min(0)
-        suspects = norms > (1 + _LAYER.levels) * lowest
-        if not suspects.any() and norms @ norms <= (1 + _NORM.levels) ** 2 * (lowest @ lowest):
+        lowest, slack = self.table(len(norms), _RECENT).min(0), self._tolerance
+        suspects = norms > (1 + _LAYER.levels * slack) * lowest
+        if not suspects.any() and norms @ norms <= (1 + _NORM.levels * slack) ** 2 * (lowest @ lowest):
             return False
         past = self.table(len(norms))
-        if len(past) < _WINDOW:
-            slack *= _noisiness(past[-2 * _RECENT :])
         known = (past > 0).sum(0) >= _RECENT  # a layer that was just unfrozen is no spike
         totals = np.linalg.norm(past[:, known], axis=1)
-        return _is_far_above(float(np.linalg.norm(norms[known])), totals.tolist(), _NORM, slack) or any(
-            _is_far_above(norm, column[column > 0].tolist(), _LAYER, slack)
-            for norm, column in zip(norms[suspects], past.T[suspects], strict=True)
+        effect = SizeEffect(totals, self._past_sizes(size))
+        factor, noise = effect.allowance(size)
+        if len(past) < _WINDOW:
+            slack *= _noisiness((past / effect.factors[:, None])[-2 * _RECENT :])
+
+        def is_high(norm: float, column: np.ndarray, threshold: _Threshold) -> bool:
+            if (used := column > 0).sum() < _RECENT:
+                return False
+            column = (column / effect.factors)[used]
+            level = median(column[-_RECENT:].tolist())
+            return _is_far_above(norm / factor, column, effect.noise[used], level, threshold, slack * noise)
+
+        return is_high(float(np.linalg.norm(norms[known])), totals, _NORM) or any(
+            is_high(*pair, _LAYER) for pair in zip(norms[suspects], past.T[suspects], strict=True)
         )
 
 
 class Histories:
     """Those of each of a batch's losses, and of each optimizer's gradients."""
 
-    def __init__(self, saved: dict, layers: Layers) -> None:
-        self.losses: dict[int, LossHistory] = defaultdict(LossHistory)
-        self.norms: dict[int, NormHistory] = defaultdict(NormHistory)
+    def __init__(self, saved: dict, layers: Layers, tolerance: float = 1.0) -> None:
+        self.losses: dict[int, LossHistory] = defaultdict(partial(LossHistory, tolerance))
+        self.norms: dict[int, NormHistory] = defaultdict(partial(NormHistory, tolerance))
         self.layers = layers
         columns = layers.numbered(saved.get("layers", ()))  # another history may have set their order
 
         def reordered(norms: list[float]) -> np.ndarray:
             return np.bincount(columns[: len(norms)], norms)
 
-        for number, (past, in_a_row, spikes) in saved.get("norms", {}).items():
-            self.norms[number] = NormHistory(map(reordered, past), in_a_row, map(reordered, spikes))
-        self.losses |= {number: LossHistory(*state) for number, state in saved.get("losses", {}).items()}
+        for number, (past, in_a_row, spikes, *sizes) in saved.get("norms", {}).items():
+            self.norms[number].load(map(reordered, past), in_a_row, map(reordered, spikes), *sizes)
+        for number, state in saved.get("losses", {}).items():
+            self.losses[number].load(*state)
 
     def state(self) -> dict[str, object]:
         """Plain values, which load with `weights_only`."""
         return {
-            "version": 1,
+            "version": 2,
             "layers": list(self.layers.numbers),
             "losses": {number: each.state() for number, each in self.losses.items()},
             "norms": {number: each.state() for number, each in self.norms.items()},

@@ -1,8 +1,10 @@
 """The record of steps that the monitor and `SkipSpikes` share: a row for each batch, and the layers."""
 
 import math
-from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from numbers import Real
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -12,15 +14,19 @@ from torch.optim import Optimizer
 
 from lightning_stable_opt.backward.graph import nodes_of
 from lightning_stable_opt.kernels.spec import COLUMNS, SQUARES
-from lightning_stable_opt.optim import shards
+from lightning_stable_opt.optim import checks, shards
 from lightning_stable_opt.optim.base import FusedOptimizer
 from lightning_stable_opt.optim.parameters import plain_name
 from lightning_stable_opt.optim.report import Report
 from lightning_stable_opt.optim.update import Wanted, is_releasing, stepper_of
 from lightning_stable_opt.plugin import compat, scaling
+from lightning_stable_opt.plugin.monitor.sizes import Sample, Size, tensors_in, token_counts
 from lightning_stable_opt.plugin.timeline import Role, Run, Subscriber, Timeline
 from lightning_stable_opt.plugin.user_hooks import When, hooks_around
 from lightning_stable_opt.torch_private import creation_number, unscales_in_its_step
+
+_T = TypeVar("_T")
+_check_count = partial(checks.number(), "The 'count' that training_step returns")
 
 
 def layer_of(parameter: str) -> str:
@@ -88,7 +94,22 @@ class Batch(NamedTuple):
     epoch: int
     batch_idx: int
     micro_batches: int  # in a full step; Lightning has divided the loss by this
-    slack: float  # how many times noisier than the others an epoch's short last batch is
+
+
+class Loss(NamedTuple):
+    """That of one backward, still on the device."""
+
+    numbers: Tensor  # the loss, the loss to judge, and any counts of tokens
+    size: Size  # its tokens are those to assume if no count is above 0
+    is_mean: bool
+    dropped: bool
+
+    def sample(self) -> Sample:
+        """This waits for the device."""
+        loss, judged, *counts = self.numbers.tolist()
+        count = min(filter(None, map(_check_count, counts)), default=self.size.tokens)
+        value = judged if count and math.isfinite(loss) else loss
+        return Sample(value, self.size._replace(tokens=count, items=count), self.is_mean)
 
 
 class Reading(NamedTuple):
@@ -103,14 +124,14 @@ class Reading(NamedTuple):
 
 class Row(NamedTuple):
     batch: Batch
-    losses: list[tuple[Tensor, bool]]  # each backward's, and whether it was dropped; a GAN has two
+    losses: list[Loss]  # a GAN has two
     readings: list[Reading]
     unstepped: set[Optimizer]  # those due to step; at the batch's end, those that the scaler skipped
 
 
 def on_host(rows: list[Row]) -> list[Row]:
     """Copies of the rows, for which the host waits only once."""
-    tensors = [loss for row in rows for loss, _ in row.losses]
+    tensors = [loss.numbers for row in rows for loss in row.losses]
     tensors += [r.stats for row in rows for each in row.readings for r in (each.gradients, each.update) if r]
     if all(each.is_cpu for each in tensors):
         return list(rows)
@@ -123,23 +144,29 @@ def on_host(rows: list[Row]) -> list[Row]:
     def reading(each: Reading) -> Reading:
         return each._replace(gradients=report(each.gradients), update=each.update and report(each.update))
 
-    return [
-        Row(batch, [(parts[id(x)], dropped) for x, dropped in losses], list(map(reading, readings)), set())
-        for batch, losses, readings, _ in rows
-    ]
+    def loss(each: Loss) -> Loss:
+        return each._replace(numbers=parts[id(each.numbers)])
+
+    return [Row(row.batch, [*map(loss, row.losses)], [*map(reading, row.readings)], set()) for row in rows]
 
 
-def as_number(loss: Tensor) -> Tensor:
-    loss = shards.whole(loss.detach())
-    return loss.float().mean() if loss.ndim else loss
+def _number(value: Tensor | float, device: torch.device) -> Tensor:
+    """In float32 on that device. A number on the host is not copied there, which would make the host wait."""
+    if isinstance(value, Tensor) and (value := shards.whole(value.detach())).device == device:
+        return value.float().mean() if value.ndim else value.float()
+    return torch.full((), float(value), dtype=torch.float32, device=device)
 
 
-def _size(batch: object) -> int:
-    """The length of its first tensor, or 0."""
-    if isinstance(batch, Tensor):
-        return batch.size(0) if batch.ndim else 0
-    parts = batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, list | tuple) else ()
-    return next(filter(None, map(_size, parts)), 0)
+def _checked(key: str, value: object) -> Tensor | float:
+    if isinstance(value, Tensor) and value.numel() == 1:
+        return _check_count(shards.whole(value)) if key == "count" and value.is_cpu else value.detach()
+    if isinstance(value, bool) or not isinstance(value, Real):
+        got = f"a tensor of shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
+        raise ValueError(
+            f"The {key!r} that training_step returns must be one number, got {got}. Spikes are judged by "
+            "'mean_loss' and 'count', so rename the key if it means something else."
+        )
+    return _check_count(value) if key == "count" else float(value)
 
 
 class StepRecord(Subscriber):
@@ -149,12 +176,14 @@ class StepRecord(Subscriber):
 
     def __init__(self, trainer: Trainer) -> None:
         self.layers = Layers(trainer.lightning_module)
-        self.row = Row(Batch(0, 0, 0, 1, 1.0), [], [], set())
+        self.row = Row(Batch(0, 0, 0, 1), [], [], set())
         self._trainer, self._timeline = trainer, Timeline.of(trainer)
         self._scaled = scaling.scaler_of(trainer) is not None
         self._queues: list[list[Row]] = []
         self._early: dict[Optimizer, Report] = {}  # measured before something could change the gradients
-        self._usual_size = self._graphs_seen = 0
+        self._graphs_seen = 0
+        self._size, self._token_counts = Size(), list[Tensor]()  # the batch's
+        self._given: dict[str, Tensor | float] = {}  # by `training_step`
 
     def new_queue(self) -> list[Row]:
         """A list that gets each row as its batch starts. Without one, rows have no readings."""
@@ -171,18 +200,39 @@ class StepRecord(Subscriber):
         return None if again or self._timeline.window.evaluations else len(self.row.losses)
 
     def batch_start(self, batch: object) -> None:
-        trainer = self._trainer
-        self._usual_size = self._usual_size or _size(batch)
-        size = _size(batch) if trainer.is_last_batch else 0
-        slack = math.sqrt(self._usual_size / size) if 0 < size < self._usual_size else 1.0
-        place = compat.logged_step(trainer), trainer.current_epoch, self._timeline.batch_idx
-        self.row, self._early = Row(Batch(*place, trainer.accumulate_grad_batches, slack), [], [], set()), {}
+        trainer, batch_idx, tensors = self._trainer, self._timeline.batch_idx, list(tensors_in(batch))
+        full, end = trainer.accumulate_grad_batches, trainer.num_training_batches
+        left = (batch_idx + 1 if trainer.is_last_batch else end) - batch_idx // full * full
+        # An epoch's last batch may hold next to nothing, which does not show before it comes.
+        shortfall = full / max(left - 1, 1) if left <= full else 1
+        rows, elements = tensors[0].size(0) if tensors else 1, sum(map(Tensor.numel, tensors)) or 1
+        self._size = Size(rows, elements, elements, elements, full, shortfall)
+        self._token_counts, self._given, self._early = token_counts(tensors), {}, {}
+        self.row = Row(
+            Batch(compat.logged_step(trainer), trainer.current_epoch, batch_idx, full), [], [], set()
+        )
         for queue in self._queues:
             queue.append(self.row)
 
+    def around_forward(self, run: Callable[[], _T]) -> _T:
+        result = run()
+        # Under manual optimization the result comes after backward, which is too late.
+        if isinstance(result, Mapping) and self._trainer.lightning_module.automatic_optimization:
+            keys = (key for key in ("mean_loss", "count") if result.get(key) is not None)
+            self._given = {key: _checked(key, result[key]) for key in keys}
+        return result
+
+    def read(self, loss: Tensor, dropped: bool = False) -> Loss:
+        """Without a wait for the device."""
+        given, whole = self._given, _number(loss, loss.device) * self.row.batch.micro_batches
+        counts = [given["count"]] if "count" in given else self._token_counts
+        numbers = [_number(each, whole.device) for each in (whole, given.get("mean_loss", whole), *counts)]
+        size = self._size._replace(tokens=0) if "count" in given else self._size
+        return Loss(torch.stack(numbers), size, "mean_loss" in given, dropped)
+
     def note_loss(self, loss: Tensor, rejected: bool) -> None:
         if (number := self.next_loss_number()) is not None:
-            self.row.losses.append((as_number(loss), rejected))
+            self.row.losses.append(self.read(loss, rejected))
         if self._queues:
             if number == self._graphs_seen:
                 self._graphs_seen += 1

@@ -17,7 +17,8 @@ from lightning_stable_opt.plugin import scaling, strategies
 from lightning_stable_opt.plugin.compat import callbacks_of
 from lightning_stable_opt.plugin.monitor.callback import HistoryCallback, Work, log
 from lightning_stable_opt.plugin.monitor.history import IN_A_ROW, Histories, LossHistory, NormHistory
-from lightning_stable_opt.plugin.monitor.steps import StepRecord, as_number
+from lightning_stable_opt.plugin.monitor.sizes import Sample, Size
+from lightning_stable_opt.plugin.monitor.steps import StepRecord
 from lightning_stable_opt.plugin.timeline import Role, Run, Subscriber, Timeline
 from lightning_stable_opt.torch_private import copy_each
 
@@ -32,6 +33,9 @@ class SkipSpikes(HistoryCallback):
 
     After five steps of spikes in a row, the data is taken to have changed, and training goes on at the new
     level. The count so far is logged as `skipped_spikes`. On a GPU, each micro-batch waits for its loss.
+
+    Args:
+        tolerance: A factor on how far above the usual a spike must be.
     """
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -43,7 +47,7 @@ class SkipSpikes(HistoryCallback):
         Timeline.of(trainer)
 
     def _begin(self, trainer: Trainer, saved: dict) -> Work:
-        return _Skipper(trainer, saved)
+        return _Skipper(trainer, saved, self._tolerance)
 
     def _place_in(self, checkpoint: dict) -> tuple[dict, str]:
         return checkpoint, "lightning_stable_opt_skips"
@@ -54,11 +58,12 @@ class _Skipper(Subscriber):
 
     ROLE = Role.SKIP
 
-    def __init__(self, trainer: Trainer, saved: dict) -> None:
+    def __init__(self, trainer: Trainer, saved: dict, tolerance: float) -> None:
         self.count: int = saved.get("count", 0)
         self._trainer, self._timeline = trainer, Timeline.of(trainer)
         self._record = self._timeline.shared(StepRecord)
-        self._histories = Histories(saved, self._record.layers)
+        self._histories = Histories(saved, self._record.layers, tolerance)
+        self._kept: list[Sample] = []  # this step's losses, of all ranks
         self._statistics = _RunningStatistics(trainer.lightning_module)
         self._timeline.subscribe(self)
 
@@ -98,37 +103,45 @@ class _Skipper(Subscriber):
         if (number := self._record.next_loss_number()) is None:
             return False
         history, batch = self._histories.losses[number], self._record.row.batch
-        value, slack = float(as_number(loss)) * batch.micro_batches, batch.slack
-        highest, slack = self._largest_over_ranks(value if math.isfinite(value) else math.inf, slack)
-        history.note(highest, is_bad := history.is_spike(highest, slack), batch.micro_batches)
+        samples = self._of_all_ranks(self._record.read(loss).sample())
+        spikes = [
+            each.value for each, is_spike in zip(samples, history.judge(samples), strict=True) if is_spike
+        ]
+        self._kept = (self._kept if self._timeline.window.kept else []) + ([] if spikes else samples)
         if history.changed:
             self._histories.norms.clear()  # or the new data's gradients would be left out next
-        if is_bad:
-            shown = f"{highest:.4g}" if math.isfinite(highest) else "not finite"
+        if spikes:
+            shown = f"{max(spikes):.4g}" if all(map(math.isfinite, spikes)) else "not finite"
             place = f"batch {batch.batch_idx} of epoch {batch.epoch}, at step {batch.step}"
             self._count(f"{place}: its loss was {shown}", "loss", history, IN_A_ROW * batch.micro_batches)
-        return is_bad
+        return bool(spikes)
 
     def rejects_gradients(self, optimizer: Optimizer, gradients: Report) -> bool:
         norms, batch = self._record.layers.norms(gradients), self._record.row.batch
         history = self._histories.norms[self._trainer.optimizers.index(optimizer)]
         # The scaler must see an overflow, to lower its scale. It leaves that step out itself.
         overflowed = scaling.scaler_of(self._trainer) is not None and not math.isfinite(norms.sum())
-        is_bad = self._largest_over_ranks(not overflowed and history.is_spike(norms, batch.slack))[0] > 0
+        size = Size.of_step(self._kept)
+        is_bad = any(each for (each,) in self._gather(not overflowed and history.is_spike(norms, size)))
         if overflowed and not is_bad:
             return False
-        history.note(norms, is_bad)
+        history.note(norms, is_bad, size)
         if is_bad:
             what = f"step {batch.step}: its gradient's norm was {math.hypot(*norms):.4g}"
             self._count(what, "gradient", history, IN_A_ROW)
         return is_bad
 
-    def _largest_over_ranks(self, *values: float) -> list[float]:
-        if self._trainer.world_size == 1:
-            return list(values)
-        tensor = torch.tensor(values, dtype=torch.float32, device=self._trainer.strategy.root_device)
-        dist.all_reduce(tensor, dist.ReduceOp.MAX)
-        return tensor.tolist()
+    def _of_all_ranks(self, own: Sample) -> list[Sample]:
+        rows = self._gather(own.value, own.is_mean, *own.size)
+        return [Sample(value, Size(*size), bool(is_mean)) for value, is_mean, *size in rows]
+
+    def _gather(self, *values: float) -> list[list[float]]:
+        """A row for each rank."""
+        if (ranks := self._trainer.world_size) == 1:
+            return [list(values)]
+        own = torch.tensor(values, dtype=torch.float32, device=self._trainer.strategy.root_device)
+        dist.all_gather(rows := [torch.empty_like(own) for _ in range(ranks)], own)
+        return torch.stack(rows).tolist()
 
     def _count(self, what: str, cause: str, history: LossHistory | NormHistory, most_in_a_row: int) -> None:
         self.count += 1
