@@ -1,18 +1,19 @@
 """Classes that have moved. A pickle names a class by its module, so the old names must still lead to it."""
 
 import os
+import pkgutil
 import sys
-from importlib import import_module
-from importlib.machinery import PathFinder
 from types import ModuleType
 
 # Old place: new place, within this package. An old module that is gone gets a stub in `sys.modules`.
 # One that still exists must call `forward_old_names(__name__)` itself.
 _MOVED = {
+    "config.curves.Curve": "config.schedulers.Curve",
+    "config.curves.CurveScheduler": "config.schedulers.CurveScheduler",
     "config.durations.Duration": "config.schema.Duration",
     "config.load.load_config": "config.load_config",
-    "config.schedules.Curve": "config.curves.Curve",
-    "config.schedules.CurveScheduler": "config.curves.CurveScheduler",
+    "config.schedules.Curve": "config.schedulers.Curve",
+    "config.schedules.CurveScheduler": "config.schedulers.CurveScheduler",
     "config.schema.GroupRule": "config.schema.GroupConfig",
     "plugin.configured.fit.ConfiguredFit": "plugin.mixin.module.ConfiguredFit",
     "plugin.configured.resume.Built": "plugin.mixin.optimizers.BuiltOptimizers",
@@ -39,17 +40,16 @@ def forward_old_names(module: str) -> None:
     def look_up(name: str) -> object:
         if (place := _PLACES.get(f"{module}.{name}")) is None:
             raise AttributeError(f"module {module!r} has no attribute {name!r}")
-        new_module, _, new_name = place.rpartition(".")
-        return getattr(import_module(new_module), new_name)
+        return pkgutil.resolve_name(":".join(place.rsplit(".", 1)))
 
     vars(sys.modules[module])["__getattr__"] = look_up
 
 
 def _exists(module: str) -> bool:
     """Without importing the packages above it. A folder left behind with only its cache does not count."""
-    folder = os.path.join(os.path.dirname(__file__), *module.split(".")[1:-1])
-    spec = PathFinder.find_spec(module, [folder])
-    return spec is not None and spec.origin is not None
+    _, *packages, name = module.split(".")
+    folder = os.path.join(os.path.dirname(__file__), *packages)
+    return any(each.name == name for each in pkgutil.iter_modules([folder]))
 
 
 for _place in _PLACES:

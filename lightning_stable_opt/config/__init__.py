@@ -4,8 +4,8 @@
 |-------------|-------------------------------------------------------------------------------------|
 | `source/`   | A file, mapping or DictConfig to a tree; overrides and interpolation                |
 | `sections/` | Checks each section, in our form or another project's, and gives `schema`'s classes |
-| `unread`    | Finds the training settings that the file has elsewhere                             |
-| `build`     | `schema`'s classes to optimizers; `schedulers` and `curves` do so for schedules     |
+| `unread`    | Finds the training settings that the file has elsewhere, and warns or refuses       |
+| `build`     | `schema`'s classes to optimizers; `schedulers` does so for schedules                |
 | `check`     | `schema`'s classes in words, for the command line                                   |
 """
 
@@ -17,7 +17,7 @@ from typing import Any
 from lightning_stable_opt._messages import inform
 from lightning_stable_opt.config.errors import ConfigError
 from lightning_stable_opt.config.schema import Config
-from lightning_stable_opt.config.sections import locate, read_document
+from lightning_stable_opt.config.sections import find_home, read_document
 from lightning_stable_opt.config.source import Document
 
 __all__ = ["ConfigError", "load_config"]
@@ -43,8 +43,8 @@ def load_config(
     earlier = source if isinstance(source, Config) else None
     if earlier is not None and not overrides:
         return earlier
-    document = Document.open(source if earlier is None else earlier.resolved)
-    locate.find_home(document)
+    document = Document(source if earlier is None else earlier.resolved)
+    find_home(document)
     for override in overrides:
         document.override(override)
     config = read_document(document)

@@ -127,12 +127,7 @@ def _tables_in(model: nn.Module) -> set[nn.Parameter]:
 def assign_entries(entries: Sequence[Entry], module: nn.Module) -> dict[nn.Parameter, str]:
     """The name of the entry that takes each parameter. Only a frozen one may be left out."""
     names = names_by_parameter(module)
-    owners = {}
-    for parameter, aliases in names.items():
-        if entry := next((each for each in entries if _takes(each, parameter, aliases)), None):
-            owners[parameter] = entry.name
-    for entry in entries:
-        _require_match(entry, names)
+    owners = _first_matches(entries, names)
     if left := [names[param][0] for param in names if param.requires_grad and param not in owners]:
         raise ConfigError(
             f"{entries[-1].where}: neither this nor an earlier entry takes {first_few(left, 5)}. "
@@ -147,12 +142,26 @@ def assign_entries(entries: Sequence[Entry], module: nn.Module) -> dict[nn.Param
     return owners
 
 
-def _takes(entry: Entry, parameter: nn.Parameter, names: list[str]) -> bool:
-    if not _matches(entry, names):
-        return False
-    if entry.ndim and nn.parameter.is_lazy(parameter):
-        raise ConfigError(f"{entry.where}: ndim: {names[0]} has no shape yet. Run the model once in setup().")
-    return not entry.ndim or parameter.ndim in entry.ndim
+def _first_matches(rules: Sequence[GroupConfig | Entry], names: _Names) -> dict[nn.Parameter, str]:
+    """The name of the first rule that takes each parameter. A pattern for frozen ones is no typing error."""
+    known = [name for aliases in names.values() for name in aliases]
+    for rule in rules:
+        if known and not _matches(rule, known):
+            modules = {".".join(name.split(".")[:depth]) + ".*" for name in known for depth in (1, 2, 3)}
+            candidates = [*known, *(module for module in sorted(modules) if module[:-2] not in known)]
+            pattern = rule.patterns[0]
+            advice = did_you_mean(pattern, candidates) or f" Their names begin {', '.join(known[:3])}."
+            raise ConfigError(f"{rule.where}: the pattern '{pattern}' matches no parameter.{advice}")
+    first = {p: next((rule for rule in rules if _takes(rule, p, names[p])), None) for p in names}
+    return {param: rule.name for param, rule in first.items() if rule}
+
+
+def _takes(rule: GroupConfig | Entry, parameter: nn.Parameter, names: list[str]) -> bool:
+    if not (matches := _matches(rule, names)) or isinstance(rule, GroupConfig) or not rule.ndim:
+        return matches
+    if nn.parameter.is_lazy(parameter):
+        raise ConfigError(f"{rule.where}: ndim: {names[0]} has no shape yet. Run the model once in setup().")
+    return parameter.ndim in rule.ndim
 
 
 def build_groups(config: OptimizerConfig, module: nn.Module, only: _Params | None = None) -> list[Group]:
@@ -162,25 +171,17 @@ def build_groups(config: OptimizerConfig, module: nn.Module, only: _Params | Non
     """
     names = names_by_parameter(module)
     default = GroupConfig("default", ("*",), {}, config.filter_bias_norm_wd)
-    members: dict[str, list[nn.Parameter]] = {entry.name: [] for entry in (default, *config.groups)}
-    for parameter, aliases in names.items():
-        if only is None or parameter in only:
-            first_match = next(entry for entry in (*config.groups, default) if _matches(entry, aliases))
-            members[first_match.name].append(parameter)
-    for entry in config.groups:
-        _require_match(entry, names)
-        if not members[entry.name]:
-            takers = "earlier groups" if only is None else "other entries or earlier groups"
-            warn(f"{entry.where}: {takers} take every parameter that this matches; the first match wins.")
-
+    owners = _first_matches((*config.groups, default), names)
     groups = []
     for entry in (default, *config.groups):
+        members = [p for p, name in owners.items() if name == entry.name and (only is None or p in only)]
+        if not members and entry is not default:
+            takers = "earlier groups" if only is None else "other entries or earlier groups"
+            warn(f"{entry.where}: {takers} take every parameter that this matches; the first match wins.")
         ordinary: Group = {"params": [], "name": entry.name, **entry.arguments}
         exempt = {**ordinary, "params": [], "name": f"{entry.name}_no_decay", "weight_decay": 0.0}
         vectors = {**exempt, "params": [], **config.vector_arguments}
-        for parameter in members[entry.name]:
-            if not parameter.requires_grad:
-                continue
+        for parameter in (each for each in members if each.requires_grad):
             is_vector = not nn.parameter.is_lazy(parameter) and parameter.ndim <= 1
             is_bias = any(name.rpartition(".")[2] == "bias" for name in names[parameter])
             if is_vector and config.vector_arguments:
@@ -232,18 +233,6 @@ def _split_by_depth(config: OptimizerConfig, module: nn.Module, groups: list[Gro
 
 def _matches(entry: GroupConfig | Entry, names: list[str]) -> bool:
     return any(fnmatchcase(name, pattern) for name in names for pattern in entry.patterns)
-
-
-def _require_match(entry: GroupConfig | Entry, by_parameter: _Names) -> None:
-    """Frozen parameters count here: a pattern for them is no typing error."""
-    names = [name for aliases in by_parameter.values() for name in aliases]
-    if _matches(entry, names) or not names:
-        return
-    pattern = entry.patterns[0]
-    modules = {".".join(name.split(".")[:depth]) + ".*" for name in names for depth in (1, 2, 3)}
-    candidates = [*names, *(module for module in sorted(modules) if module[:-2] not in names)]
-    advice = did_you_mean(pattern, candidates) or f" Their names begin {', '.join(names[:3])}."
-    raise ConfigError(f"{entry.where}: the pattern '{pattern}' matches no parameter.{advice}")
 
 
 def _depths(

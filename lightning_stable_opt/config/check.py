@@ -11,15 +11,13 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from lightning_stable_opt.backward.ddp import BUCKET_BYTES
-from lightning_stable_opt.config import schema, unread
+from lightning_stable_opt.config import schedulers, schema, unread
 from lightning_stable_opt.config.build import build_optimizer
 from lightning_stable_opt.config.classes import arguments_of, error_of, stand_in_parameter
-from lightning_stable_opt.config.curves import SHAPES, CurveScheduler
 from lightning_stable_opt.config.errors import ConfigError
-from lightning_stable_opt.config.schedulers import MOST_STEPS_AHEAD, build_scheduler, rates_of, warn_if_erased
+from lightning_stable_opt.config.schedulers import SHAPES, CurveScheduler, build_scheduler
 from lightning_stable_opt.config.schema import ClassSchedule, Config, Entry, RunLength, Schedule
-from lightning_stable_opt.config.source import is_number
-from lightning_stable_opt.config.source.tree import walk
+from lightning_stable_opt.config.source import is_number, walk
 from lightning_stable_opt.optim.base import FusedOptimizer
 
 _ASSUMED_STEPS = 10_000
@@ -167,12 +165,12 @@ def _rate_lines(config: schema.OptimizerConfig, schedule: Schedule | None, run: 
     elif schedule.has_group_lists:
         yield "  depends on the model, because the scheduler has a value for each parameter group"
     else:
-        warn_if_erased(schedule, [(optimizer, rates_of(optimizer))], run)
+        schedulers.warn_if_erased(schedule, [(optimizer, schedulers.rates_of(optimizer))], run)
         step = build_scheduler(schedule, optimizer, run).step
         if issubclass(schedule.target, ReduceLROnPlateau):
             yield from (row("at first"), f"  then it depends on {schedule.monitor}")
             return
-        last = min(run.scheduler_steps(schedule.interval, 1) or 0, MOST_STEPS_AHEAD) - 1
+        last = min(run.scheduler_steps(schedule.interval, 1) or 0, schedulers.MOST_STEPS_AHEAD) - 1
         for t in range(last + 1):
             if t and t % schedule.frequency == 0 and (problem := error_of(step)):
                 yield f"  at {schedule.interval} {t:,} the scheduler stops: {problem}"

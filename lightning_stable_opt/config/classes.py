@@ -10,6 +10,7 @@
 
 import inspect
 import pkgutil
+import re
 import sys
 import typing
 import warnings
@@ -106,6 +107,16 @@ def optimizers_by_name() -> dict[str, type]:
     return {folded(name): target for name, target in known.items()}
 
 
+def is_optimizer(node: object) -> bool:
+    """Judged by its name, since a model's node has the same form and its module should not be imported."""
+    name = node.get(selector_of(node) or "") if isinstance(node, dict) else None
+    if not isinstance(name, str) or "sched" in name.lower():
+        return False
+    if "." in name:
+        return bool(re.search("optim|adam|sgd|lars|lamb$|lion|muon", name, re.IGNORECASE))
+    return folded(name) in optimizers_by_name()
+
+
 def find_class(section: Section, key: str, base: type, home: ModuleType) -> type:
     """The subclass of `base` that a key names. A name without dots is one of those in `home`."""
     path, usual = section.text(key), classes_in(home, base)
@@ -150,17 +161,15 @@ def stand_in_parameter() -> torch.nn.Parameter:
     return torch.nn.Parameter(torch.zeros(1, 1, device="cpu"))
 
 
-def read_arguments(section: Section, target: type, other_keys: Collection[str] = ()) -> dict[str, object]:
-    """The section's values as arguments of `target`, apart from `other_keys`, which the caller reads."""
+def read_arguments(section: Section, target: type, other_keys: Collection[str], known: Container) -> dict:
+    """The values as arguments of `target`. The caller reads `other_keys`, and has the `known` arguments."""
     if not takes_any_keyword(target):
         section.allow_only([*keywords_of(target), *other_keys])
-    return {key: _typed(section, key, target) for key in section.without(*other_keys).values}
-
-
-def require_arguments(section: Section, target: type, arguments: Collection[str]) -> None:
+    arguments = {key: _typed(section, key, target) for key in section.without(*other_keys).values}
     for name, parameter in keywords_of(target).items():
-        if parameter.default is parameter.empty and name not in arguments:
+        if parameter.default is parameter.empty and name not in arguments and name not in known:
             raise section.lacks(name, f"this key is required by {target.__name__}.")
+    return arguments
 
 
 def try_out(section: Section, arguments: dict[str, object], construct: Callable[..., object]) -> None:

@@ -127,7 +127,7 @@ class OptimizerConfig:
 
 @dataclass(frozen=True)
 class NamedSchedule:
-    """One of the formulas in `curves.py`."""
+    """One of the formulas in `schedulers.py`."""
 
     name: str
     t_warmup: Duration

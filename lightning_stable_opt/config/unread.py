@@ -1,23 +1,22 @@
 """Keys that we do not read, but that look like training settings. A run must not go without them in silence.
 
+They get a warning, or a refusal where they seem to stand for a section of ours.
 A key is judged by its words, so that one rule covers `lr_warmup_steps`, `warmup_ratio` and `numWarmupIters`.
 """
 
 import re
 from collections.abc import Callable, Collection, Iterator
 from fnmatch import fnmatchcase
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, NoReturn
+
+import torch
 
 from lightning_stable_opt._messages import warn
-from lightning_stable_opt.config.classes import arguments_of
-from lightning_stable_opt.config.errors import OTHER_NAMES, KeyPath, dotted, first_few, folded
-from lightning_stable_opt.config.schema import SECTIONS, SWITCHES, Config, Entry, Unread, Value
-from lightning_stable_opt.config.source import Document, is_number, parsed
-from lightning_stable_opt.config.source.tree import walk
-from lightning_stable_opt.config.source.yaml_text import scalar
+from lightning_stable_opt.config import classes, errors
+from lightning_stable_opt.config.errors import KeyPath, as_yaml, dotted, first_few, folded
+from lightning_stable_opt.config.schema import SECTIONS, SWITCHES, TOP_LEVEL_KEYS, Config, Entry, Unread
+from lightning_stable_opt.config.source import Document, is_number, parsed, scalar, value_at, walk
 from lightning_stable_opt.optim.base import SETTINGS
-
-_Pairs = Collection[tuple[object, object]]
 
 
 class _Kind(NamedTuple):
@@ -78,24 +77,30 @@ _NOISE_SCHEDULERS = ("ddpm", "ddim", "diffus", "euler")
 # Two keys with equal numbers say the same if the first of these that they have is the same.
 _TOPICS = ("*warm*", "layer*", "weight*, wd", "min, final, end", "gamma", "lr, rate")
 _OFF = (None, False, 0, -1, "", "constant", "???")
+_OUR_KEYS = {**dict.fromkeys(SWITCHES, "switch"), "filter_bias_norm_wd": "rate"}
+_SECTION_KINDS = {key: "optimizer" if key.startswith("optimizer") else "schedule" for key in SECTIONS}
+_LIKE_OPTIMIZER = "opt, opts, optim, optims, optimi?er*, optimi?ation*"
+_NAMES_OPTIMIZER = "opt, optim, optimi?er"
+_FORM = "write a section such as 'optimizer: {name: adamw, lr: 1e-3}'"
+_TIMM_SCHEDULES = {"cosine": "cosine_with_warmup", "poly": "polynomial_with_warmup"}
 
 
 def find_unread(document: Document, entries: Collection[Entry]) -> tuple[Unread, ...]:
-    arguments = [item for entry in entries for item in arguments_of(entry.optimizer).items()]
+    arguments = [item for entry in entries for item in classes.arguments_of(entry.optimizer).items()]
     arguments += [item for entry in entries for g in entry.optimizer.groups for item in g.arguments.items()]
-    written = [
-        (path[-1], node) for key in SECTIONS for path, node in walk(document.resolved.get(key), (key,))
-    ]
+    written = [(at[-1], node) for key in SECTIONS for at, node in walk(document.resolved.get(key), (key,))]
     in_effect = [*arguments, *written, *(("interval", e.scheduler.interval) for e in entries if e.scheduler)]
-    used = {*document.places.values(), *document.strays}
-    # What our sections refer to with ${...} is in effect, wherever it stands.
-    found = {
-        path: Unread(dotted(path), kind, value if is_number(value) else None)
-        for path, kind, value in _settings(document.whole, (), used, document.referred_to)
-        if kind in ON_THE_TRAINER or not any(_repeats(path[-1], value, *ours) for ours in in_effect)
-    }
-    others = *_misplaced(document, {*used, *found}, in_effect, arguments), *_in_defaults(document)
-    return tuple({each.key: each for each in (*found.values(), *others, *document.unread)}.values())
+    holding = dict([("grad_norms", True), *in_effect, *document.resolved.items()])
+    found = []
+    for path, value, kind in _keys_outside(document, {*document.places.values(), *document.strays}):
+        if (key := path[-1]) in _OUR_KEYS:
+            differs = isinstance(value, bool | dict) and value != holding.get(key, False)
+            kind = _OUR_KEYS[str(key)] if differs else None
+        elif kind not in ON_THE_TRAINER and (not kind or any(_repeats(key, value, *o) for o in in_effect)):
+            kind = "rate" if _contradicts(path, value, arguments) else None
+        if kind:
+            found.append(Unread(dotted(path), kind, value if is_number(value) else None))
+    return tuple({each.key: each for each in (*found, *_in_defaults(document), *document.unread)}.values())
 
 
 def _words(key: object) -> list[str]:
@@ -108,7 +113,7 @@ def mentions(key: object, phrases: str) -> bool:
     return any(fnmatchcase(text, f"* {phrase} *") for phrase in phrases.split(", "))
 
 
-def _repeats(key: object, value: Value, our_key: object, ours: Any) -> bool:
+def _repeats(key: object, value: Any, our_key: object, ours: Any) -> bool:
     """Whether a key says again what one of ours does, as after a YAML alias."""
     if isinstance(value, list) and isinstance(ours, tuple):
         return value == list(ours)
@@ -120,32 +125,28 @@ def _repeats(key: object, value: Value, our_key: object, ours: Any) -> bool:
     if isinstance(ours, tuple):
         return value in ours and mentions(key, "beta*")
     amount = parsed(re.sub("(ba|ep|dur)$", "", ours) if isinstance(ours, str) else ours)
-    return is_number(amount) and value == amount and _topic(key) == _topic(our_key)
+    topics = {next((topic for topic in _TOPICS if mentions(each, topic)), None) for each in (key, our_key)}
+    return is_number(amount) and value == amount and len(topics) == 1
 
 
-def _topic(key: object) -> str | None:
-    return next((topic for topic in _TOPICS if mentions(key, topic)), None)
-
-
-def _settings(
-    node: object, path: KeyPath, used: set[KeyPath], referred_to: set[str]
-) -> Iterator[tuple[KeyPath, str, Value]]:
-    if path in used or path == ("defaults",):
-        return
-    children = node.items() if isinstance(node, dict) else enumerate(node) if isinstance(node, list) else ()
-    for key, child in children:
-        here, value = (*path, key), parsed(child)
-        is_reference = isinstance(child, str) and "${" in child
-        if is_reference or key in referred_to or mentions(key, _OTHER_SUBJECTS):
+def _keys_outside(document: Document, used: set[KeyPath]) -> Iterator[tuple[KeyPath, Any, str | None]]:
+    """The keys that are not `used`, each with its value and its kind. A setting's own keys are left out."""
+    closed, referred_to = {*used, ("defaults",), ("hydra",)}, document.referred_to
+    for path, node in walk(document.whole):
+        if not path or any(path[:length] in closed for length in range(len(path) + 1)):
             continue
-        kind = kind_of(key, value)
-        if kind is None or any(place[: len(here)] == here for place in used):
-            yield from _settings(child, here, used, referred_to)
-        elif not (isinstance(value, dict) and referred_to & value.keys()):
-            yield here, kind, value
+        value = parsed(node)
+        is_apart = any(mentions(part, _OTHER_SUBJECTS) for part in path)
+        kind = None if is_apart or any(at[: len(path)] == path for at in used) else kind_of(path[-1], value)
+        # What our sections refer to with ${...} is in effect, wherever it stands.
+        is_read = path[-1] in referred_to or (kind and isinstance(value, dict) and referred_to & value.keys())
+        if kind or is_read:
+            closed.add(path)
+        if not is_read and not (isinstance(node, str) and "${" in node):
+            yield path, value, kind
 
 
-def kind_of(key: object, value: Value) -> str | None:
+def kind_of(key: object, value: Any) -> str | None:
     """Which of `KINDS` a key belongs to, unless it is switched off."""
     value, words = parsed(value), _words(key)
     fitting = (name for name, kind in KINDS.items() if words and set(words) <= set(kind.words.split()))
@@ -163,44 +164,29 @@ def kind_of(key: object, value: Value) -> str | None:
     return name if any(is_number(number) and number > 0 for number in numbers) else None
 
 
-def loose_settings(document: Document, kinds: Collection[str]) -> list[str]:
-    """The keys of these kinds in a file that has no optimizer's section."""
-    found = _settings(document.whole, (), set(), set())
-    return [dotted(path) for path, kind, _ in found if kind in kinds]
+def _keys_of(document: Document, kinds: Collection[str]) -> list[str]:
+    return [dotted(path) for path, _, kind in _keys_outside(document, set()) if kind in kinds]
 
 
-def argument_meant(key: object, keywords: Collection[str]) -> tuple[str | None, int | None]:
+def _argument_meant(key: object, keywords: Collection[str]) -> tuple[str | None, int | None]:
     """The optimizer's argument that a key such as `adam_epsilon` stands for. For `beta_2`, also its index."""
     name = re.sub("^(optimi[sz]er|optim|opt|adamw?|sgd)", "", folded(str(key)))
     if name in ("beta1", "beta2") and "betas" in keywords:
         return "betas", int(name[-1]) - 1
     spellings = {folded(each): each for each in keywords if each not in SETTINGS}
-    name = folded(OTHER_NAMES.get(name, name.replace("epsilon", "eps")))
+    name = folded(errors.OTHER_NAMES.get(name, name.replace("epsilon", "eps")))
     return spellings.get(folded(str(key))) or spellings.get(name), None
 
 
-def _misplaced(
-    document: Document, used: set[KeyPath], in_effect: _Pairs, arguments: _Pairs
-) -> Iterator[Unread]:
-    """Our switches and the optimizer's arguments elsewhere in the file, unless they say what holds anyway."""
-    kinds = {**dict.fromkeys(SWITCHES, "switch"), "filter_bias_norm_wd": "rate"}
-    holding = dict([("grad_norms", True), *in_effect, *document.resolved.items()])
-    keywords = {str(name) for name, _ in arguments}
-    for path, node in walk(document.whole):
-        is_read = not path or path[0] in ("defaults", "hydra") or path[-1] in document.referred_to
-        if is_read or any(path[: len(place)] == place for place in used):
-            continue
-        key, value = str(path[-1]), parsed(cast(Value, node))
-        argument, index = argument_meant(key, keywords)
-        if key in kinds:
-            if isinstance(value, bool | dict) and value != holding.get(key, False):
-                yield Unread(dotted(path), kinds[key])
-        elif argument and not any(mentions(part, f"{_OTHER_SUBJECTS}, *norm*, bn") for part in path[:-1]):
-            ours = [list(v) if isinstance(v, tuple) else v for name, v in arguments if name == argument]
-            ours = ours if index is None else [v[index] for v in ours if isinstance(v, list) and v[index:]]
-            is_set = isinstance(value, int | float | str | list) and value not in (-1, "", "???")
-            if is_set and "${" not in str(value) and value not in ours:
-                yield Unread(dotted(path), "rate", value if is_number(value) else None)
+def _contradicts(path: KeyPath, value: object, arguments: list[tuple[str, object]]) -> bool:
+    """Whether the key is one of the optimizer's arguments, with another value than those in effect."""
+    argument, index = _argument_meant(path[-1], {name for name, _ in arguments})
+    if not argument or any(mentions(part, f"{_OTHER_SUBJECTS}, *norm*, bn") for part in path[:-1]):
+        return False
+    ours = [list(v) if isinstance(v, tuple) else v for name, v in arguments if name == argument]
+    ours = ours if index is None else [v[index] for v in ours if isinstance(v, list) and v[index:]]
+    is_set = isinstance(value, int | float | str | list) and value not in (-1, "", "???")
+    return is_set and "${" not in str(value) and value not in ours
 
 
 def _in_defaults(document: Document) -> Iterator[Unread]:
@@ -221,3 +207,94 @@ def warn_unless(config: Config, holds: Callable[[Unread], bool]) -> None:
         f"{config.source}: these look like training settings, but are not in effect: {listed}. {remedies} "
         "If your own code applies them, leave them out of what you pass as optimizer_config."
     )
+
+
+def refuse_near_misses(document: Document, path: KeyPath) -> None:
+    """Refuse a misspelt key, which would be skipped in silence. Beside the real section it is only unread.
+
+    The value must look like ours too, since `grad_norm: 1.0` and `optimize: true` are the user's own.
+    """
+    siblings = value_at(document.whole, path)
+    for key, value in siblings.items():
+        if (*path, key) == document.home[: len(path) + 1]:
+            continue
+        # So are `optimizer_d`, `optimizer2` and `wd_scheduler`.
+        words = re.findall(r"[a-z]+|\d+", key.lower())
+        if key in TOP_LEVEL_KEYS or (len(words) > 1 and {"optimizer", "scheduler"} & set(words)):
+            match = next((ours for ours in TOP_LEVEL_KEYS if folded(ours) == folded(key)), None)
+        elif folded(key) == "gradientnorms" and isinstance(value, dict | bool):
+            match = "grad_norms"  # mistaken for the prefix of the logged keys
+        elif isinstance(value, dict) or (isinstance(value, str) and value.startswith("${")):
+            match = errors.nearest(key, SECTIONS + SWITCHES, cutoff=0.82)
+        elif isinstance(value, bool | str) and isinstance(parsed(value), bool):
+            match = errors.nearest(key, SWITCHES, cutoff=0.82)
+        else:
+            match = errors.nearest(key, ["max_duration"], cutoff=0.9)
+        kind = _SECTION_KINDS.get(match or "")
+        is_second = kind and any(siblings.get(ours) for ours in SECTIONS if _SECTION_KINDS[ours] == kind)
+        if kind and is_second and folded(key) != folded(match or ""):
+            document.unread += [Unread(dotted((*path, key)), kind)] if value else []
+        elif match not in (None, key):
+            raise document.origin.error(
+                (*path, key), f"unknown key. Did you mean '{match}'? If the key is your own, rename it."
+            )
+
+
+def refuse_absence(document: Document) -> NoReturn:
+    alike = {
+        path: value
+        for path, value in walk(document.whole)
+        if path and path[0] != "defaults" and mentions(path[-1], _LIKE_OPTIMIZER)
+        if value and isinstance(value, dict | str | list)
+    }
+    places = [path for path in alike if not any(path[:length] in alike for length in range(len(path)))]
+    places = [path for path in places if classes.is_optimizer(alike[path])] or places
+    names = [path for path in places if isinstance(alike[path], str) and mentions(path[-1], _NAMES_OPTIMIZER)]
+    if len(names) == 1 and not any(classes.is_optimizer(alike[path]) for path in places):
+        refuse_flat_form(document, names[0], str(alike[names[0]]))
+    listed = first_few(map(dotted, places), 10)
+    advice = f"To add one, {_FORM}."
+    if len(places) > 1 and all(isinstance(alike[path], dict) for path in places):
+        advice = f"These look like one: {listed}. Rename one to 'optimizer', or list them under 'optimizers'."
+    elif len(places) == 1 and isinstance(alike[places[0]], dict):
+        advice = f"{listed} looks like one. Rename it to 'optimizer', with any 'scheduler' beside it."
+    elif loose := first_few(_keys_of(document, ["optimizer", "rate", "schedule"]), 10):
+        advice = f"Keys such as {loose} are not guessed at: {_FORM}, and a 'scheduler' beside it."
+    raise document.origin.lacks((), f"there is no 'optimizer' section. {advice}")
+
+
+def refuse_flat_form(document: Document, path: KeyPath, name: str) -> NoReturn:
+    """The keys around an optimizer's mere name lean on some script's defaults, so they are only shown."""
+    beside = value_at(document.whole, path[:-1])
+    given = document.whole | (beside if isinstance(beside, dict) else {})
+    optimizer: dict[str, Any] = {"name": name}
+    block, advice = {"optimizer": optimizer}, ""
+    if path == ("opt",):
+        advice = ". This is timm's flat form; our warm-up starts from 0, and the whole decay follows it"
+        _add_timms_defaults(block, given)
+    elif (keys := _keys_of(document, ["schedule"])) and not isinstance(given.get("scheduler"), dict):
+        advice = f", with a 'scheduler' beside it for {first_few(keys, 5)}"
+    target = classes.optimizers_by_name().get(folded(optimizer["name"]))
+    if target is None and "." not in name:
+        optimizer["name"], advice = "???", f"{advice}. For ???, give the import path of {name[:80]}"
+    keywords = classes.keywords_of(target or torch.optim.AdamW)
+    betas: list[object] = [0.9, 0.999]
+    for key, value in given.items():
+        argument, index = _argument_meant(key, keywords)
+        if argument and index is not None:
+            betas[index], value = value, betas
+        if argument and value is not None:
+            optimizer[argument] = value
+    problem = "the settings around this name are not read. Write them as a section at the top level"
+    raise document.origin.error(path, f"{problem}{advice}:{as_yaml(block)}")
+
+
+def _add_timms_defaults(block: dict[str, dict[str, object]], flat: dict[str, object]) -> None:
+    if (name := folded(str(flat["opt"]))) in ("sgd", "momentum", "nesterov"):
+        block["optimizer"].update(name="sgd", momentum=0.9, nesterov=name != "momentum")
+    block["optimizer"]["filter_bias_norm_wd"] = True
+    if named := _TIMM_SCHEDULES.get(str(flat.get("sched"))):
+        lengths = {"t_warmup": flat.get("warmup_epochs"), "t_max": flat.get("epochs")}
+        block["scheduler"] = {"name": named, **{key: f"{count}ep" for key, count in lengths.items() if count}}
+        if is_number(floor := flat.get("min_lr")) and is_number(peak := flat.get("lr")) and peak:
+            block["scheduler"]["alpha_f"] = round(floor / peak, 8)

@@ -11,7 +11,7 @@ from torch.optim import lr_scheduler
 from lightning_stable_opt import LARS, ConfigError, StableAdamW, load_config
 from lightning_stable_opt.config import sections
 from lightning_stable_opt.config.classes import NAMED_OPTIMIZERS, classes_in, keywords_of
-from lightning_stable_opt.config.curves import SHAPES
+from lightning_stable_opt.config.schedulers import SHAPES
 from lightning_stable_opt.config.schema import TOP_LEVEL_KEYS
 
 ROOT = Path(__file__).parents[2]

@@ -1,18 +1,17 @@
-"""The top level of a file: one optimizer or several entries, and the switches for callbacks."""
+"""The top level of a file, even a nested one: one optimizer or several, and the switches for callbacks."""
 
 from collections.abc import Callable
 from typing import Any
 
-from lightning_stable_opt.config.classes import arguments_of
-from lightning_stable_opt.config.errors import dotted
+from lightning_stable_opt.config import unread
+from lightning_stable_opt.config.classes import arguments_of, is_optimizer, selector_of
+from lightning_stable_opt.config.errors import KeyPath, dotted, first_few
 from lightning_stable_opt.config.schema import FLAGS, CallbackConfig, Config, Entry, Unread
-from lightning_stable_opt.config.sections import locate
 from lightning_stable_opt.config.sections.optimizer import CALLBACK_KEYS, read_optimizer
 from lightning_stable_opt.config.sections.scheduler import read_scheduler
-from lightning_stable_opt.config.source import Document, Section, is_number
-from lightning_stable_opt.config.source.tree import value_at
-from lightning_stable_opt.config.unread import find_unread
+from lightning_stable_opt.config.source import Document, Section, is_number, value_at, walk
 
+_KEYS = ("optimizer", "optimizers")
 _SCHEDULER_KEYS = ("scheduler", "lr_scheduler")
 _ENTRY_KEYS = ("match", "ndim", "optimizer", *_SCHEDULER_KEYS)
 _MAX_ENTRIES = 100
@@ -35,8 +34,50 @@ MONITOR_KEYS: _Readers = {
 }
 
 
+def find_home(document: Document) -> bool:
+    """Point the document at its optimizer's section. False if it has none, or several."""
+    if document.is_bare or document.home or _holds_section(document.whole):
+        return True
+    homes = _homes(document)
+    if len(homes) == 1:
+        document.home = homes[0]
+    elif not homes and is_optimizer(document.whole):
+        document.is_bare = True
+    return bool(document.home) or document.is_bare
+
+
+def _holds_section(node: dict) -> bool:
+    """Not where the key only wraps Lightning's `{optimizer: ..., lr_scheduler: ...}`."""
+    for value in (node[key] for key in _KEYS if key in node):
+        inner = value.get("optimizer") if isinstance(value, dict) else None
+        if not isinstance(inner, dict) or "optimizer" in inner or selector_of(value):
+            return True
+    return False
+
+
+def _homes(document: Document) -> list[KeyPath]:
+    nested = {
+        path: [node.get(key) for key in _KEYS]
+        for path, node in walk(document.whole)
+        if path and path[0] not in ("defaults", "hydra") and isinstance(node, dict) and _holds_section(node)
+    }
+    written = [path for path, values in nested.items() if any(isinstance(v, dict) and v for v in values)]
+    return written or [path for path, values in nested.items() if any("${" in str(v) for v in values)]
+
+
 def read_document(document: Document) -> Config:
-    locate.require_sections(document)
+    is_found = find_home(document)
+    for path in dict.fromkeys(((), document.home)):
+        unread.refuse_near_misses(document, path)
+    if not is_found and (homes := _homes(document)):
+        raise document.origin.error(
+            (),
+            "there is no top-level 'optimizer' section, and several below: "
+            f"{first_few(map(dotted, homes), 10)}. Pass the node that you mean, as in "
+            f"OmegaConf.load(path).{dotted(homes[0])}, or make them entries of a top-level 'optimizers'.",
+        )
+    if not is_found:
+        unread.refuse_absence(document)
     top = document.read("optimizer", *_SCHEDULER_KEYS, *FLAGS)
     several: tuple[Entry, ...] = ()
     if "optimizer" not in top and (listed := document.read("optimizers")).values:
@@ -47,7 +88,7 @@ def read_document(document: Document) -> Config:
         if (place := document.place_of("optimizers")) and isinstance(value_at(document.whole, place), dict):
             raise document.origin.error(place, "give either optimizer or optimizers, not both.")
         if "optimizer" in top and isinstance(name := top.raw("optimizer"), str):
-            locate.refuse_flat_form(document, top.path_to("optimizer"), name)
+            unread.refuse_flat_form(document, top.path_to("optimizer"), name)
         if "optimizer" in top and not isinstance(top.raw("optimizer"), dict):
             raise top.expected("optimizer", "indented lines such as 'name: adamw' and 'lr: 1e-3'")
         optimizer, optimizer_keys = read_optimizer(top.section("optimizer"))
@@ -64,7 +105,7 @@ def read_document(document: Document) -> Config:
         resolved=document.resolved,
         optimizers=several,
         _unread=() if document.is_bare else tuple(key for key in document.whole if key not in read),
-        _unread_settings=find_unread(document, several or [Entry("", optimizer, scheduler)]),
+        _unread_settings=unread.find_unread(document, several or [Entry("", optimizer, scheduler)]),
         _home=dotted(document.home),
     )
 

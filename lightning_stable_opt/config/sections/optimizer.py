@@ -48,10 +48,9 @@ def read_optimizer(whole: Section) -> tuple[OptimizerConfig, Section]:
     # A class that has such an argument keeps it.
     own = keywords_of(config.target).keys() & _LAYER_KEYS
     other_keys = tuple(key for key in other_keys if key not in own)
-    arguments = {**config.arguments, **classes.read_arguments(section, config.target, other_keys)}
-    classes.require_arguments(section, config.target, arguments)
-    _try_out(section, config.target, arguments)
-    config = replace(config, arguments=arguments, where=section.locate())
+    arguments = classes.read_arguments(section, config.target, other_keys, config.arguments)
+    config = replace(config, arguments=config.arguments | arguments, where=section.locate())
+    _try_out(section, config.target, config.arguments)
     config = replace(config, filter_bias_norm_wd=_read_filter(section, config))
     config = _read_layer_decay(section.without(*own), config)
 
@@ -130,7 +129,7 @@ def _read_layer_decay(section: Section, config: OptimizerConfig) -> OptimizerCon
 
 
 def _read_group(section: Section, config: OptimizerConfig) -> GroupConfig:
-    arguments = classes.read_arguments(section, config.target, _GROUP_KEYS)
+    arguments = classes.read_arguments(section, config.target, _GROUP_KEYS, config.arguments)
     patterns = section.texts("match", may_be_empty=False)
     for key in SETTINGS:
         if key in arguments:

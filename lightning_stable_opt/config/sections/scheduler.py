@@ -9,12 +9,10 @@ from typing import Any
 from torch.optim import lr_scheduler
 
 from lightning_stable_opt.config import classes
-from lightning_stable_opt.config.curves import RAMPS, SHAPES
 from lightning_stable_opt.config.errors import did_you_mean, dotted
-from lightning_stable_opt.config.schedulers import try_a_step
+from lightning_stable_opt.config.schedulers import RAMPS, SHAPES, try_a_step
 from lightning_stable_opt.config.schema import ClassSchedule, Duration, NamedSchedule, Schedule, Unread
-from lightning_stable_opt.config.source import Document, Section, is_number
-from lightning_stable_opt.config.source.yaml_text import scalar
+from lightning_stable_opt.config.source import Document, Section, is_number, scalar
 
 _LIGHTNING_KEYS = ("interval", "frequency", "monitor")
 # Lightning's dictionary has these too. Whether a scheduler waits for a plateau shows in its class.
@@ -182,10 +180,10 @@ def _read_class(whole: Section, other_keys: tuple[str, ...] = ()) -> ClassSchedu
         children = tuple(_read_class(child) for child in section.sections("schedulers"))
         other_keys += ("schedulers",)
     length_key = _missing_length(section, target)
-    arguments = classes.read_arguments(section.without(length_key or ""), target, other_keys)
+    known = (*other_keys, length_key)
+    arguments = classes.read_arguments(section.without(length_key or ""), target, other_keys, known)
     if "monitor" in classes.keywords_of(target) and "monitor" in section:
         arguments["monitor"] = section.text("monitor")  # LightningCLI's own subclass takes it too.
-    classes.require_arguments(section, target, [*arguments, *other_keys, length_key or ""])
     schedule = ClassSchedule(target, arguments, children, length_key=length_key, where=section.locate())
     is_torchs = all(each.target.__module__ == lr_scheduler.__name__ for each in schedule.family)
     if is_torchs and not schedule.has_group_lists:

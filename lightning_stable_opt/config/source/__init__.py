@@ -13,14 +13,16 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any, TypeGuard
 
-from omegaconf import MISSING, Container, DictConfig
+from omegaconf import MISSING, Container
 
 from lightning_stable_opt._messages import warn
 from lightning_stable_opt.config import errors
 from lightning_stable_opt.config.errors import ConfigError, KeyPath, Origin, did_you_mean, folded, shown
 from lightning_stable_opt.config.schema import SECTIONS, TOP_LEVEL_KEYS, Unread, Value
-from lightning_stable_opt.config.source.tree import Resolver, copy_tree, detach, undo_partial, value_at
+from lightning_stable_opt.config.source.tree import Resolver, detach, undo_partial, value_at, walk
 from lightning_stable_opt.config.source.yaml_text import odd_space_problem, read_file, read_text, scalar
+
+__all__ = ["Document", "Section", "is_number", "parsed", "scalar", "value_at", "walk"]
 
 _OVERRIDE = re.compile(r"(\+{0,2})(\w[\w.\[\]-]*) *=(.*)", re.DOTALL)
 
@@ -31,8 +33,14 @@ class Document:
     Our keys are looked for in the section at `home`, and then at the top level.
     """
 
-    def __init__(self, origin: Origin, tree: object, base: KeyPath = ()) -> None:
-        self.origin = origin
+    def __init__(self, source: object, name: str = "optimizer_config") -> None:
+        if isinstance(source, str) and "\n" in source:
+            raise ConfigError("Expected a file's path, not YAML text. Pass yaml.safe_load(text) instead.")
+        path = Path(source) if isinstance(source, str | os.PathLike) else None
+        self.origin = origin = Origin(str(path or name))
+        if not (path or isinstance(undo_partial(source), Mapping)):
+            raise origin.error((), f"expected a path, a mapping or a DictConfig, not {shown(source)}.")
+        tree, base = (read_file(path, origin), ()) if path else detach(source, origin)
         self.home: KeyPath = ()
         self.is_bare = False  # whether the whole mapping is the optimizer's section
         self.resolved: dict[str, Value] = {}
@@ -48,20 +56,6 @@ class Document:
             raise origin.error((), f"expected sections such as 'optimizer:', not {shown(tree)}.")
         self.whole: dict[str, object] = tree
         origin.has_defaults = isinstance(tree.get("defaults"), list)
-
-    @classmethod
-    def open(cls, source: object, name: str = "optimizer_config") -> "Document":
-        if isinstance(source, str) and "\n" in source:
-            raise ConfigError("Expected a file's path, not YAML text. Pass yaml.safe_load(text) instead.")
-        if isinstance(source, str | os.PathLike):
-            origin = Origin(str(Path(source)))
-            return cls(origin, read_file(Path(source), origin))
-        origin = Origin(name)
-        if isinstance(source, DictConfig):
-            return cls(origin, *detach(source, origin))
-        if isinstance(source := undo_partial(source), Mapping):
-            return cls(origin, copy_tree(source, origin))
-        raise origin.error((), f"expected a path, a mapping or a DictConfig, not {shown(source)}.")
 
     def place_of(self, key: str) -> KeyPath | None:
         if key == "optimizer" and self.is_bare:
@@ -136,7 +130,7 @@ class Document:
             self.home = ()  # It has been replaced.
 
 
-def parsed(value: Value) -> Value:
+def parsed(value: Any) -> Value:
     """Read text as what it spells: `"1e-3"`, `"None"`, `"true"`, `"(0.9, 0.98)"`."""
     if isinstance(value, list):
         return [parsed(item) for item in value]

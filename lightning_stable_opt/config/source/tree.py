@@ -82,8 +82,10 @@ def copy_tree(
     return copy(tree, path)
 
 
-def detach(node: Container, origin: Origin) -> tuple[object, KeyPath]:
-    """The unresolved tree that an OmegaConf node is part of, and the node's path in it."""
+def detach(node: object, origin: Origin) -> tuple[object, KeyPath]:
+    """An unresolved copy of the whole tree that a mapping is part of, and the mapping's path in it."""
+    if not isinstance(node, Container):
+        return copy_tree(node, origin), ()
     tree = copy_tree(OmegaConf.to_container(node), origin)
     path: KeyPath = ()
     # OmegaConf has no public way up. The child is grafted on because it may be an edited copy.
@@ -141,7 +143,7 @@ class Resolver:
         # Only built-in types may pass: they go into checkpoints, which load with `weights_only`.
         if isinstance(value, Mapping | list | tuple):
             return value
-        if (value := _built_in(value)) is None or type(value) in (bool, int, float, str):
+        if (value := built_in(value)) is None or type(value) in (bool, int, float, str):
             return value
         raise self._origin.error(path, f"expected a number, text, list or mapping, not {shown(value)}.")
 
@@ -185,7 +187,7 @@ class Resolver:
             raise InterpolationResolutionError(f"past the limit of {limit:,} {what}")
 
 
-def _built_in(value: object) -> object:
+def built_in(value: object) -> object:
     """The built-in value that an enum, a NumPy scalar, a dtype or a path stands for."""
     if isinstance(value, Enum):
         value = value.value

@@ -295,19 +295,18 @@ def callbacks_to_add(config: Config, trainer: Trainer | None, from_module: list[
         set_callbacks(trainer, kept)
         present += kept
     users_release = next((callback for callback in present if isinstance(callback, GradientRelease)), None)
-    monitors = bool(config.grad_norms)
+    release, monitors = config.gradient_release, bool(config.grad_norms)
     if users_release is not None and not config.grad_norms.stated:
         monitors = monitors and users_release._log_norms
 
-    asked: list[tuple[type, dict[str, object]]] = []
-    if config.gradient_release and users_release is None:
-        asked.append((GradientRelease, {**config.gradient_release.arguments, "log_norms": monitors}))
-    if monitors and not any(isinstance(callback, GradNormMonitor) for callback in present):
-        asked.append((GradNormMonitor, config.grad_norms.arguments))
-    if config.skip_spikes and not any(isinstance(callback, SkipSpikes) for callback in present):
-        asked.append((SkipSpikes, {}))
+    asked: list[tuple[object, type, dict[str, object]]] = [
+        (release, GradientRelease, {**release.arguments, "log_norms": monitors}),
+        (monitors, GradNormMonitor, config.grad_norms.arguments),
+        (config.skip_spikes, SkipSpikes, {}),
+    ]
+    lacking = [row for row in asked if not any(isinstance(callback, row[1]) for callback in present)]
     try:
-        callbacks = [kind(**arguments) for kind, arguments in asked]
+        callbacks = [kind(**arguments) for is_wanted, kind, arguments in lacking if is_wanted]
     except ValueError as error:
         raise ConfigError(f"{config.source}: {error}") from None
     for callback in callbacks:

@@ -11,7 +11,6 @@ from enum import Enum
 from typing import IO, Any, TypedDict
 
 import fsspec  # type: ignore[import-untyped]
-import numpy as np
 import torch
 from omegaconf import Container, DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -19,8 +18,8 @@ from omegaconf.errors import OmegaConfBaseException
 from lightning_stable_opt.config.errors import ConfigError, dotted
 from lightning_stable_opt.config.schema import SECTIONS, SWITCHES, Config, Value
 from lightning_stable_opt.config.sections import read_document
-from lightning_stable_opt.config.source import Document, parsed
-from lightning_stable_opt.config.source.tree import undo_partial, walk
+from lightning_stable_opt.config.source import Document, parsed, walk
+from lightning_stable_opt.config.source.tree import built_in, undo_partial
 
 KEY = "lightning_stable_opt"
 TIMING_KEY = "lightning_stable_opt_schedule"
@@ -60,7 +59,7 @@ def config_in(record: Record) -> Config:
             f"The checkpoint's optimizer configuration has format version {record['version']}, and this "
             f"release reads up to {VERSION}. Upgrade lightning-stable-opt."
         )
-    document = Document.open(record["config"], f"{record['source']} (as saved)")
+    document = Document(record["config"], f"{record['source']} (as saved)")
     # Text that looks like an interpolation stays text: a checkpoint must not call resolvers.
     document.resolved = copy.deepcopy(record["config"])
     return replace(read_document(document), source=record["source"])
@@ -138,11 +137,9 @@ def _peek(source: str | os.PathLike[str] | IO[bytes], weights_only: bool) -> dic
 
 def _items(node: Any) -> list[tuple[object, object]]:
     """Resolved items. One that cannot be resolved is not ours to complain of, and stays as written."""
-    if not isinstance(node, Container):
-        return list(node.items())
-    written: Any = OmegaConf.to_container(node)
+    written: Any = OmegaConf.to_container(node) if isinstance(node, Container) else node
     items: list[tuple[object, object]] = []
-    for key, value in written.items() if isinstance(written, dict) else enumerate(written):
+    for key, value in written.items() if isinstance(written, Mapping) else enumerate(written):
         with contextlib.suppress(OmegaConfBaseException):
             value = node[key]
         items.append((key, value))
@@ -156,12 +153,8 @@ def _plain(value: object) -> object:
         return _plain({**section, "_partial_": True})
     if isinstance(value, Mapping):
         return {key: _plain(item) for key, item in _items(value)}
-    if isinstance(value, Container):
+    if isinstance(value, Container | list | tuple):
         return [_plain(item) for _, item in _items(value)]
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
     if isinstance(value, Enum):
         return value.name
-    if isinstance(value, np.generic):
-        return value.item()
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
+    return value if isinstance(value, torch.dtype) else built_in(value)

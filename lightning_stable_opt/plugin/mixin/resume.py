@@ -15,9 +15,8 @@ from torch.optim.optimizer import StateDict
 
 from lightning_stable_opt._messages import warn
 from lightning_stable_opt._moved import forward_old_names
-from lightning_stable_opt.config.curves import Curve, CurveScheduler, set_rate
 from lightning_stable_opt.config.errors import ConfigError, first_few
-from lightning_stable_opt.config.schedulers import instantiate
+from lightning_stable_opt.config.schedulers import Curve, CurveScheduler, instantiate, set_rate
 from lightning_stable_opt.config.schema import ClassSchedule, Config, NamedSchedule, RunLength, Schedule
 from lightning_stable_opt.optim.combined import ENTRY
 from lightning_stable_opt.plugin.mixin import record
