@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
-from itertools import takewhile
+from itertools import accumulate, takewhile
 
 import torch
 from torch import Tensor, nn
@@ -246,6 +246,7 @@ def _depths(
     towers = list(named) if config.layer_stack else [_find_stack(config, model, trained)]
     chains = [[block for stack in tower.values() for block in stack] for tower in towers]
     top = max(map(len, chains))
+    _warn_of_chain(config, towers[0])
     by_tower = [_depths_in(blocks, model, top) for blocks in chains]
     found: dict[nn.Parameter, int] = {}
     outside: dict[str, dict[str, None]] = {"before": {}, "after": {}}
@@ -328,11 +329,26 @@ def _find_stack(config: OptimizerConfig, model: nn.Module, trained: _Params) -> 
             "module whose children are the blocks."
         )
     listed = ", ".join(f"{name} ({len(blocks)} blocks)" for name, blocks in stacks.items())
-    towers = ", ".join(f"tower{at}: {name}" for at, name in enumerate(stacks, 1))
     raise ConfigError(
-        f"{problem} several stacks of blocks: {listed}. Set layer_stack to one of them; to "
-        f"[{', '.join(stacks)}] if each feeds the next; or to {{{towers}}} if they run side by side."
+        f"{problem} several stacks of blocks: {listed}. Set layer_stack to one of them, or {_forms(stacks)}"
     )
+
+
+def _forms(stacks: _Stacks) -> str:
+    towers = ", ".join(f"tower{at}: '{name}'" for at, name in enumerate(stacks, 1))
+    return f"to {{chain: {list(stacks)}}} if each feeds the next, or {{{towers}}} if they run side by side."
+
+
+def _warn_of_chain(config: OptimizerConfig, stacks: _Stacks) -> None:
+    """Several stacks may be towers, unless one pattern finds them in the numbered stages of one module."""
+    are_stages = len(config.layer_stack) == len({re.sub(r"\b\d+\b", "*", name) for name in stacks}) == 1
+    if len(stacks) > 1 and not (config.chains_stated or are_stages):
+        lr, ends = arguments_of(config)["lr"], list(accumulate(map(len, stacks.values())))
+        tops = ", ".join(f"{lr * config.layer_decay ** (ends[-1] - end + 1):.3g}" for end in ends)
+        warn(
+            f"{config.where}: layer_stack chains {', then '.join(stacks)}, so at lr={lr:g} their top blocks "
+            f"get {tops}. Say which you mean: set it {_forms(stacks)}"
+        )
 
 
 def _warn_of_stages(config: OptimizerConfig, model: nn.Module, outer: str) -> None:
@@ -350,9 +366,10 @@ def _warn_of_stages(config: OptimizerConfig, model: nn.Module, outer: str) -> No
     if any(inner[name][1:] for name in names) and 2 * sum(size[name] for name in names) > size[outer]:
         # Not a star at the end, which would match the layers between the stages too.
         patterns = list(dict.fromkeys(re.sub(r"\.\d+\.(?=\D+$)", ".*.", name) for name in names))
+        value = f"{{chain: {patterns}}}" if patterns[1:] else patterns
         warn(
             f"{config.where}: layer_decay takes the children of {outer or 'the model'} for the blocks, but "
-            f"they hold stacks of their own. To count the blocks in those, set layer_stack: {patterns}. "
+            f"they hold stacks of their own. To count the blocks in those, set layer_stack: {value}. "
             f"To keep this reading, set layer_stack: '{outer or '*'}'."
         )
 

@@ -123,6 +123,7 @@ class OptimizerConfig:
     layer_decay: float = 1.0
     layer_stack: tuple[str, ...] = ()  # stacks that follow one another
     parallel_stacks: tuple[tuple[str, ...], ...] = ()  # more such chains, which run beside the first
+    chains_stated: bool = field(default=False, compare=False, repr=False)  # by `layer_stack` as a mapping
 
 
 @dataclass(frozen=True)

@@ -57,8 +57,7 @@ def test_several_stacks_are_listed_and_can_be_named():
         rates(model)
     names = "encoder.0.0.bias", "bridge.bias", "decoder.2.0.bias"
     assert list(map(rates(model, layer_stack="encoder").get, names)) == [0.25, 1, 1]
-    for both in (["encoder", "decoder"], "*coder"):
-        assert list(map(rates(model, layer_stack=both).get, names)) == [0.5**5, 0.5**4, 0.5]
+    assert list(map(rates(model, layer_stack={"a": "*coder"}).get, names)) == [0.5**5, 0.5**4, 0.5]
     with pytest.raises(ConfigError, match="Did you mean 'encoder'"):
         rates(model, layer_stack="encodr")
     with pytest.raises(ConfigError, match="no ModuleList or Sequential"):
@@ -83,13 +82,37 @@ def test_towers_side_by_side_as_the_error_shows_them():
     model.scale = nn.Parameter(torch.ones(()))
     with pytest.raises(ConfigError, match="if each feeds the next") as caught:
         rates(model)
-    found = rates(model, layer_stack=yaml.safe_load(re.search("{.*}", str(caught.value))[0]))
+    found = rates(model, layer_stack=yaml.safe_load(re.search("{tower.*}", str(caught.value))[0]))
     for name in ("text_model", "image_model"):
         alone = rates(model[name])
         assert {key: found[f"{name}.{key}"] for key in alone} == alone
     assert found["scale"] == found["projection.bias"] == 1
     with pytest.raises(ConfigError, match="layer_stack: expected"):
         rates(model, layer_stack={"text": [], "image": "image_model.layers"})
+
+
+@pytest.mark.parametrize("both", [["a_tower", "b_tower"], "*_tower"])
+def test_a_chain_that_may_mean_towers_is_pointed_out_and_both_remedies_work(both, recwarn):
+    model = nn.ModuleDict({"a_tower": stack(2), "b_tower": stack(3)})
+    with pytest.raises(ConfigError) as caught:
+        rates(model)
+    chained = rates(model, layer_stack=both)
+    message = str(recwarn.pop().message)
+    assert [chained["a_tower.1.0.bias"], chained["b_tower.2.0.bias"]] == [0.0625, 0.5]
+    assert "chains a_tower, then b_tower, so at lr=1 their top blocks get 0.0625, 0.5." in message
+    forms = re.findall("{.*?}", message)
+    assert forms == re.findall("{.*?}", str(caught.value))
+    chain, towers = (rates(model, layer_stack=yaml.safe_load(form)) for form in forms)
+    assert chain == chained and towers["a_tower.1.0.bias"] == towers["b_tower.2.0.bias"] == 0.5
+    assert not recwarn.list
+
+
+def test_stating_a_chain_is_no_change_for_a_resume():
+    listed, stated = (
+        load_config({"optimizer": {"name": "adamw", "layer_decay": 0.5, "layer_stack": value}})
+        for value in (["a", "b"], {"chain": ["a", "b"]})
+    )
+    assert listed == stated
 
 
 def stage(size):
@@ -104,6 +127,14 @@ def test_stages_are_pointed_out_and_both_remedies_work(recwarn):
     assert rates(model, layer_stack=yaml.safe_load(outer)) == by_stage
     by_block = rates(model, layer_stack=yaml.safe_load(inner))
     assert [by_block[f"stages.{name}.0.bias"] for name in ("0.blocks.0", "1.blocks.2")] == [0.5**4, 0.5]
+    assert not recwarn.list
+
+
+def test_the_remedy_for_stages_that_no_one_pattern_finds_is_quiet(recwarn):
+    model = nn.Sequential(*(nn.Sequential(block(), block()) for _ in range(2)))
+    rates(model)
+    advice = re.search("{.*}", str(recwarn.pop().message))[0]
+    assert set(rates(model, layer_stack=yaml.safe_load(advice)).values()) == {0.5, 0.25, 0.125, 0.0625}
     assert not recwarn.list
 
 

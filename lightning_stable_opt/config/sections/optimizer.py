@@ -121,11 +121,11 @@ def _read_layer_decay(section: Section, config: OptimizerConfig) -> OptimizerCon
     decay = section.checked("layer_decay", what, lambda x: is_number(x) and 0 < x <= 1)
     if not is_number(arguments_of(config).get("lr")):
         raise section.error("layer_decay", "there is no optimizer.lr to scale.")
+    config = replace(config, layer_decay=float(decay))
     if isinstance(given := section.values.get("layer_stack"), dict) and given and all(given.values()):
-        towers = list(map(section.section("layer_stack").texts, given))
-    else:
-        towers = [section.texts("layer_stack") if "layer_stack" in section else ()]
-    return replace(config, layer_decay=float(decay), layer_stack=towers[0], parallel_stacks=tuple(towers[1:]))
+        first, *others = map(section.section("layer_stack").texts, given)
+        return replace(config, layer_stack=first, parallel_stacks=tuple(others), chains_stated=True)
+    return replace(config, layer_stack=section.texts("layer_stack") if "layer_stack" in section else ())
 
 
 def _read_group(section: Section, config: OptimizerConfig) -> GroupConfig:
