@@ -10,6 +10,7 @@ from lightning_stable_opt.optim.stableadamw import StableAdamW
 
 if TYPE_CHECKING:
     from lightning_stable_opt.config import ConfigError, load_config
+    from lightning_stable_opt.plugin.memory.callback import MemoryReport
     from lightning_stable_opt.plugin.mixin.module import OptimizerConfigMixin
     from lightning_stable_opt.plugin.monitor.callback import GradNormMonitor
     from lightning_stable_opt.plugin.release.callback import GradientRelease
@@ -20,6 +21,7 @@ __all__ = [
     "ConfigError",
     "GradNormMonitor",
     "GradientRelease",
+    "MemoryReport",
     "OptimizerConfigMixin",
     "SkipSpikes",
     "StableAdamW",
@@ -34,6 +36,7 @@ _IMPORTED_ON_USE = {
     "load_config": "config",
     "GradientRelease": "plugin.release.callback",
     "GradNormMonitor": "plugin.monitor.callback",
+    "MemoryReport": "plugin.memory.callback",
     "OptimizerConfigMixin": "plugin.mixin.module",
     "SkipSpikes": "plugin.skip.callback",
 }

@@ -1,11 +1,13 @@
 """How the package speaks: warnings for what needs action, log lines for facts. Mostly rank 0 does."""
 
 import logging
+import re
 import sys
 import warnings
 from collections.abc import Callable
 
 import torch.distributed as dist
+from torch import OutOfMemoryError
 
 _log = logging.getLogger("lightning_stable_opt")
 _log.setLevel(logging.INFO)
@@ -34,3 +36,19 @@ def inform(message: str) -> None:
         _log.info(message)
     else:
         print(message, file=sys.stderr)
+
+
+def is_lack_of_memory(error: BaseException) -> bool:
+    """Only CUDA's has a class of its own."""
+    said = re.search("out of memory|can't allocate memory|not enough memory|ALLOC_FAILED", str(error))
+    return isinstance(error, MemoryError | OutOfMemoryError) or (
+        isinstance(error, RuntimeError) and bool(said)
+    )
+
+
+def explain_lack_of_memory(error: BaseException, text: str) -> None:
+    """In the message itself, which also reaches a log that has no traceback. Python 3.10 has no notes."""
+    if all(isinstance(each, str) for each in error.args):
+        error.args = (f"{error}\n\n{text}",)
+    else:
+        warn(text, on_any_rank=True)

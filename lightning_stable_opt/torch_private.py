@@ -5,17 +5,18 @@ Those of Fabric's optimizer proxy are here too, since code that may not import L
 
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from datetime import timedelta
 from functools import lru_cache
-from types import SimpleNamespace
+from types import FrameType, SimpleNamespace
 from typing import ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
     _foreach_supported_types,
@@ -46,6 +47,7 @@ HOOK_TABLES = tuple(
     for when in ("pre", "post")
 )
 
+_MODULE_CALL = torch.nn.Module._call_impl.__code__
 _TensorGuards = getattr(torch._C._dynamo.guards, "TensorGuards", None)
 
 
@@ -261,6 +263,58 @@ class OperatorObserver(TorchDispatchMode):
                 [each for item in given for each in (item if isinstance(item, list | tuple) else [item])]
             )
         return func(*args, **(kwargs or {}))
+
+
+class OperatorRecorder(TorchDispatchMode):
+    """While it is entered, `record` gets each operator's name, arguments and results.
+
+    torch.compile compiles as it does without it.
+    """
+
+    supports_higher_order_operators = True
+
+    def __init__(self, record: Callable[[str, object, object], None]) -> None:
+        super().__init__()
+        self._record = record
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    @classmethod
+    def is_infra_mode(cls) -> bool:
+        return not hasattr(TorchDispatchMode, "ignore_compile_internals")  # an older torch's way to say it
+
+    def __torch_dispatch__(
+        self, func: Callable[..., object], types: object, args: tuple = (), kwargs: dict | None = None
+    ) -> object:
+        results = func(*args, **(kwargs or {}))
+        self._record(func.__name__.partition(".")[0], (args, kwargs), results)
+        return results
+
+
+def tensors_in(value: object) -> Iterator[Tensor]:
+    """The dense tensors that hold the memory of a collection, a sparse tensor or a subclass like DTensor."""
+    if isinstance(value, list | tuple | Mapping):
+        for each in value.values() if isinstance(value, Mapping) else value:
+            yield from tensors_in(each)
+    elif not isinstance(value, Tensor) or is_lazy(value):
+        return
+    elif hasattr(value, "__tensor_flatten__"):
+        yield from tensors_in([getattr(value, name) for name in value.__tensor_flatten__()[0]])
+    elif value.is_sparse:
+        yield from (value._values(), value._indices())
+    elif has_own_memory(value):
+        yield value
+
+
+def running_modules() -> Iterator[torch.nn.Module]:
+    """Those that this thread is inside a call of, from the innermost."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if frame.f_code is _MODULE_CALL:
+            yield frame.f_locals["self"]
+        frame = frame.f_back
 
 
 def unobserved() -> AbstractContextManager[object]:

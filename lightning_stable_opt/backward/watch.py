@@ -36,13 +36,7 @@ class Watch:
 
     @contextmanager
     def around_backward(self, loss: Tensor) -> Iterator[None]:
-        pause = ExitStack()
-        with ExitStack() as stack:
-            for node in graph.nodes_of(loss):
-                if node.name().startswith(_CHANGED_BY_WATCHING):
-                    stack.enter_context(node.register_prehook(lambda _: _enter(pause)))
-                    stack.enter_context(node.register_hook(lambda *_: pause.close()))
-            stack.enter_context(self.observer())
+        with keeping_formulas(loss), self.observer():
             yield
 
     def _observe(self, arguments: list[object]) -> None:
@@ -52,6 +46,18 @@ class Watch:
             for weight in self._weights.touched_by(each):
                 if id(weight) in self._complete or id(weight) in self._unreached:
                     self.used[id(weight)] = weight
+
+
+@contextmanager
+def keeping_formulas(loss: Tensor) -> Iterator[None]:
+    """Pause all observers in the nodes whose results they would change."""
+    pause = ExitStack()
+    with ExitStack() as stack:
+        for node in graph.nodes_of(loss):
+            if node.name().startswith(_CHANGED_BY_WATCHING):
+                stack.enter_context(node.register_prehook(lambda _: _enter(pause)))
+                stack.enter_context(node.register_hook(lambda *_: pause.close()))
+        yield
 
 
 def _enter(pause: ExitStack) -> None:

@@ -45,8 +45,17 @@ def draw(run: LoggedRun, spike_threshold: float) -> Figure:
     listing = _listing(run.spikes)
     heights = [1.7 if title in ("Loss", "Gradient norm") else 1.1 for title in panels]
     heights += [1.2 + 0.12 * min(len(layers), _MOST_LABELS)] if layers else []
-    figure = Figure(figsize=(10, sum(heights) + 0.6 + 0.16 * len(listing)), layout="constrained")
-    axes = figure.subplots(len(heights), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
+    above, below = (sum(heights) + 0.6 + 0.16 * len(listing)) * bool(heights), 2.4 * bool(run.memory)
+    figure = Figure(figsize=(10, above + below), layout="constrained")
+    grid = figure.add_gridspec(len(heights) + bool(below), height_ratios=heights + [1.7] * bool(below))
+    if below:
+        _draw_memory(figure.add_subplot(grid[-1]), run.memory)
+    if not heights:
+        return figure
+    axes = [figure.add_subplot(grid[0])]
+    axes += [figure.add_subplot(grid[row], sharex=axes[0]) for row in range(1, len(heights))]
+    for axis in axes[:-1]:
+        axis.tick_params(labelbottom=False)
     axes[0].set_title("\n".join(listing), loc="left", color=_RED, fontsize="small", parse_math=False)
     at_spikes = {
         "Loss": [(spike.step, spike.loss) for spike in run.spikes if spike.loss is not None],
@@ -64,6 +73,13 @@ def draw(run: LoggedRun, spike_threshold: float) -> Figure:
         _draw_layers(figure, axes[-1], layers, run)
     axes[-1].set_xlabel("Step" if layers else "Step (log with per_layer=True for a map of the layers)")
     return figure
+
+
+def _draw_memory(axis: Axes, curves: dict[str, list[float]]) -> None:
+    sizes = np.array(list(curves.values())) / 2**20
+    axis.stackplot(np.linspace(0, 100, sizes.shape[1]), sizes, labels=list(curves), linewidth=0)
+    axis.set(xlim=(0, 100), xlabel="Share of one step's operators (%)", ylabel="Memory (MiB)")
+    axis.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize="small", reverse=True)
 
 
 def _listing(spikes: list[LoggedSpike]) -> list[str]:

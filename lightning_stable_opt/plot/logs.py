@@ -35,6 +35,7 @@ class LoggedRun(NamedTuple):
     series: dict[str, Series]
     spikes: list[LoggedSpike]
     labels: dict[str, str]  # what each layer is logged under, in the model's order
+    memory: dict[str, list[float]]  # the bytes of each kind over the step that `MemoryReport` measured
 
 
 def latest_run(logdir: Path) -> LoggedRun:
@@ -50,15 +51,26 @@ def latest_run(logdir: Path) -> LoggedRun:
     # A folder's event files are one run: each resume adds another.
     for source in dict.fromkeys(file.parent if "tfevents" in file.name else file for file in newest_first):
         series = _read_events(source) if source.is_dir() else _read_csv(source)
+        folder = source if source.is_dir() else source.parent
+        memory = _read_memory(folder)
         # Of the keys that end so, a layer's and a single optimizer's are longer than the monitor's own.
-        if key := min((key for key in series if key.endswith("/l2_norm")), key=len, default=None):
-            folder = source if source.is_dir() else source.parent
+        if (key := min((key for key in series if key.endswith("/l2_norm")), key=len, default="")) or memory:
             labels = {name: str(own) for name, own in _json_object(_text_of(folder / "layers.json")).items()}
-            return LoggedRun(folder, key.removesuffix("/l2_norm"), series, _read_spikes(folder), labels)
+            return LoggedRun(
+                folder, key.removesuffix("/l2_norm"), series, _read_spikes(folder), labels, memory
+            )
     raise PlotError(
         f"the logs in {logdir} hold no gradient norms: no key ending in /l2_norm has a value. Train with "
         "GradientRelease or GradNormMonitor, for at least the Trainer's log_every_n_steps."
     )
+
+
+def _read_memory(folder: Path) -> dict[str, list[float]]:
+    saved = _json_object(_text_of(folder / "memory.json"))
+    curves = {kind: [_number(x) or 0 for x in each] for kind, each in saved.items() if isinstance(each, list)}
+    if len(set(map(len, curves.values()))) > 1:
+        raise PlotError(f"the lists in {folder / 'memory.json'} differ in length. Delete that file.")
+    return curves
 
 
 def _read_csv(file: Path) -> dict[str, Series]:

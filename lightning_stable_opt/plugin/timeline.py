@@ -48,6 +48,7 @@ class Role(IntEnum):
     COMPRESSION = auto()
     REPLICATION = auto()
     MONITOR = auto()
+    MEMORY = auto()
 
 
 class Subscriber:
@@ -57,6 +58,10 @@ class Subscriber:
 
     def batch_start(self, batch: object) -> None:
         """After the user's `on_train_batch_start`."""
+
+    def around_step(self, run: Callable[[], _T]) -> _T:
+        """Lightning's step, whose closure runs the last micro-batch under automatic optimization."""
+        return run()
 
     def around_forward(self, run: Callable[[], _T]) -> _T:
         return run()
@@ -361,7 +366,8 @@ class Timeline:
         # A wrapper's step is the user's code, which may run the closure before the inner optimizer's step.
         self.in_step = innermost(optimizer) is optimizer or scaling.scaler_of(self._trainer) is not None
         try:
-            result = original(given, closure=partial(_uncompiled, judged_closure), **kwargs)
+            step = partial(original, given, closure=partial(_uncompiled, judged_closure), **kwargs)
+            result = self._around("around_step", step)
             if not takes_step_hooks(optimizer):
                 self._tell("after_arithmetic", optimizer)
         except _LeaveOut:

@@ -10,7 +10,7 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch.optim import Optimizer
 
-from lightning_stable_opt._messages import warn
+from lightning_stable_opt._messages import explain_lack_of_memory, is_lack_of_memory, warn
 from lightning_stable_opt.optim import checks
 from lightning_stable_opt.optim.checkpoint import HALF_DONE_WARNING
 from lightning_stable_opt.plugin import sharded_resume, strategies, user_hooks
@@ -157,6 +157,11 @@ class GradientRelease(Callback):
             self._session.resume(record)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        is_explained = any(hasattr(each, "explains_lack_of_memory") for each in callbacks_of(trainer))
+        if is_lack_of_memory(exception) and not is_explained:
+            how = self.status.reason or f"the step was {self.status.mode}."
+            pointer = "Add the callback lightning_stable_opt.MemoryReport() to learn what fills the peak."
+            explain_lack_of_memory(exception, f"Gradient release: {how} {pointer}")
         self._close(trainer)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:

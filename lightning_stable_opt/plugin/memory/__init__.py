@@ -1,0 +1,1 @@
+"""`MemoryReport`: record the allocations of a step, find its peak, and replay them with each change."""

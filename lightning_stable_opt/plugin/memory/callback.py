@@ -1,0 +1,172 @@
+"""The callback that measures one step's memory."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import TypeVar
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_stable_opt._messages import explain_lack_of_memory, inform, is_lack_of_memory
+from lightning_stable_opt.backward import graph, watch
+from lightning_stable_opt.backward.aliasing import Extents
+from lightning_stable_opt.optim.combined import Combined
+from lightning_stable_opt.optim.parameters import innermost
+from lightning_stable_opt.plugin import compat, strategies
+from lightning_stable_opt.plugin.compat import Callback, plain_attributes
+from lightning_stable_opt.plugin.log_folders import LogFolders
+from lightning_stable_opt.plugin.memory import summary
+from lightning_stable_opt.plugin.memory.advice import Step, mib
+from lightning_stable_opt.plugin.memory.summary import MemoryUse
+from lightning_stable_opt.plugin.memory.trace import Trace
+from lightning_stable_opt.plugin.release import forecast
+from lightning_stable_opt.plugin.timeline import Role, Run, Subscriber, Timeline
+from lightning_stable_opt.torch_private import OperatorRecorder, saved_tensors, tensors_in
+
+_T = TypeVar("_T")
+_MOST_BATCHES = 32  # for each of a step's micro-batches; a gradient scaler may skip the first 16 steps
+
+
+class MemoryReport(Callback):
+    """Measure one step early in the run, and print what fills its peak and which changes would lower it.
+
+    The step is the first that follows another and has all its micro-batches. Until then training is
+    slower, and afterwards it is as without this callback. If memory runs out, the error carries the report.
+    """
+
+    explains_lack_of_memory = True
+
+    def __init__(self) -> None:
+        self._result: tuple | None = None  # plain, so that a pickle loads with `weights_only`
+        self._text = ""
+        self._measurement: _Measurement | None = None
+
+    @property
+    def result(self) -> MemoryUse | None:
+        """None until the step has been measured."""
+        return None if self._result is None else MemoryUse(*self._result)
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "fit":
+            strategies.refuse_unsupported(trainer)
+            Timeline.of(trainer)
+            self._result, self._text = None, ""
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._measurement = _Measurement(trainer)
+
+    def on_train_batch_end(self, trainer: Trainer, *args: object, **kwargs: object) -> None:
+        if self._measurement is not None and self._measurement.end_batch():
+            inform(self._finish())
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._measurement is not None:
+            inform(self._finish("The run ended before a typical step, so a longer one may need more."))
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if is_lack_of_memory(exception):
+            if self._measurement is not None:
+                self._finish("This is the step up to the error, with the state and gradients still to come.")
+            weights = mib(sum(each.nbytes for each in tensors_in(list(pl_module.parameters()))))
+            explain_lack_of_memory(exception, self._text or f"No step has run. The weights take {weights}.")
+        self._measurement = None
+
+    def _finish(self, caveat: str = "") -> str:
+        assert self._measurement is not None
+        measurement, self._measurement = self._measurement, None
+        result, self._text = measurement.finish(caveat)
+        self._result = tuple(result)
+        return self._text
+
+    def __getstate__(self) -> dict[str, object]:
+        return plain_attributes(self) | {"_measurement": None}
+
+
+class _Measurement(Subscriber):
+    """Records every step until one is typical. Any of them may be the one that runs out of memory."""
+
+    ROLE = Role.MEMORY
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer, self._timeline = trainer, Timeline.of(trainer)
+        self._folders = LogFolders(trainer)
+        self._trace = Trace(
+            trainer.lightning_module, trainer.strategy.root_device, lambda: self._timeline.phase
+        )
+        self._survey: graph.Survey | None = None  # of the latest loss
+        self._stepped: set[Optimizer] = set()  # since the trace was restarted
+        self._restarts = self._batches = self._batch_size = 0
+        self._is_recording = False
+        self._timeline.subscribe(self)
+
+    def batch_start(self, batch: object) -> None:
+        trainer = self._trainer
+        if self._stepped.issuperset(trainer.optimizers):
+            self._trace.restart()
+            self._stepped, self._restarts = set(), self._restarts + 1
+        self._trace.take_stock(self._optimizers())
+        self._trace.micro_batch += 1
+        self._batches += 1
+        rows = next((len(each) for each in tensors_in(batch) if each.ndim > 1), 0)
+        self._batch_size = getattr(trainer.train_dataloader, "batch_size", None) or rows
+
+    def end_batch(self) -> bool:
+        """Returns whether the measurement is over."""
+        trainer, window = self._trainer, self._trainer.accumulate_grad_batches
+        is_whole = self._trace.micro_batch >= min(window, trainer.num_training_batches)
+        is_typical = self._restarts and is_whole and self._stepped.issuperset(trainer.optimizers)
+        return bool(is_typical) or self._batches >= _MOST_BATCHES * window
+
+    @contextmanager
+    def _recording(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if not self._is_recording:
+                self._is_recording = True
+                stack.callback(setattr, self, "_is_recording", False)
+                stack.enter_context(OperatorRecorder(self._trace.record))
+            yield
+
+    def around_step(self, run: Callable[[], _T]) -> _T:
+        with self._recording():
+            return run()
+
+    around_forward = around_step
+
+    def around_backward(self, run: Run, loss: Tensor) -> None:
+        self._survey = graph.survey(loss, Extents([]))
+        if self._survey.compiled:  # such code shows its activations only through the graph
+            self._trace.note_saved([each for node in graph.nodes_of(loss) for each in saved_tensors(node)])
+        start = self._trace.now
+        with watch.keeping_formulas(loss), self._recording():
+            run()
+        self._trace.end_backward(start)
+
+    def after_arithmetic(self, optimizer: Optimizer) -> None:
+        self._stepped.add(optimizer)
+
+    def _optimizers(self) -> list[Optimizer]:
+        inner = list(map(innermost, self._trainer.optimizers))
+        return [
+            part for each in inner for part in (each.parts.values() if isinstance(each, Combined) else [each])
+        ]
+
+    def finish(self, caveat: str) -> tuple[MemoryUse, str]:
+        trainer, trace, optimizers = self._trainer, self._trace, self._optimizers()
+        self._timeline.unsubscribe(self)
+        trace.take_stock(optimizers)
+        present, *others = forecast.for_each_setting(trainer, self._survey)
+        if not (self._restarts or self._stepped):
+            trace.add_missing(forecast.state_to_come(optimizers), gradients=present.mode == "ordinary")
+        step = Step(trainer, trace, optimizers, self._batch_size, others)
+        result, text = summary.describe(step, caveat, bool(self._survey and self._survey.compiled))
+        self._folders.write("memory.json", summary.curves(trace), "w")
+        compat.log_now(
+            trainer,
+            {f"memory/{name}": float(size) for name, size in zip(result._fields, result[:6], strict=False)},
+        )
+        return result, text
+
+
+torch.serialization.add_safe_globals([MemoryReport])

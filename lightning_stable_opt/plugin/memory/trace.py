@@ -1,0 +1,192 @@
+"""The allocations of one step on one device: what each is, who made it, and when it came and went."""
+
+import sys
+import weakref
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_stable_opt import torch_private
+from lightning_stable_opt.optim.parameters import parameters_in, plain_name
+from lightning_stable_opt.plugin.timeline import Phase
+
+WEIGHTS, STATE, GRADIENTS, ACTIVATIONS, OTHER = KINDS = (
+    "weights",
+    "state",
+    "gradients",
+    "activations",
+    "other",
+)
+_PASS_GRADIENTS_ON = ("add", "clone", "_to_copy")
+
+Span = tuple[float, int, int]  # so many bytes, from one operator's number up to another's
+
+
+@dataclass(slots=True, eq=False)
+class Allocation:
+    size: int
+    dtype: torch.dtype
+    kind: str
+    module: str  # the innermost that ran, or the one with the parameter; "" outside all
+    start: int = 0
+    end: int = sys.maxsize
+    phase: Phase = Phase.BETWEEN_STEPS  # STEPPING also for a step inside backward
+    operator: str = ""  # for the optimizer's state, its key
+    columns: int = 0  # the length of the last dimension
+    micro_batch: int = 0
+    arrived: int | None = None  # when a gradient reached its parameter
+    sources: tuple["Allocation", ...] = ()  # of a sum or a copy in backward
+    optimizer: Optimizer | None = None  # whose state it is
+
+    def span(self, factor: float = 1) -> Span:
+        return self.size * factor, self.start, self.end
+
+
+class Trace:
+    """Time is counted in operators. Only weak references to the memory are held."""
+
+    def __init__(self, model: nn.Module, device: torch.device, phase: Callable[[], Phase]) -> None:
+        self.allocations: list[Allocation] = []
+        self.phases: list[Phase] = [Phase.BETWEEN_STEPS]  # of each operator
+        self.micro_batch = 0  # counted from 1
+        self._model, self._device, self._phase = model, device, phase
+        self._alive: dict[int, tuple[Allocation, weakref.ref]] = {}  # by the storage's id
+        self._gathered: set[int] = set()  # weights that FSDP2 will shrink to nothing, with no operator
+        self._names: dict[int, str] = {}  # of modules, and of each parameter's module
+
+    @property
+    def now(self) -> int:
+        return len(self.phases) - 1
+
+    def bytes_over_time(self, spans: Iterable[Span]) -> np.ndarray:
+        sizes, *times = np.array([(0, 0, 0), *spans], float).T
+        starts, ends = (
+            np.bincount(each.clip(0, self.now + 1).astype(int), sizes, self.now + 2) for each in times
+        )
+        return (starts - ends).cumsum()[:-1]
+
+    def restart(self) -> None:
+        """Forget all but what is alive."""
+        self.allocations, self.phases = [each for each, _ in self._alive.values()], self.phases[:1]
+        self.micro_batch = 0
+        for each in self.allocations:
+            each.start, each.arrived, each.sources, each.phase = 0, 0, (), Phase.BETWEEN_STEPS
+            each.kind = OTHER if each.kind == ACTIVATIONS else each.kind
+
+    def take_stock(self, optimizers: list[Optimizer]) -> None:
+        """Find what the model and the optimizers hold. It counts as there from the start."""
+        for name, module in self._model.named_modules():
+            self._names[id(module)] = name = plain_name(name)
+            for tensor in (*module.parameters(False), *module.buffers(False)):
+                self._hold(tensor, WEIGHTS, self._names.setdefault(id(tensor), name))
+        for optimizer in optimizers:
+            for param, state in optimizer.state.items():
+                for key, value in state.items() if isinstance(state, dict) else ():
+                    for each in self._hold(value, STATE, self._names.get(id(param), "")):
+                        each.operator, each.optimizer = key, optimizer
+
+    def _hold(self, value: object, kind: str, module: str) -> list[Allocation]:
+        held = [self._find(each, kind, "", whole=True) for each in torch_private.tensors_in(value)]
+        for each in filter(None, held):
+            each.kind, each.module, each.start, each.phase = kind, module, 0, Phase.BETWEEN_STEPS
+        return list(filter(None, held))
+
+    def add_missing(self, state: Iterable[tuple[Optimizer, float]], gradients: bool) -> None:
+        """What a first step that failed had yet to allocate. `state` is in bytes for each of a weight's."""
+        for optimizer, share in state:
+            for param in filter(lambda each: each.requires_grad, parameters_in(optimizer)):
+                size, module = torch_private.local_shard(param).nbytes, self._names.get(id(param), "")
+                self.allocations += [
+                    Allocation(int(share * size), param.dtype, STATE, module, optimizer=optimizer)
+                ]
+                if gradients and torch_private.gradient_of(param) is None:
+                    self.allocations += [
+                        Allocation(size, param.dtype, GRADIENTS, module, self.now, arrived=self.now)
+                    ]
+
+    def note_saved(self, tensors: list[Tensor | None]) -> None:
+        for tensor in torch_private.tensors_in(tensors):
+            self._find(tensor, ACTIVATIONS, "")
+
+    def record(self, operator: str, inputs: object, outputs: object) -> None:
+        """Inputs count too, since compiled code and extensions allocate without an operator."""
+        for key in [key for key in self._gathered if not _size_of(self._alive[key][1]())]:
+            self._end(key)
+        node = torch_private.running_node()
+        param = node.variable if type(node) is torch_private.LEAF_NODE else None  # type: ignore[union-attr]
+        self.phases.append(phase := self._phase() if param is None else Phase.STEPPING)
+        kind = ACTIVATIONS if phase in (Phase.FORWARD, Phase.BACKWARD) else OTHER
+        first_met = kind if param is None else ACTIVATIONS
+        given = [
+            each for tensor in torch_private.tensors_in(inputs) if (each := self._find(tensor, first_met, ""))
+        ]
+        if operator == "_to_copy" and given and given[0].kind == WEIGHTS:
+            kind = OTHER  # autocast's copy, which does not grow with the batch
+        for tensor in torch_private.tensors_in(outputs):
+            made = self._find(tensor, kind, operator)
+            if made and made.start == self.now and phase is Phase.BACKWARD and operator in _PASS_GRADIENTS_ON:
+                made.sources = tuple(given)
+        for each in given if param is not None else ():
+            if each.kind == ACTIVATIONS:
+                each.arrived = self.now
+                _mark_gradient(each, self._names.get(id(param), ""))
+
+    def end_backward(self, start: int) -> None:
+        """What a backward leaves behind are gradients, in whatever form."""
+        for each, _ in self._alive.values():
+            if each.start > start and each.kind in (ACTIVATIONS, OTHER):
+                each.kind, each.arrived = GRADIENTS, each.start
+
+    def _find(self, tensor: Tensor, kind: str, operator: str, whole: bool = False) -> Allocation | None:
+        """The tensor's allocation, which is noted if it is new. A slice of a data set is passed over."""
+        if tensor.device.type != self._device.type:
+            return None
+        storage = tensor.untyped_storage()
+        key, size = id(storage), storage.nbytes()
+        found = self._alive[key][0] if key in self._alive else None
+        if found is None or found.size != size:
+            if not size or not (whole or found or 2 * tensor.nbytes >= size):
+                return None
+            self._end(key)
+            found = Allocation(
+                size, tensor.dtype, kind, self._running_module(), self.now, phase=self.phases[-1]
+            )
+            found.operator, found.columns, found.micro_batch = (
+                operator,
+                (*tensor.shape[-1:], 1)[0],
+                self.micro_batch,
+            )
+            self.allocations.append(found)
+            self._alive[key] = found, weakref.ref(storage, partial(self._end, key))
+        if isinstance(tensor, nn.Parameter) and id(tensor) not in self._names:
+            found.kind = WEIGHTS
+            self._gathered.add(key)
+        return found
+
+    def _end(self, key: int, _: object = None) -> None:
+        self._gathered.discard(key)
+        if key in self._alive:
+            self._alive.pop(key)[0].end = self.now + 1
+
+    def _running_module(self) -> str:
+        """From the call stack, since hooks on the modules would change what torch.compile compiles."""
+        names = (self._names.get(id(module)) for module in torch_private.running_modules())
+        return next(filter(None, names), "")
+
+
+def _size_of(storage: torch.UntypedStorage | None) -> int:
+    return 0 if storage is None else storage.nbytes()
+
+
+def _mark_gradient(allocation: Allocation, module: str) -> None:
+    """With the parts that it was summed from, such as those of a tied weight."""
+    pending = [allocation]
+    while pending:
+        if (each := pending.pop()).kind == ACTIVATIONS:
+            each.kind, each.module = GRADIENTS, module
+            pending += each.sources
