@@ -35,6 +35,7 @@ NAMES = {
     "GradNormMonitor",
     "GradientRelease",
     "LARS",
+    "MemoryReport",
     "OptimizerConfigMixin",
     "SkipSpikes",
     "StableAdamW",
@@ -61,6 +62,7 @@ SIGNATURES = {
     """,
     "GradNormMonitor": "*, per_layer=False, spike_threshold=2.3, prefix='gradient_norms', tolerance=1.0",
     "SkipSpikes": "*, tolerance=1.0",
+    "MemoryReport": "",
     "load_config": "source, overrides=()",
     "register_gradient_release": "model, optimizer",
     "functional.stableadamw": """

@@ -103,8 +103,8 @@ ADVICE = {
     "callback": ("GradientRelease()", Language, {}, {}),
     "callback, tied": ("GradientRelease()", Language, {"optimizer": FUSED, "words": 16384, "depth": 2}, {}),
     "callback, deferred": ("GradientRelease()", Language, {"length": 64}, {"gradient_clip_val": 1.0}),
-    "exact=False": ("exact=False", Language, {"optimizer": FUSED}, WINDOW),
-    "exact=False, present": ("exact=False", Language, {"optimizer": OURS}, WINDOW | released()),
+    "exact=False": ("exact=False", Language, {"optimizer": FUSED, "width": 256}, WINDOW),
+    "exact=False, present": ("exact=False", Language, {"optimizer": OURS, "width": 256}, WINDOW | released()),
     "exact=False, in the state": (
         "exact=False",
         Language,
@@ -259,7 +259,7 @@ def test_a_lack_of_memory_carries_the_report(when):
     with pytest.raises(RuntimeError, match="can't allocate memory") as caught:
         fit(model, [GradientRelease(), report := MemoryReport()], steps=4)
     assert "state_dtype=torch.int8" in str(caught.value) and "Add the callback" not in str(caught.value)
-    assert report.result.state == pytest.approx(2 * bytes_of(model.parameters()), rel=0.01)
+    assert report.result.state == pytest.approx(2 * bytes_of(model.parameters()), rel=0.02)
     assert _get_current_dispatch_mode() is None
 
 

@@ -14,6 +14,7 @@ from lightning_stable_opt.optim.base import FusedOptimizer
 from lightning_stable_opt.optim.parameters import parameters_in, plain_name
 from lightning_stable_opt.optim.state import SMALLEST
 from lightning_stable_opt.plugin.memory.trace import ACTIVATIONS, GRADIENTS, OTHER, Allocation, Span, Trace
+from lightning_stable_opt.plugin.release.compressed import STEP_BUNDLE
 from lightning_stable_opt.plugin.release.forecast import Forecast
 from lightning_stable_opt.plugin.timeline import Phase
 from lightning_stable_opt.torch_private import local_shard
@@ -100,7 +101,8 @@ def _release(step: Step) -> Changes:
         how = "with the same weights" if exact else "which trains about as well, though not bit for bit"
         line = f"Trainer(callbacks=[GradientRelease({'' if exact else 'exact=False'})])"
         text = f"hold fewer gradients, {how}:\n{line}"
-        decoded = largest * in_step * (mode == "compressed"), trace.now, trace.now + 1
+        in_bundle = max(largest, STEP_BUNDLE) + largest * (in_step - 1)
+        decoded = in_bundle * (mode == "compressed"), trace.now, trace.now + 1
         yield text, [decoded, *(span for each in trace.allocations for span in spans(each, mode))]
 
 

@@ -127,6 +127,8 @@ class Trace:
         ]
         if operator == "_to_copy" and given and given[0].kind == WEIGHTS:
             kind = OTHER  # autocast's copy, which does not grow with the batch
+        elif operator == "empty_like" and phase is Phase.STEPPING and given and given[0].kind == WEIGHTS:
+            kind = GRADIENTS  # decoded from 8 bits
         for tensor in torch_private.tensors_in(outputs):
             made = self._find(tensor, kind, operator)
             if made and made.start == self.now and phase is Phase.BACKWARD and operator in _PASS_GRADIENTS_ON:

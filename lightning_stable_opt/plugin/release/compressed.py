@@ -33,7 +33,7 @@ from lightning_stable_opt.torch_private import (
     set_gradient,
 )
 
-_STEP_BUNDLE = 4 * 2**20  # bytes that are decoded at a time, at least
+STEP_BUNDLE = 4 * 2**20  # bytes that are decoded at a time, at least
 
 
 class _Edit(NamedTuple):
@@ -251,7 +251,7 @@ class Compression(Subscriber):
             return
         update = context.stepper.begin_update(Policy(is_measured=True))
         size = collectors.bundle_bytes(stored[0], sum(param.nbytes for param in stored), 0, 0)
-        for params in ddp.buckets_of(stored, max(size, _STEP_BUNDLE)):
+        for params in ddp.buckets_of(stored, max(size, STEP_BUNDLE)):
             update.step(params, self._decoded(params))
 
     def loop_end(self) -> None:
