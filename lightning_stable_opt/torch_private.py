@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from datetime import timedelta
 from functools import lru_cache
 from types import FrameType, SimpleNamespace
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -40,6 +40,7 @@ gradient_of: Callable[[Tensor], Tensor | None] = GRADIENT_ATTRIBUTES["grad"].__g
 set_gradient: Callable[[Tensor, Tensor | None], None] = GRADIENT_ATTRIBUTES["grad"].__set__
 # The class of the nodes that add a gradient to a leaf's.
 LEAF_NODE: type = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+LOOKUP_NODE = "EmbeddingBackward0"
 # An optimizer's attributes that hold its hooks.
 HOOK_TABLES = tuple(
     f"_optimizer_{event}_{when}_hooks"
@@ -94,18 +95,21 @@ def copy_each(targets: list[Tensor], sources: Sequence[Tensor]) -> None:
     torch._foreach_copy_(targets, list(sources))
 
 
+def shares_memory(tensor: Tensor) -> bool:
+    """Whether any other tensor lies in its storage."""
+    both = tensor, tensor.new_empty(1)
+    users, fewest = (torch._C._storage_Use_Count(each.untyped_storage()._cdata) for each in both)
+    return users > fewest
+
+
 def free_gradient_if_unshared(param: Tensor) -> bool:
     """Returns False, and leaves the gradient, if any other tensor or variable refers to its memory."""
-
-    def users(tensor: Tensor) -> int:
-        return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
-
     grad = gradient_of(param)
     assert grad is not None
     alias, original = grad.data, weakref.ref(grad)
     del grad
     set_gradient(param, None)
-    if is_shared := users(alias) > users(alias.new_empty(1)):
+    if is_shared := shares_memory(alias):
         set_gradient(param, alias if original() is None else original())
     return not is_shared
 
@@ -146,6 +150,20 @@ def saved_tensors(node: Node) -> Iterator[Tensor | None]:
 @lru_cache(maxsize=1024)
 def _saved_names(kind: type) -> list[str]:
     return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def lookup_of(node: Node) -> tuple[Tensor, int, bool] | None:
+    """The indices, `padding_idx` and `scale_grad_by_freq` of a dense embedding's node, if it shows them."""
+    saved = cast(Any, node)
+    is_dense = type(node).__name__ == LOOKUP_NODE and not saved._saved_sparse
+    if not is_dense or (indices := next(saved_tensors(node), None)) is None:
+        return None
+    padding = saved._saved_padding_idx  # unsigned, so that -1 is too large to compare a tensor with
+    return indices, padding if padding < 2**63 else -1, saved._saved_scale_grad_by_freq
+
+
+def running_backward() -> int:
+    return torch._C._current_graph_task_id()
 
 
 def running_node() -> Node | None:
@@ -224,7 +242,11 @@ def backward_hooks(model: torch.nn.Module) -> Iterator[Callable[..., object]]:
         for hook in (*module._backward_pre_hooks.values(), *module._backward_hooks.values()):
             yield getattr(hook, "hook", hook)
     for param in model.parameters():
-        yield from (param._backward_hooks or {}).values()
+        yield from tensor_hooks(param)
+
+
+def tensor_hooks(tensor: Tensor) -> list[Callable[..., object]]:
+    return list((tensor._backward_hooks or {}).values())
 
 
 def members_of(module: torch.nn.Module) -> list[dict]:

@@ -37,6 +37,9 @@ LATE_ARRIVAL = (
     "before torch 2.13, FSDP2 announces an offloaded gradient before it has reached the CPU. Upgrade torch, "
     "or use CPUOffloadPolicy(pin_memory=False)."
 )
+UNKNOWN_FSDP = (
+    "this torch has changed FSDP2's internals ({}). Use a newer version of this package, or torch 2.13."
+)
 
 
 class Collector(Protocol):
@@ -186,11 +189,10 @@ def collect(
     held: Container[int] = (),
     on_complete: Callable[[Tensor], None] = lambda param: None,
 ) -> int:
-    """Run `backward`, leave no gradient on `params`, and return the peak of live gradient bytes.
+    """Run `backward`, leave no gradient on `params`, and return the most bytes of complete gradients.
 
     The parameters whose ids are `held` keep their gradients until backward ends.
     """
-    accumulated = bytes_on(params)
 
     def receive(param: Tensor) -> None:
         on_complete(param)
@@ -201,7 +203,7 @@ def collect(
         backward()
     left = bytes_on(params)
     drain(params, collector)
-    return max(accumulated, left + collector.most_held)
+    return left + collector.most_held
 
 
 def bytes_on(params: Iterable[Tensor]) -> int:

@@ -126,7 +126,6 @@ class Reducer:
             raise checks.sparse_gradient(f"the parameter of shape {tuple(param.shape)}")
         self._grads[id(param)] = grad, streams.current(grad)
         self.held_bytes += param.nbytes
-        self.most_held = max(self.most_held, self.held_bytes)
         del grad  # so that it is freed as soon as it is in its bucket
         while self._buckets and self._first_is_ready():
             self._send()
@@ -154,6 +153,7 @@ class Reducer:
         ):
             self._receive()
         self._room -= size
+        self.most_held = max(self.most_held, self.held_bytes + size)  # with the copy that follows
         streams.take_over(self._grads[id(param)] for param in params if id(param) in self._grads)
         lengths = [-(-param.numel() // _ALIGNMENT) * _ALIGNMENT for param in params]
         # A copy, because a collective writes in place and autograd may still need a gradient's memory.

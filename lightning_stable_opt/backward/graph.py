@@ -1,8 +1,9 @@
 """What a loss's graph tells of the backward to come. Walking it costs about a microsecond a node."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Container
 from functools import lru_cache
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import NamedTuple
 
 from torch import Tensor
@@ -10,6 +11,8 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 
 from lightning_stable_opt.backward.aliasing import Extents
+from lightning_stable_opt.backward.collectors import gradient_bytes
+from lightning_stable_opt.backward.tied import TableSum, is_table
 from lightning_stable_opt.torch_private import LEAF_NODE, creation_number, saved_tensors
 
 _leaf = attrgetter("variable")
@@ -23,6 +26,23 @@ class Survey(NamedTuple):
     reentrant: bool  # a checkpoint runs a backward of its own, over parameters that the graph hides
     compiled: bool
     burst_bytes: int  # the most gradient bytes that one compiled region hands over at once
+    uses: list[Tensor]  # a leaf for each contribution to a gradient, in their order
+    tables: dict[int, TableSum]  # by the weight's id
+
+    def peak_bytes(self, counted: Container[int], keeps: bool) -> int:
+        """Of the gradients that backward makes for these ids, which it `keeps` or frees once complete."""
+        last = {id(leaf): place for place, leaf in enumerate(self.uses)}
+        alive, peak, begun = 0, 0, set()
+        for place, leaf in enumerate(self.uses):
+            size = gradient_bytes(leaf) if (key := id(leaf)) in counted else 0
+            if key in begun:  # autograd may hold the sum so far, this contribution and their sum
+                peak = max(peak, alive + size * (self.tables[key].copies if key in self.tables else 2))
+            else:
+                begun.add(key)
+                peak = max(peak, alive := alive + size)
+            if place == last[key] and not keeps:
+                alive -= size
+        return peak
 
 
 class _NodeType(NamedTuple):
@@ -40,7 +60,7 @@ def _describe(kind: type) -> _NodeType:
 
 def survey(loss: Tensor | None, weights: Extents) -> Survey:
     # Autograd runs nodes from the last created to the first, so a leaf is done after its earliest user.
-    earliest: dict[Node, int] = {}  # by the leaf's own node
+    users: dict[Node, list[Node]] = defaultdict(list)  # by the leaf's own node
     last_read: dict[int, int] = {}  # by the weight's id
     opaque: Counter[str] = Counter()
     has_functions, reentrant, bursts = False, False, []
@@ -52,8 +72,7 @@ def survey(loss: Tensor | None, weights: Extents) -> Survey:
             if child is None:
                 has_constants = True
             elif type(child) is LEAF_NODE:
-                number = creation_number(node)
-                earliest[child] = min(number, earliest.get(child, number))
+                users[child].append(node)
             elif child not in seen:
                 seen.add(child)
                 pending.append(child)
@@ -72,10 +91,17 @@ def survey(loss: Tensor | None, weights: Extents) -> Survey:
         elif is_function:
             has_functions = True
             reentrant |= "Checkpoint" in name  # torch's, and other libraries' copies of it
-    complete = {id(_leaf(node)): number for node, number in earliest.items()} if last_read else {}
+    numbered = [(creation_number(node), _leaf(leaf)) for leaf, nodes in users.items() for node in nodes]
+    numbered.sort(key=itemgetter(0), reverse=True)
+    complete = {id(leaf): number for number, leaf in numbered}
     late = {weight for weight, number in last_read.items() if number < complete.get(weight, number + 1)}
-    arrivals = list(map(_leaf, sorted(earliest, key=earliest.__getitem__, reverse=True)))
-    return Survey(arrivals, late, opaque, has_functions, reentrant, bool(bursts), max(bursts, default=0))
+    arrivals = sorted(map(_leaf, users), key=lambda leaf: complete[id(leaf)], reverse=True)
+    shared = [(_leaf(leaf), leaf, nodes) for leaf, nodes in users.items() if len(nodes) > 1]
+    tables = {id(weight): TableSum(leaf, nodes) for weight, leaf, nodes in shared if is_table(weight, nodes)}
+    if tables and len({leaf.device for leaf in arrivals}) > 1:
+        tables = {}  # autograd has a thread for each device, and another might be adding to the sum
+    uses, burst = [leaf for _, leaf in numbered], max(bursts, default=0)
+    return Survey(arrivals, late, opaque, has_functions, reentrant, bool(bursts), burst, uses, tables)
 
 
 def nodes_of(loss: Tensor) -> set[Node]:

@@ -54,6 +54,11 @@ def register_gradient_release(model: torch.nn.Module, optimizer: Optimizer) -> "
     if not set(model.parameters()) & set(parameters_in(optimizer)):
         raise ValueError("The optimizer holds none of this model's parameters. Build it from this model.")
     _refuse_early_steps(optimizer)
+    try:
+        collectors.units_of(model, ())
+    except AttributeError as error:
+        problem = collectors.UNKNOWN_FSDP.format(error)
+        raise RuntimeError(f"Gradient release is not possible: {problem}") from error
     stepper = adapter.adapt(optimizer, in_trainer=False)
     if stepper.obstacle:
         adapter.restore(optimizer)

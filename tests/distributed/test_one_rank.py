@@ -11,10 +11,11 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from lightning_stable_opt import register_gradient_release
+from lightning_stable_opt import GradientRelease, register_gradient_release
 from lightning_stable_opt.backward import collectors, groups
 from lightning_stable_opt.optim import norms, shards
 from lightning_stable_opt.optim.update import Update
+from tests.plugin import test_tied as tied
 from tests.plugin.harness import Model, fit
 from tests.support import OPTIMIZERS, assert_same
 
@@ -222,3 +223,17 @@ def test_a_renamed_attribute_of_fsdp2_defers_with_a_reason(monkeypatch):
     outcome = fit(Model(), {})
     assert_same(outcome.weights, fit(Model()).weights)
     assert "FSDP2's internals" in outcome.warnings[0] and not outcome.release.status.active
+    optimizer = torch.optim.SGD(outcome.model.parameters())
+    with pytest.raises(RuntimeError, match=r"not possible.*FSDP2's internals.*_fsdp_param_group.*newer"):
+        register_gradient_release(outcome.model, optimizer)
+    assert "_stepper" not in vars(optimizer)
+
+
+@pytest.mark.parametrize(("options", "mode"), [({}, "released"), ({"gradient_clip_val": 0.5}, "ordinary")])
+def test_a_tied_embedding_under_ddp(alone, options, mode):
+    """A released gradient is copied into its bucket. The wrapper's buckets are there all the time."""
+    ours, theirs, release = tied.Tied(), tied.Tied(), GradientRelease(log_norms=False)
+    most = tied.fit_counting(ours, release, strategy=DDPStrategy(), devices=1, **options)
+    assert ours.sums == tied.fit(theirs, strategy=DDPStrategy(), devices=1, **options).sums
+    assert ours.table.equal(theirs.table) and release.status.mode == mode
+    assert release.status.peak_gradient_bytes // tied.TABLE == 1 + (mode == "released") and most <= 2

@@ -254,7 +254,10 @@ def check(case, optimizer):
         alive = case.alive + internals.MOST_WAITING * (device.form == "cuda")
         assert 0 < max(released.alive_by_step[1:]) <= alive < max(ordinary.alive_by_step)
         assert (released.most_alive > alive) == case.stepless_backward
-        assert 0 < status.peak_gradient_bytes < status.gradient_bytes / 2
+        if case.model.get("tied"):  # the head's gradient waits, while autograd adds up two of a block's
+            assert 0 < status.peak_gradient_bytes <= (1 + 3) * released.model.head.weight.nbytes
+        else:
+            assert 0 < status.peak_gradient_bytes < status.gradient_bytes / 2
     if case.defers:
         assert released.left_at_batch_end == ordinary.left_at_batch_end
     elif not (case.saves_nothing and case.model.get("none_loss")):  # a window may then end with no backward

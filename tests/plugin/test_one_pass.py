@@ -332,3 +332,13 @@ def test_it_is_not_combined_with_the_other_ways(other):
     assert load_config(ROOT / "configs/one_pass.yaml").gradient_release.arguments == {"exact": False}
     with pytest.raises(ConfigError, match=f"choose either exact: false or {other}"):
         load_config(ROOT / "configs/one_pass.yaml", [f"gradient_release.{other}=true"])
+
+
+@pytest.mark.parametrize("compress", [None, True, False])
+def test_clipping_micro_batches_by_value_is_named_once_unless_it_was_chosen(compress, monkeypatch):
+    monkeypatch.setattr("lightning_stable_opt.plugin.release.inexact.warn", (said := []).append)
+    options = {"gradient_clip_val": 0.1, "gradient_clip_algorithm": "value", "accumulate_grad_batches": 2}
+    outcome = fit(Model(), {"exact": False, "compress": compress}, **options)
+    assert ["by value" in each and "compress=True" in each for each in said] == [True] * (compress is None)
+    if compress:  # tensors this small are summed without rounding
+        torch.testing.assert_close(outcome.weights, fit(Model(), **options).weights)

@@ -14,6 +14,7 @@ from lightning_stable_opt.kernels.spec import SKIPPED
 from lightning_stable_opt.optim.update import Stepper, stepper_of
 from tests.plugin.harness import QUIET
 from tests.plugin.test_exactness import BY_NORM, BY_VALUE, scaled
+from tests.plugin.test_tied import TABLE, Tied, two_lookups
 from tests.stand_in import device
 from tests.support import OPTIMIZERS, assert_same
 
@@ -149,6 +150,15 @@ def test_limits_on_norms_add_no_wait(options, optimizer, tmp_path, monkeypatch):
     params, stats = seen[-1]
     if optimizer == "stableadamw" or options:  # which report what they leave out
         assert [param is bias for param in params] == (stats[:, SKIPPED] > 0).tolist()
+
+
+@pytest.mark.parametrize("setting", ["released", "released, accumulation", "deferred", "compressed"])
+def test_a_tied_embedding_has_one_gradient_without_a_wait(setting, tmp_path):
+    callbacks, options = SETTINGS[setting]
+    model, (release,) = Tied(two_lookups), callbacks()
+    model.on_train_start = lambda: None  # it would copy each gradient to the host
+    assert_waits(waits_by_step(model, [release], tmp_path, **options), 0)
+    assert release.status.peak_gradient_bytes // TABLE == (2 if "accumulation" in setting else 1)
 
 
 def test_separate_parameters_do_not_seem_to_overlap():

@@ -64,7 +64,7 @@ class Compression(Subscriber):
 
     def __init__(self, timeline: Timeline) -> None:
         self._timeline = timeline
-        self._store = GradientStore()
+        self.store = GradientStore()
         self._guard = Guard(self._gradient_used, timeline.is_stepping, if_present=True)
         self._edits: dict[int, tuple[_Edit, ...]] = {}  # by the id of each stored parameter that has some
         self._contexts: dict[Optimizer, StepContext] = {}  # of each one's latest backward
@@ -82,7 +82,7 @@ class Compression(Subscriber):
             peak = collectors.collect(run, context.sized, bundler, (), self._guard.add)
         finally:
             self._bundlers.remove(bundler)
-        return max(peak, bundler.most_held + self._store.nbytes)
+        return max(peak, bundler.most_held + self.store.nbytes)
 
     def bytes_at_step(self, context: StepContext) -> int:
         self._take_back()
@@ -90,7 +90,7 @@ class Compression(Subscriber):
 
     def average(self, context: StepContext, replicas: DDPReplacement) -> None:
         """In full precision, a bucket at a time. Every rank encodes the same mean with the same seeds."""
-        absent = {id(p) for p in context.params if p not in self._store and gradient_of(p) is None}
+        absent = {id(p) for p in context.params if p not in self.store and gradient_of(p) is None}
         order = replicas.order_for(context.params)._replace(absent=absent)
         reducer = replicas.reducer(order, self._sink(context, averaged=True))
         for param in (param for bucket in order.buckets for param in bucket if id(param) not in absent):
@@ -106,7 +106,7 @@ class Compression(Subscriber):
         places = {id(param): place for place, param in enumerate(context.params)}
 
         def add(params: list[Tensor], grads: list[Tensor]) -> None:
-            self._store.add(params, grads, [hash((*where, places[id(param)])) % 2**48 for param in params])
+            self.store.add(params, grads, [hash((*where, places[id(param)])) % 2**48 for param in params])
             for param in params:
                 self._guard.add(param)
 
@@ -121,7 +121,7 @@ class Compression(Subscriber):
         elif (
             self._bundlers
             or is_distributed(param)
-            or param not in self._store
+            or param not in self.store
             or gradient_of(param) is not None
         ):
             self.restore([param])
@@ -152,7 +152,7 @@ class Compression(Subscriber):
 
     def _forget(self, params: list[Tensor]) -> None:
         self._guard.discard(params)
-        self._store.drop(params)
+        self.store.drop(params)
         for param in params:
             self._edits.pop(id(param), None)
 
@@ -167,7 +167,7 @@ class Compression(Subscriber):
 
     def _stored(self, params: Iterable[Tensor]) -> list[Tensor]:
         self._take_back()
-        return [param for param in params if param in self._store] if self._contexts else []
+        return [param for param in params if param in self.store] if self._contexts else []
 
     def _stored_for(self, optimizer: Optimizer) -> list[Tensor]:
         """A parameter that also has an ordinary gradient, from a backward of the user's own, is restored."""
@@ -176,13 +176,13 @@ class Compression(Subscriber):
         stored = self._stored(params := parameters_in(optimizer))
         self.restore([param for param in stored if gradient_of(param) is not None])
         if context.sharded:  # shards are measured with collectives, but a hook may have run on one rank alone
-            missing = on_any_rank(context.trainer, [param not in self._store for param in params])
+            missing = on_any_rank(context.trainer, [param not in self.store for param in params])
             self.restore(compress(params, missing))
         return self._stored(stored)
 
     @torch.no_grad()
     def _decoded(self, params: list[Tensor]) -> list[Tensor]:
-        grads = self._store.decode(params)
+        grads = self.store.decode(params)
         for param, grad in zip(params, grads, strict=True):
             for edit in self._edits.get(id(param), ()):
                 edit.apply(grad)
@@ -198,7 +198,7 @@ class Compression(Subscriber):
             self.restore(stored)
         if not (stored := self._stored(stored)):
             return run()
-        report = self._store.report(stored)
+        report = self.store.report(stored)
         for factor in (edit.factor.to(report.stats) for edit in edits if edit.factor is not None):
             report.stats[:, ABS] *= factor
             report.stats[:, SQUARES] *= factor.square()
@@ -211,7 +211,7 @@ class Compression(Subscriber):
         trainer = self._contexts[optimizer].trainer
         scaler, device = scaling.scaler_of(trainer), trainer.strategy.root_device
         assert scaler is not None
-        overflowed = ~self._store.report(stored).stats[:, SQUARES].sum().isfinite()
+        overflowed = ~self.store.report(stored).stats[:, SQUARES].sum().isfinite()
         with scaling.stand_in_gradient(optimizer, overflowed, device):
             run()
         self._edit(stored, _Edit(scaling.unscale_on_device(scaler, device), unscales=True))

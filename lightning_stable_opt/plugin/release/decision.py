@@ -7,7 +7,12 @@ from typing import NamedTuple
 from torch import Tensor
 
 from lightning_stable_opt._messages import qualified_name
-from lightning_stable_opt.backward.collectors import LATE_ARRIVAL, arrives_too_late, sparse_embedding
+from lightning_stable_opt.backward.collectors import (
+    LATE_ARRIVAL,
+    UNKNOWN_FSDP,
+    arrives_too_late,
+    sparse_embedding,
+)
 from lightning_stable_opt.optim import shards
 from lightning_stable_opt.optim.parameters import innermost
 from lightning_stable_opt.plugin import strategies, user_hooks
@@ -149,11 +154,7 @@ CAUSES = (
         stops_compression=True,
     ),
     Cause(lambda c: c.sharded and arrives_too_late(c.trainable), LATE_ARRIVAL, stops_compression=True),
-    Cause(
-        lambda c: c.observations.problems.get(Problem.UNKNOWN_FSDP),
-        "this torch has changed FSDP2's internals ({}). Use a newer version of this package, or torch 2.13.",
-        stops_compression=True,
-    ),
+    Cause(lambda c: c.observations.problems.get(Problem.UNKNOWN_FSDP), UNKNOWN_FSDP, stops_compression=True),
     Cause(
         lambda c: c.may_compress and not c.accumulates and arrives_at_once(c),
         "{}",

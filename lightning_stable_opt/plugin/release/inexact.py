@@ -28,17 +28,23 @@ class OnePasses:
             unscale = scaling.unscale_on_device(scaler, trainer.strategy.root_device)
             context.stepper.skips.expect()
         may_wait = trainer.strategy.root_device.type == "cpu" or compat.writes_row(trainer)
-        if may_wait and not self._has_warned and one_pass.clips_most_micro_batches():
-            self._has_warned = True
-            warn(
+        if context.accumulates and context.clip and limit is None and context.options.compress is None:
+            self._warn("Each micro-batch is clipped by value by itself, which is an approximation.")
+        elif may_wait and not self._has_warned and one_pass.clips_most_micro_batches():
+            self._warn(
                 "Most micro-batches are being clipped, each by itself, so a small one counts as much as a "
-                "large one. GradientRelease(exact=False, compress=True) clips their sum, and takes one more "
-                "byte for each parameter."
+                "large one."
             )
         size = compat.micro_batches_in_step(trainer)
         by_value = Clipping(limit=context.clip[1] / size) if context.clip and limit is None else None
         one_pass.begin(limit, reached, unscale, context.last, size, by_value)
         return one_pass
+
+    def _warn(self, problem: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            remedy = "GradientRelease(exact=False, compress=True) clips their sum"
+            warn(f"{problem} {remedy}, and takes one more byte for each parameter.")
 
     def _for(self, context: StepContext) -> OnePass:
         """It is made anew when a callback adds parameters."""

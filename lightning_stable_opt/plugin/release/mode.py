@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from lightning_stable_opt.backward import collectors, ddp
+from lightning_stable_opt.backward.graph import Survey
 from lightning_stable_opt.backward.guard import Guard
 from lightning_stable_opt.backward.heap import Trimmer
 from lightning_stable_opt.plugin.release.compressed import Compression
@@ -52,7 +53,7 @@ class Mode:
         if context.last:
             self._average()
 
-    def another_backward(self, loss: Tensor) -> None:
+    def another_backward(self, graph: Survey) -> None:
         """Under manual optimization, an unmarked one comes before the step."""
 
     def unscale(self, run: Run) -> None:

@@ -1,7 +1,7 @@
 """Gradient release for one fit: for each backward it has a mode decided, and hands it the step's events."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from operator import sub
 from typing import TypeVar
@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_stable_opt.backward import collectors, ddp, graph, handle
+from lightning_stable_opt.backward.aliasing import Extents
 from lightning_stable_opt.backward.guard import Guard, Use
 from lightning_stable_opt.backward.heap import Trimmer
 from lightning_stable_opt.optim import adapter
@@ -74,6 +75,7 @@ class Session(Subscriber):
         self._ddp: strategies.DDPReplacement | None = None
         self._flags_elsewhere = [0] * len(decision.CAUSES)  # that only other ranks had at the start
         self._batches = 0
+        self._has_tables = True  # in the latest graph that was walked
         self._timeline.subscribe(self)
         self._timeline.subscribe(self._compression)
 
@@ -125,12 +127,21 @@ class Session(Subscriber):
 
     def around_backward(self, run: Run, loss: Tensor | None) -> None:
         optimizers = self._optimizers_to_take()
-        for optimizer, mode in self._modes.items():
-            if optimizer not in optimizers and loss is not None:
-                mode.another_backward(loss)
-        for optimizer in optimizers:
-            run = partial(self._backward, optimizer, run, loss)
-        run()
+        inside_step = self._timeline.in_step or compat.is_accumulating(self._trainer)
+        contexts = [self._context(each, inside_step) for each in optimizers]
+        waiting = [mode for optimizer, mode in self._modes.items() if optimizer not in optimizers]
+        weights = next((each.weights for each in contexts if self._decides(each)), None)
+        walked = loss if weights or waiting or self._has_tables else None
+        survey = graph.survey(walked, weights or Extents(()))
+        self._has_tables = self._has_tables if walked is None else bool(survey.tables)
+        for mode in waiting:
+            mode.another_backward(survey)
+        for context in contexts:
+            run = partial(self._backward, context, survey, run, loss)
+        with ExitStack() as hooks:
+            for table in survey.tables.values():
+                table.hook(hooks)
+            run()
         if self._ddp is not None and not compat.is_accumulating(self._trainer):
             self._ddp.average_others([param for each in optimizers for param in parameters_in(each)])
 
@@ -254,25 +265,31 @@ class Session(Subscriber):
             return [each for each in optimizers if any(param.requires_grad for param in parameters_in(each))]
         return marked
 
-    def _backward(self, optimizer: Optimizer, run: Run, loss: Tensor | None) -> None:
-        last = not compat.is_accumulating(self._trainer)
-        context = self._context(optimizer, self._timeline.in_step or not last)
+    def _decides(self, context: StepContext) -> bool:
+        """Only a backward that ends in a collective needs the ranks to agree anew."""
+        goes_on = context.must_compress and self.reporter.status.mode == "compressed"
+        return context.last or ((context.frees_micro_batches or context.may_compress) and not goes_on)
+
+    def _backward(self, context: StepContext, survey: graph.Survey, run: Run, loss: Tensor | None) -> None:
         self._end_last_step(context, context.manual or (loss is not None and self._timeline.window.kept == 1))
-        if not (last or context.frees_micro_batches or context.may_compress):
-            run()
-            return
-        # Only a backward that ends in a collective needs the ranks to agree anew.
-        if context.must_compress and not last and self.reporter.status.mode == "compressed":
+        before, keeps = collectors.bytes_on(context.params), False
+        if self._decides(context):
+            context = context.with_graph(survey)
+            decided, route = self._decide(context, survey)
+            if decided.kind is not Kind.COMPRESSED:
+                self._compression.restore(context.params)
+            mode = _MODES[decided.kind](context, decided, route, self._resources)
+            self._modes[context.optimizer], keeps = mode, decided.kind is Kind.ORDINARY
+            mode.backward(run, loss)
+            if not context.last:
+                del self._modes[context.optimizer]
+        elif context.must_compress:
             self.reporter.saw(self._compression.collect(context, run, self._resources.trimmer))
-            return
-        context = context.with_graph(survey := graph.survey(loss, context.weights))
-        decided, route = self._decide(context, survey)
-        if decided.kind is not Kind.COMPRESSED:
-            self._compression.restore(context.params)
-        mode = self._modes[optimizer] = _MODES[decided.kind](context, decided, route, self._resources)
-        mode.backward(run, loss)
-        if not last:
-            del self._modes[optimizer]
+        else:
+            keeps = True
+            run()
+        made = survey.peak_bytes(context.ids, keeps and not before)
+        self.reporter.saw(before + self._compression.store.nbytes + made)
 
     def _decide(self, context: StepContext, survey: graph.Survey) -> tuple[Decision, Route]:
         if not context.must_compress and self._observations.needs_watching(context.optimizer, survey):

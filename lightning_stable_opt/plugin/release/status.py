@@ -169,8 +169,9 @@ def _estimate(context: StepContext, bucket_bytes: int | None, compresses: bool) 
         obstacles = (f"{persist} {inexact_remedy(context)}", *obstacles)
     if obstacles or not params:
         return _Estimate(total, total, obstacles)
-    burst = context.graph.burst_bytes if context.graph else 0
-    at_once = max(*map(gradient_bytes, params), context.unit_bytes, burst)
+    at_once = max(*map(gradient_bytes, params), context.unit_bytes)
+    if context.graph is not None:
+        at_once = max(at_once, context.graph.burst_bytes, context.graph.peak_bytes(context.ids, keeps=False))
     if bucket_bytes is not None:
         at_once = 3 * max(at_once, bucket_bytes)  # the largest bucket's size twice in flight, and one filling
     elif not context.sharded:

@@ -12,7 +12,7 @@ from torch import Tensor
 from lightning_stable_opt import torch_private
 from lightning_stable_opt._messages import warn
 from lightning_stable_opt.backward import collectors, repeating
-from lightning_stable_opt.backward.graph import survey
+from lightning_stable_opt.backward.graph import Survey
 from lightning_stable_opt.backward.guard import Guard, Use
 from lightning_stable_opt.plugin.release import decision
 from lightning_stable_opt.plugin.release.mode import Mode
@@ -65,9 +65,9 @@ class Watched(Mode):
                     "If they keep state, this run differs from an ordinary one: start it without two_pass."
                 )
 
-    def another_backward(self, loss: Tensor) -> None:
+    def another_backward(self, graph: Survey) -> None:
         context = self.context
-        for leaf in survey(loss, context.weights).arrivals:
+        for leaf in graph.arrivals:
             if id(leaf) in context.ids:
                 context.observations.note(Problem.IN_PARTS, context.stepper.names.describe(leaf))
 
