@@ -1,5 +1,6 @@
-"""The update rules, whose formulas are found by their `name`, and passes over gradients alone."""
+"""The update rules, each with its scalars, state and formulas, and the passes over gradients alone."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from lightning_stable_opt.kernels import spec
 from lightning_stable_opt.kernels.spec import Algorithm, Encoding, MicroBatch, Options, Scalars, Slot
+from lightning_stable_opt.kernels.values import Values
 
 _TINY = torch.finfo(torch.float32).tiny
 
@@ -29,7 +31,7 @@ class AdamScalars(NamedTuple):
 _ADAM = AdamScalars(0.25, 0.125, 0.8, 0.9, 0.2, 0.1, 0.01, 1e-4, update_clipping=True, skip_nonfinite=True)
 
 
-class _StableAdamW(Algorithm):
+class _StableAdamW(Algorithm[AdamScalars]):
     """Its own sum is Σu²/max(v, eps²), and its ratio is the RMS that follows from that."""
 
     name = "stableadamw"
@@ -61,6 +63,31 @@ class _StableAdamW(Algorithm):
             update_clipping=options["update_clipping"],
             skip_nonfinite=options["skip_nonfinite"],
         )
+
+    def _moments(self, s: AdamScalars, x: Values, g: Tensor, wants_m: bool) -> tuple[Tensor, Tensor, Tensor]:
+        """The new m and v, and the square that v has taken in."""
+        m = s.beta1 * x["exp_avg"] + s.one_minus_beta1 * g if wants_m or s.cross else g
+        square = g * g + s.cross * (m * m) if s.cross else g * g
+        return m, s.beta2 * x["exp_avg_sq"] + s.one_minus_beta2 * square, square
+
+    def own_sum(self, s: AdamScalars, x: Values, g: Tensor) -> Tensor:
+        _, v, square = self._moments(s, x, g, wants_m=False)
+        return square / v.clamp_min(s.eps_sq)
+
+    def decide(self, s: AdamScalars, squares: Tensor, own: Tensor, total: float) -> tuple[Tensor, ...]:
+        rms = (own / total).sqrt()
+        clipped = (rms > 1) & (s.update_clipping > 0)
+        scale = (rms.new_full((), 1) / rms).where(clipped, 1)
+        return -s.lr * scale, -s.decay * scale, rms, clipped
+
+    def update(
+        self, s: AdamScalars, x: Values, g: Tensor, w: Tensor, minus_lr: Tensor, minus_decay: Tensor
+    ) -> Tensor:
+        m, v = x["exp_avg"], x["exp_avg_sq"] = self._moments(s, x, g, wants_m=True)[:2]
+        root = v.sqrt().clamp_min(abs(m).clamp_max(smallest_root(x.slots["exp_avg_sq"].encoding)))
+        if x.keeps_negative_zero:  # the same sum, but for a weight of -0
+            return -(-minus_decay * w + -minus_lr * m / (root + s.eps))
+        return minus_decay * w + minus_lr * m / (root + s.eps)
 
     def ratio_name(self, options: Options) -> str:
         return "rms"
@@ -133,7 +160,7 @@ class LarsScalars(NamedTuple):
 _LARS = LarsScalars(0.5, 0.1, 0.9, 0.9, 0.8, 0.4, 0.01, True, True, True, True, cap=0.5)
 
 
-class _Lars(Algorithm):
+class _Lars(Algorithm[LarsScalars]):
     """Its own sum is Σw², and its ratio is the trust ratio. Where it does not adapt they are 0 and NaN."""
 
     name = "lars"
@@ -163,6 +190,31 @@ class _Lars(Algorithm):
             skip_nonfinite=options["skip_nonfinite"],
             cap=options["lr"],
         )
+
+    def own_sum(self, s: LarsScalars, x: Values, g: Tensor) -> Tensor:
+        w = x.weight_if(s.adapt > 0)
+        return w * w
+
+    def decide(self, s: LarsScalars, squares: Tensor, own: Tensor, total: float) -> tuple:
+        weight_norm, grad_norm = own.sqrt(), squares.sqrt()
+        trust = s.trust_coeff * weight_norm / (grad_norm + s.weight_decay * weight_norm + s.eps)
+        trust = trust.where((weight_norm > 0) & (grad_norm > 0), 1)
+        clips = (s.adapt > 0) & (s.trust_clip > 0)
+        capped = (trust >= s.cap) & clips  # compared before dividing, since lr may be 0
+        if clips:
+            trust = _where(clips, (trust / s.cap).where(~capped, 1), trust)
+        return trust, -s.lr, _where(s.adapt > 0, trust, trust.new_full((), math.nan)), capped
+
+    def update(
+        self, s: LarsScalars, x: Values, g: Tensor, w: Tensor, trust: Tensor, minus_lr: Tensor
+    ) -> Tensor:
+        direction = trust * (g + s.weight_decay * w)
+        if "momentum_buffer" not in x.slots:
+            return minus_lr * direction
+        step = x["momentum_buffer"] = s.take * direction + s.keep * x["momentum_buffer"]
+        if s.nesterov:  # as a factor of 1, it decides which product Numba fuses with the sum
+            step = _where(s.nesterov > 0, s.nesterov * direction + s.momentum * step, step)
+        return minus_lr * step
 
     def ratio_name(self, options: Options) -> str | None:
         return "trust_ratio" if _adapts(options) else None
@@ -202,6 +254,13 @@ def obstacle_for_momentum(options: Options) -> str | None:
     return (
         None if options["momentum"] else "without momentum there is no buffer to accumulate in: pass momentum"
     )
+
+
+def _where(condition: Tensor | bool, chosen: Tensor, otherwise: Tensor) -> Tensor:
+    """Under torch, a condition on scalars alone is a bool."""
+    if isinstance(condition, bool):
+        return chosen if condition else otherwise
+    return chosen.where(condition, otherwise)
 
 
 def _adapts(options: Options) -> bool:

@@ -14,11 +14,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from lightning_stable_opt.kernels.values import Values
 
 # Written by measure. g is the unscaled gradient, and u is g after clipping: what the update uses.
 ABS = 0  # Σ|g|
@@ -44,6 +47,7 @@ _MASK_64, _ZERO = 2**64 - 1, array("q", [0])
 
 Options = Mapping[str, Any]  # a parameter group, whose values torch leaves untyped
 Scalars = tuple[float, ...]  # an update rule's own NamedTuple, which must have the field `skip_nonfinite`
+_S = TypeVar("_S", bound=Scalars)
 
 
 @dataclass(frozen=True)
@@ -141,8 +145,12 @@ class MicroBatch(NamedTuple):
     has_gradient: bool = True  # False where zeros stand in, so that the weight can move
 
 
-class Algorithm:
-    """The declaration of an update rule. Nothing outside its own files asks which one it is."""
+class Algorithm(Generic[_S]):
+    """An update rule. Nothing outside its own file asks which one it is.
+
+    `own_sum`, `decide` and `update` are its formulas: see `formulas`. They get the scalars `s`, an element of
+    each tensor in `x`, and the clipped gradient `g`.
+    """
 
     name: str
     measured: tuple[str, ...] = ("grad",)  # the tensors that the measure pass uses
@@ -159,6 +167,18 @@ class Algorithm:
     def scalars(self, options: Options, step: int, fresh: bool) -> Scalars:
         """The numbers for a tensor's `step`-th step. `fresh` says that its slots have just been created."""
         return ()
+
+    def own_sum(self, s: _S, x: "Values", g: Tensor) -> Tensor:
+        """An element's term of OWN_SUM."""
+        return g.new_full((), 0)
+
+    def decide(self, s: _S, squares: Tensor, own: Tensor, total: float) -> tuple[Tensor, ...]:
+        """From a tensor's Σu², own sum and size: the two factors for `update`, RATIO and CLIPPED."""
+        raise NotImplementedError
+
+    def update(self, s: _S, x: "Values", g: Tensor, w: Tensor, first: Tensor, second: Tensor, /) -> Tensor:
+        """Store the new state, and return the change of the weight `w`."""
+        raise NotImplementedError
 
     def ratio_name(self, options: Options) -> str | None:
         """What the RATIO column holds for this group, as the logs call it."""

@@ -1,19 +1,68 @@
 """How formulas load and store an item's tensors, and the 8-bit encodings that `spec` describes.
 
-The torch and Numba back ends share this code, as they do `formulas`.
+All back ends share this code, as they do `formulas`.
 """
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from lightning_stable_opt.kernels.spec import COMPENSATION, Int8, SignedRoots, Slot
 
+_T = TypeVar("_T", bound="Traced")
+
+
+class Traced:
+    """Stands in for a tensor or a scalar while a kernel is compiled. Formulas use it as they use a Tensor.
+
+    It counts as true, so an `if` on a scalar can only spare torch some work. A subclass adds the operators.
+    """
+
+    like: Callable  # makes a number into one of its own type
+    where: Callable
+    __mul__: Callable
+    __abs__: Callable
+    __lt__: Callable
+    __gt__: Callable
+
+    def new_full(self: _T, size: tuple[()], value: float) -> _T:
+        return self.like(value)
+
+    def masked_fill(self: _T, mask: _T, value: _T | float) -> _T:
+        return self.like(value).where(mask, self)
+
+    def square(self: _T) -> _T:
+        return self * self
+
+    def isfinite(self: _T) -> _T:
+        return abs(self) < math.inf
+
+    def clamp_min(self: _T, floor: _T | float) -> _T:
+        """A NaN stays, as in `clamp_max`."""
+        return self.masked_fill(self < floor, floor)
+
+    def clamp_max(self: _T, ceiling: _T | float) -> _T:
+        return self.masked_fill(self > ceiling, ceiling)
+
+    def clamp(self: _T, floor: _T | float, ceiling: _T | float) -> _T:
+        return self.clamp_min(floor).clamp_max(ceiling)
+
+
+class Numbers(dict[str, Traced]):
+    """A kernel's scalars, as attributes. One that its kind leaves out is None."""
+
+    def __getattr__(self, name: str) -> Traced | None:
+        return self.get(name)
+
 
 class Values(ABC):
     """Some elements of each tensor, by key, in the dtype of the arithmetic. Call `flush` after storing."""
+
+    keeps_negative_zero = True  # whether a weight of -0 keeps its sign in a step of 0
 
     def __init__(self, slots: Iterable[Slot], weight_dtype: torch.dtype) -> None:
         self.slots = {slot.key: slot for slot in slots}
@@ -58,9 +107,21 @@ class Values(ABC):
         """What a back end keeps of terms that it will add up."""
         return terms
 
-    def steps_of(self, compensation: Tensor, power: Tensor, per_unit: float) -> Tensor:
-        """`power` holds the bits of a power of two, whose inverse takes no division."""
-        return compensation * _real(-power + (254 << 23)) * per_unit
+    def rounded(self, key: str, value: Tensor) -> Tensor:
+        """For a slot of 16 bits: one of its two nearest numbers, so that the mean is `value`."""
+        slot = self.slots[key]
+        if slot.encoding.dtype.itemsize > 2:
+            return value
+        value, noise = value.float(), self.noise(slot)
+        bits = value.view(torch.int32)
+        if slot.encoding.dtype is torch.bfloat16:
+            return _real((bits + noise) & -0x10000).where(value.isfinite(), value)
+        # float16's spacing stops shrinking at its subnormals, so no fixed number of bits can be cut.
+        spacing = ((bits & Int8.INFINITY) - (10 << 23)).clamp_min((127 - 24) << 23)
+        units = abs(value) * _inverse(spacing)
+        whole = units.floor()
+        size = (whole + (units - whole + noise.float() * 2.0**-16).floor()) * _real(spacing)
+        return _real(size.view(torch.int32) | bits & (-1 << 31)).where(value.isfinite(), value)
 
     def __getitem__(self, key: str) -> Tensor:
         slot = self.slots[key]
@@ -101,7 +162,8 @@ class Values(ABC):
         value = value.float()
         if slot.key == COMPENSATION.key:
             per_unit = 254 / torch.finfo(self.weight_dtype).eps
-            self._write_steps(slot, self.steps_of(value, self._power_of_weight(), per_unit))
+            # Half a gap is 127 steps. Rounding the sum to float32 can leave a little more, which would wrap.
+            self._write_steps(slot, (value * _inverse(self._power_of_weight()) * per_unit).clamp(-127, 127))
             return
         if slot.bound:
             value = value / self._roots(slot, slot.bound)
@@ -154,6 +216,11 @@ class Values(ABC):
 
 def _real(bits: Tensor) -> Tensor:
     return bits.view(torch.float32)
+
+
+def _inverse(power: Tensor) -> Tensor:
+    """Of the power of two with these bits, which takes no division."""
+    return _real(-power + (254 << 23))
 
 
 def _size(value: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ import lightning_stable_opt
 from lightning_stable_opt import LARS, StableAdamW
 from lightning_stable_opt.kernels import spec
 from lightning_stable_opt.kernels.spec import ABS, SQUARES, Batch, Item
-from lightning_stable_opt.kernels.torch_backend.pieces import round_stochastically
+from lightning_stable_opt.kernels.torch_backend.pieces import Piece
 from tests.kernels import kinds
 from tests.kernels.kinds import DEVICE
 from tests.support import assert_same, peek, train
@@ -184,8 +184,11 @@ def test_more_elements_than_an_int32_counts():
     assert stats[0, [ABS, SQUARES]].tolist() == [2 * tail, 4 * tail]
     assert [extreme.item() for extreme in weight[:start].aminmax()] == [1, 1]
     seed = (5 + start * spec.STRIDE) % 2**32
-    exact = 1 - 0.1 * torch.full((tail,), 2.0)
-    assert_equal(weight[start:], round_stochastically(exact, weight.dtype, seed, spec.WEIGHT_SHIFT))
+    expected = torch.empty(tail, dtype=weight.dtype)
+    Piece(Item({"weight": expected}, (), seed, tail), kind.tensors)["weight"] = 1 - 0.1 * torch.full(
+        (tail,), 2.0
+    )
+    assert_equal(weight[start:], expected)
 
 
 class Regression(L.LightningModule):

@@ -8,6 +8,7 @@ from lightning_stable_opt.kernels.numba_backend import NumbaBackend
 from lightning_stable_opt.kernels.spec import Batch, noise_seed
 from lightning_stable_opt.kernels.torch_backend.pieces import Piece
 from tests.kernels.kinds import ADAM, BF16, CPU, F32, I8, LARS, kind_of, sum_kinds
+from tests.support import OPTIMIZERS
 
 
 @pytest.mark.parametrize("rule", [ADAM, LARS], ids=["adam", "lars"])
@@ -61,3 +62,15 @@ def test_storing_the_second_moment_alone_keeps_the_first():
     assert after["exp_avg_sq"].equal(4 * before["exp_avg_sq"])
     step = before["exp_avg_sq"].sqrt() * before.item.tensors["exp_avg_scale"].max() / 126
     assert ((after["exp_avg"] - before["exp_avg"]).abs() <= step).all()
+
+
+def test_a_compensation_just_beyond_half_a_gap_keeps_its_sign(backend, device):
+    """In float32 the new weight is a tie, which goes down to 1. That leaves 127.002 steps of the code."""
+    change = 2**-8 + 0.9 * 2**-24
+    weight = torch.ones(4 * 4096, dtype=BF16, device=device)
+    weight.grad = -weight.clone()
+    optimizer = OPTIMIZERS["lars"](
+        [weight], lr=change, weight_decay=0, adapt=False, state_dtype=I8, backend=backend
+    )
+    optimizer.step()
+    assert (weight == 1).all() and (optimizer.state[weight]["kahan_comp"] == 127).all()

@@ -146,9 +146,9 @@ def compile_all(target):
         launch(variant, *arguments)
 
     triton_backend.Variant.launch = compile_only
-    kinds = [Kind(NORMS, CPU, weight, ()) for weight in triton_backend.floats.DTYPES]
+    kinds = [Kind(NORMS, CPU, weight, ()) for weight in triton_backend.WEIGHT_DTYPES]
     for weight, state, compensated in itertools.product(
-        triton_backend.floats.DTYPES, (None, F32, BF16), (0, 1)
+        triton_backend.WEIGHT_DTYPES, (None, F32, BF16), (0, 1)
     ):
         if not (compensated and weight is F32):
             kinds += [
@@ -159,7 +159,7 @@ def compile_all(target):
     kinds += [
         kind_of(ADAM, BF16, state, True, CPU)._replace(algorithm=CLOSING) for state in (BF16, torch.int8)
     ]
-    kinds += [kind for weight in triton_backend.floats.DTYPES for kind in sum_kinds(weight, CPU)]
+    kinds += [kind for weight in triton_backend.WEIGHT_DTYPES for kind in sum_kinds(weight, CPU)]
     for kind in kinds:
         exercise(triton_backend.TritonBackend(kind), kind)
 

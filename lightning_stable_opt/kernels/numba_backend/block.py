@@ -3,7 +3,9 @@
 It is put together from `formulas`. `decide` works in float64, and the others in the weights' precision.
 """
 
-import math
+# `Lanes` and `Numbers` stand wherever a formula has a Tensor or scalars.
+# mypy: disable-error-code="arg-type, attr-defined, union-attr"
+
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
@@ -16,18 +18,10 @@ from lightning_stable_opt.kernels.numba_backend import schedule
 from lightning_stable_opt.kernels.numba_backend.lanes import ELEMENTS, F64, I8, I32, I64, Lanes
 from lightning_stable_opt.kernels.numba_backend.turn import Turn
 from lightning_stable_opt.kernels.spec import SCALED, STRIDE, Kind
+from lightning_stable_opt.kernels.values import Numbers
 
 _WIDTH = 16  # a cache line of float32; LLVM splits it to suit the processor
-
-
-class _Numbers(dict[str, Lanes]):
-    """Scalars, each in every lane, as attributes."""
-
-    def __getattr__(self, name: str) -> Lanes:
-        return self.get(name)  # type: ignore[return-value]  # None for one that this kind leaves out
-
-
-_Body = Callable[[_Numbers, Turn], tuple]  # returns terms to add up
+_Body = Callable[[Numbers, Turn], tuple]  # returns terms to add up
 
 
 class Emitter:
@@ -35,7 +29,6 @@ class Emitter:
 
     def __init__(self, kind: Kind, builder: ir.IRBuilder, arguments: list[ir.Value]) -> None:
         self._kind, self._builder = kind, builder
-        self._rule = formulas.RULES.get(kind.algorithm.name)
         self._real = torch.promote_types(kind.weight_dtype, torch.float32)
         self._phase, cell, items, numbers, self._clipping, self._out, self._factors, self._start = arguments
         self._slots = {slot.key: slot for slot in kind.tensors}
@@ -54,17 +47,18 @@ class Emitter:
         def in_phase(phase: int, comparison: str = "==") -> AbstractContextManager[object]:
             return builder.if_then(builder.icmp_signed(comparison, self._phase, I64(phase)))
 
-        with in_phase(schedule.DECIDE):
-            factors = self._decide(self._rule) if self._rule else []
         with in_phase(schedule.DECIDE, "!="):
             self._clip()
             with in_phase(schedule.MEASURE):
                 self._measure()
-            if self._rule:
-                # Two loops, since the sums slow down one that is bound by arithmetic.
-                for phase in (schedule.APPLY, schedule.APPLY | schedule.SIZES):
-                    with in_phase(phase):
-                        self._update(self._rule, factors, sizes=phase != schedule.APPLY)
+            if not self._kind.algorithm.updates:
+                return
+            # Two loops, since the sums slow down one that is bound by arithmetic.
+            for phase in (schedule.APPLY, schedule.APPLY | schedule.SIZES):
+                with in_phase(phase):
+                    self._update(sizes=phase != schedule.APPLY)
+        with in_phase(schedule.DECIDE):
+            self._decide()
 
     def _clip(self) -> None:
         """With clipping, sum |g| and g², and put a clipped copy of the block in the gradient's place.
@@ -78,10 +72,9 @@ class Emitter:
         self._slots["used"] = grad._replace(key="used")
         self._row["used"] = builder.sub(builder.ptrtoint(room, I64), before)
 
-        def body(s: _Numbers, x: Turn) -> tuple:
-            g = x.read("grad").to(x.dtype) * s.unscale
-            used = (g * s.factor).clamp(-s.limit, s.limit)
-            x.write("used", used.like(0).where(s.factor < 0, used), stochastic=False)
+        def body(s: Numbers, x: Turn) -> tuple:
+            g, used = formulas.clip(s, x["grad"])
+            x.write("used", used, stochastic=False)
             return abs(g), g * g
 
         self._clips = builder.icmp_signed("!=", self._clipping, I64(0))
@@ -93,39 +86,34 @@ class Emitter:
     def _measure(self) -> None:
         algorithm = self._kind.algorithm
 
-        def body(s: _Numbers, x: Turn) -> tuple:
+        def body(s: Numbers, x: Turn) -> tuple:
             g = formulas.pass_over_sum(algorithm, x) if self._kind.keeps_sum else x["grad"]
-            return abs(g), g * g, self._rule.own_sum(s, x, g) if self._rule else g.new_full((), 0)
+            return abs(g), g * g, algorithm.own_sum(s, x, g)
 
         absolute, squares, own = self._over_block(body, algorithm.measured, self._scalars)
         self._write(self._out, {spec.USED_SQUARES: squares, spec.OWN_SUM: own})
         with self._builder.if_then(self._builder.not_(self._clips)):
             self._write(self._out, {spec.ABS: absolute, spec.SQUARES: squares})
 
-    def _decide(self, rule: formulas.Rule) -> list[str]:
-        """Returns a name for each factor."""
+    def _decide(self) -> None:
         builder = self._builder
         values = self._read(self._out, ("abs", "squares", "used_squares", "own_sum")) | self._scalars
         values["total"] = builder.sitofp(self._row["total"], F64)
-        s = _Numbers({name: Lanes.splat(builder, x, 1, fuses=False) for name, x in values.items()})
-        decision: tuple = rule.decide(s, s.used_squares, s.own_sum, s.total.clamp_min(1))
-        factors, ratio, clipped = decision
+        s = Numbers({name: Lanes.splat(builder, x, 1, fuses=False) for name, x in values.items()})
+        decided = formulas.decide(self._kind.algorithm, s, s.used_squares, s.own_sum, s.total.clamp_min(1))
+        first, second, *results = (each.to(torch.float64).first() for each in decided)
+        self._write(self._factors, {0: first, 1: second})
+        self._write(self._out, dict(enumerate(results, spec.RATIO)))
 
-        one = s.total.like(1)
-        skipped = one.like(0).where(abs(s.used_squares + s.own_sum) < math.inf, s.skip_nonfinite)
-        results = {spec.RATIO: ratio, spec.CLIPPED: (one - skipped).where(clipped, 0), spec.SKIPPED: skipped}
-        assert len(factors) <= schedule.MOST_FACTORS
-        for address, numbers in (self._out, results), (self._factors, dict(enumerate(factors))):
-            self._write(address, {at: x.first() for at, x in numbers.items()})
-        return [f"factor {at}" for at in range(len(factors))]
-
-    def _update(self, rule: formulas.Rule, factors: list[str], sizes: bool) -> None:
-        def body(s: _Numbers, x: Turn) -> tuple:
+    def _update(self, sizes: bool) -> None:
+        def body(s: Numbers, x: Turn) -> tuple:
             g, w = x["grad"], x["weight"]
-            return formulas.move_weight(x, w, rule.update(s, x, g, w, *map(s.get, factors)), sizes)
+            return formulas.move_weight(
+                x, w, self._kind.algorithm.update(s, x, g, w, s.first, s.second), sizes
+            )
 
         keys = [slot.key for slot in self._kind.tensors if slot.per == "element"]
-        sums = self._over_block(body, keys, self._scalars | self._read(self._factors, factors))
+        sums = self._over_block(body, keys, self._scalars | self._read(self._factors, ("first", "second")))
         self._write(self._out, dict(enumerate(sums)))
 
     def _over_block(self, body: _Body, keys: Collection[str], numbers: dict[str, ir.Value]) -> list[ir.Value]:
@@ -238,8 +226,8 @@ class Emitter:
         steps = ir.VectorType(I32, width)([(offset + element) * STRIDE % 2**32 for element in elements])
         return Lanes.splat(builder, word, width) + Lanes(builder, steps)
 
-    def _numbers(self, numbers: dict[str, ir.Value], width: int) -> _Numbers:
-        return _Numbers({n: Lanes.splat(self._builder, x, width).to(self._real) for n, x in numbers.items()})
+    def _numbers(self, numbers: dict[str, ir.Value], width: int) -> Numbers:
+        return Numbers({n: Lanes.splat(self._builder, x, width).to(self._real) for n, x in numbers.items()})
 
     def _totals(self, width: int) -> list[ir.Value]:
         zeros = ir.VectorType(ELEMENTS[self._real], width)([0.0] * width)

@@ -1,4 +1,4 @@
-"""Numbers whose operators emit LLVM's vector instructions. They have the part of Tensor that formulas use.
+"""Numbers whose operators emit LLVM's vector instructions.
 
 A formula for one element is run once on these, while compiling, and so becomes the body of a vector loop.
 Left to LLVM's own vectoriser, a loop could not prefetch, the order of its sums would be the compiler's
@@ -11,6 +11,8 @@ from functools import partialmethod
 import torch
 from llvmlite import ir
 from numba.core import cgutils
+
+from lightning_stable_opt.kernels.values import Traced
 
 I8, I16, I32, I64 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64)
 F32, F64 = ir.FloatType(), ir.DoubleType()
@@ -31,7 +33,7 @@ def _operator(name: str) -> "Callable[[Lanes, Lanes | float], Lanes]":
     return emit
 
 
-class Lanes:
+class Lanes(Traced):
     """A vector of floats, integers or truths. `fuses` allows fused multiply-adds, but never a reordering."""
 
     def __init__(self, builder: ir.IRBuilder, vector: ir.Value, fuses: bool = True) -> None:
@@ -50,9 +52,6 @@ class Lanes:
         if isinstance(value, Lanes):
             return value
         return self._with(self.vector.type([float(value) if self.is_float else value] * self.count))
-
-    def new_full(self, size: tuple[()], value: float) -> "Lanes":
-        return self.like(value)
 
     def first(self) -> ir.Value:
         return self.builder.extract_element(self.vector, I32(0))
@@ -89,21 +88,8 @@ class Lanes:
     def __invert__(self) -> "Lanes":
         return self._with(self.builder.not_(self.vector))
 
-    def square(self) -> "Lanes":
-        return self * self
-
     def where(self, mask: "Lanes", otherwise: "Lanes | float") -> "Lanes":
         return self._with(self.builder.select(mask.vector, self.vector, self.like(otherwise).vector))
-
-    def clamp_min(self, floor: "Lanes | float") -> "Lanes":
-        """A NaN stays, as in `clamp_max`."""
-        return self.like(floor).where(self < floor, self)
-
-    def clamp_max(self, ceiling: "Lanes | float") -> "Lanes":
-        return self.like(ceiling).where(self > ceiling, self)
-
-    def clamp(self, floor: "Lanes | float", ceiling: "Lanes | float") -> "Lanes":
-        return self.clamp_min(floor).clamp_max(ceiling)
 
     __add__, __sub__, __mul__, __truediv__ = map(_operator, ("add", "sub", "mul", "div"))
     __and__, __or__, __lshift__, __rshift__ = map(_operator, ("and_", "or_", "shl", "ashr"))

@@ -19,7 +19,6 @@ from lightning_stable_opt.kernels.spec import COLUMNS, SKIPPED, SUMS, UPDATE_SQU
 MEASURE, APPLY, DECIDE, SIZES = 1, 2, 4, 8
 HEADER = ("length", "total", "seed", "scalars")  # the last is where the item's begin among the batch's
 BLOCK = 4096  # elements; few enough that float32 sums over a block stay within 1e-6
-MOST_FACTORS = 8
 PARALLEL_FROM = 32 * 1024  # elements; below this, waking a thread costs more than it saves
 _BUNDLE_PER_THREAD = 128 * 1024  # elements; what measure reads of these is still in the cache for apply
 _CLIPPING_BYTES = 8 * len(Clipping._fields)  # of each item
@@ -110,7 +109,7 @@ def run(
     """Run the `passes` that are set. The last four are addresses; `clipping` is 0 where there is none."""
     lengths = carray(_pointer(table), items, np.int64)
     stats = carray(_pointer(out), (items, COLUMNS), np.float64)
-    factors = np.empty((items, MOST_FACTORS))
+    factors = np.empty((items, 2))
     last = 0
     while last < items:
         first, elements, blocks = last, 0, 0

@@ -24,6 +24,8 @@ class Turn(Values):
     With scales, a turn lies within one block.
     """
 
+    keeps_negative_zero = False
+
     def __init__(
         self, kind: Kind, places: dict[Slot, tuple[ir.Value, ir.Value]], words: Lanes, paired: bool
     ) -> None:

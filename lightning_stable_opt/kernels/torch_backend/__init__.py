@@ -27,30 +27,25 @@ class TorchBackend(Backend):
                 used_squares = squares if used is grad else used.square().sum()
                 row[:OWN_SUM] += torch.stack([grad.abs().sum(), squares, used_squares])
                 if algorithm.updates:
-                    row[OWN_SUM] += formulas.RULES[algorithm.name].own_sum(item.scalars, x, used).sum()
+                    row[OWN_SUM] += algorithm.own_sum(item.scalars, x, used).sum()
         return stats
 
     @torch.no_grad()
     def apply(self, batch: Batch, stats: Tensor) -> None:
-        algorithm = self.kind.algorithm
-        rule, dtype = (
-            formulas.RULES[algorithm.name],
-            torch.promote_types(self.kind.weight_dtype, torch.float32),
-        )
+        algorithm, dtype = self.kind.algorithm, torch.promote_types(self.kind.weight_dtype, torch.float32)
         for item, clipping, row in zip(batch.items, _clippings(batch), stats, strict=True):
             s, squares, own = item.scalars, row[spec.USED_SQUARES], row[OWN_SUM]
-            skip = ~(squares + own).isfinite() & bool(s[algorithm.fields.index("skip_nonfinite")])
-            factors, ratio, clipped = rule.decide(s, squares, own, max(item.total, 1))
-            factors = tuple(each.to(dtype) if isinstance(each, Tensor) else each for each in factors)
+            *factors, ratio, clipped, skip = formulas.decide(algorithm, s, squares, own, max(item.total, 1))
+            factors = [each.to(dtype) if isinstance(each, Tensor) else each for each in factors]
             for piece in pieces(item, self.kind.slots, writes=True):
                 x = Piece(piece, self.kind.tensors, skip)
                 w = x["weight"]
-                change = rule.update(s, x, _gradient(x, clipping)[1], w, *factors)
+                change = algorithm.update(s, x, _gradient(x, clipping)[1], w, *factors)
                 x.flush()  # before the weight, so that fewer temporaries are held at once
                 if sizes := formulas.move_weight(x, w, change, batch.sizes):
                     row[WEIGHT_SQUARES:] += torch.where(skip, 0, torch.stack(sizes))
                 x.flush()
-            row[spec.SUMS : WEIGHT_SQUARES] = torch.stack([ratio, clipped & ~skip, skip])
+            row[spec.SUMS : WEIGHT_SQUARES] = torch.stack([ratio, clipped, skip])
 
 
 def _clippings(batch: Batch) -> list[Clipping | None]:
@@ -65,8 +60,5 @@ def _gradient(x: Piece, clipping: Clipping | None) -> tuple[Tensor, Tensor]:
     grad = x["grad"]
     if clipping is None:
         return grad, grad
-    grad = grad * clipping.unscale
-    used = (grad * clipping.factor).clamp(-clipping.limit, clipping.limit)
-    if isinstance(clipping.factor, Tensor):
-        used = torch.where(clipping.factor < 0, 0, used)
+    grad, used = formulas.clip(clipping, grad)
     return grad, used.to(x.read("grad").dtype).to(x.dtype)

@@ -32,9 +32,7 @@ class Piece(Values):
 
     def write(self, key: str, value: Tensor, stochastic: bool) -> Tensor:
         target = self.read(key)
-        if stochastic:
-            value = round_stochastically(value, target.dtype, self.item.seed, self.slots[key].noise_shift)
-        value = value.to(target.dtype)
+        value = (self.rounded(key, value) if stochastic else value).to(target.dtype)
         # A select, because a branch would have to read `skip` back from the device.
         target.copy_(value if self._skip is None else torch.where(self._skip, target, value))
         return value
@@ -43,7 +41,11 @@ class Piece(Values):
         self.write(key, bits >> shift if shift else bits, stochastic=False)
 
     def noise(self, slot: Slot) -> Tensor:
-        return _random_bits(self.read(slot.key), self.item.seed, slot.noise_shift)
+        like = self.read(slot.key)
+        words = (
+            torch.arange(like.numel(), device=like.device).view(like.shape).mul_(STRIDE).add_(self.item.seed)
+        )
+        return words.bitwise_right_shift_(slot.noise_shift).bitwise_and_(0xFFFF).int()
 
     def largest(self, slot: Slot, bits: Tensor) -> Tensor:
         columns = self.read(slot.key + Int8.SUFFIX).shape[1]
@@ -54,34 +56,6 @@ class Piece(Values):
 
     def summed(self, terms: Tensor) -> Tensor:
         return terms.sum()
-
-    def steps_of(self, compensation: Tensor, power: Tensor, per_unit: float) -> Tensor:
-        # One that is converted beside other weights than its own can be far out of range.
-        return (compensation / power.view(torch.float32) * per_unit).clamp(-127, 127)
-
-
-def _random_bits(like: Tensor, seed: int, shift: int) -> Tensor:
-    """16 bits of each element's word."""
-    index = torch.arange(like.numel(), device=like.device).view(like.shape)
-    return index.mul_(STRIDE).add_(seed).bitwise_right_shift_(shift).bitwise_and_(0xFFFF).int()
-
-
-def round_stochastically(value: Tensor, dtype: torch.dtype, seed: int, shift: int) -> Tensor:
-    """Return `value` in `dtype`. For 16-bit types it goes up or down so that the mean is `value`."""
-    if dtype.itemsize > 2:
-        return value.to(dtype)
-    value = value.float()
-    noise = _random_bits(value, seed, shift)
-    bits = value.view(torch.int32)
-    if dtype is torch.bfloat16:
-        rounded = ((bits + noise) & -0x10000).view(torch.float32)
-    else:
-        # float16's spacing stops shrinking at its subnormals, so no fixed number of bits can be cut.
-        spacing = ((bits & 0x7F800000).view(torch.float32) * 2.0**-10).clamp_min(2.0**-24)
-        units = value.abs() / spacing
-        whole = units.floor()
-        rounded = ((whole + (units - whole + noise * 2.0**-16).floor()) * spacing).copysign(value)
-    return torch.where(value.isfinite(), rounded, value).to(dtype)
 
 
 def pieces(item: Item, slots: tuple[Slot, ...], writes: bool) -> Iterator[Item]:

@@ -1,10 +1,9 @@
 """The Triton back end, for CUDA and ROCm: three launches for a batch, however many tensors it has.
 
-`table` describes the batch to the kernels, which are `measure`, `reduce` and `apply` in `block`. They call an
-update rule's `formulas`. This file compiles them for a kind and launches them.
+`table` describes the batch to the kernels, which are `measure`, `reduce` and `apply` in `block`. They call
+functions that `source` writes. This file compiles them for a kind and launches them.
 """
 
-from collections.abc import Container
 from contextlib import AbstractContextManager
 
 import numpy as np
@@ -13,22 +12,24 @@ import triton
 from torch import Tensor
 from triton.compiler import CompiledKernel
 
-from lightning_stable_opt.kernels import spec
 from lightning_stable_opt.kernels.spec import COLUMNS, SUMS, WEIGHT_SQUARES, Backend, Batch, Kind
-from lightning_stable_opt.kernels.triton_backend import block, floats, formulas, int8, table
-from lightning_stable_opt.kernels.triton_backend.table import Constants, Table, upload
+from lightning_stable_opt.kernels.triton_backend import block, source, table
+from lightning_stable_opt.kernels.triton_backend.table import Table, upload
 
 # TRITON_INTERPRET=1 was set when the kernels were defined. They then run on the host, which cannot follow
 # a GPU's addresses.
 _INTERPRETED = not isinstance(block.reduce, triton.JITFunction)
 # Eight elements a thread are the fewest that fill 16 bytes. AMD's warps have 64 threads, not 32.
 _WARPS = 8 if torch.version.hip is None else 4
+WEIGHT_DTYPES = torch.float32, torch.bfloat16, torch.float16
 
 
 class Variant:
     """A kernel with everything that selects its machine code, for one device."""
 
-    def __init__(self, kernel: triton.JITFunction, constants: tuple[Constants, ...], warps: int) -> None:
+    def __init__(
+        self, kernel: triton.JITFunction, constants: tuple[source.Functions, ...], warps: int
+    ) -> None:
         self.kernel, self.constants, self.warps = kernel, constants, warps
         self._compiled: CompiledKernel | None = None  # Triton's interpreter never gives one
 
@@ -53,50 +54,17 @@ class TritonBackend(Backend):
 
     def __init__(self, kind: Kind) -> None:
         super().__init__(kind)
-        self._measure = Variant(block.measure, (self._constants(kind.algorithm.measured),), 4)
+        self._measure = Variant(block.measure, (source.for_measure(kind),), 4)
         self._reduce = Variant(block.reduce, (), _WARPS)
         if kind.algorithm.updates:
-            self._apply = Variant(
-                block.apply, (self._constants([slot.key for slot in kind.tensors]),), _WARPS
-            )
-
-    def _constants(self, keys: Container[str]) -> Constants:
-        """Where a kernel finds each scalar and each of these tensors. It is compiled for nothing else."""
-        kind = self.kind
-        scalars = {name: at for at, name in enumerate(kind.algorithm.fields, table.FIRST_SCALAR)}
-        columns = {slot.key: column for column, slot in enumerate(kind.tensors, table.FIRST_ADDRESS)}
-        slots = {key: self._slot_constants(key, columns) for key in columns if key in keys}
-        own = [slot.key for slot in kind.slots if slot.per == "element" and slot.key != spec.COMPENSATION.key]
-        moments = {name: slots[key] for name, key in zip("mv", own, strict=False) if key in slots}
-        shared = {
-            "dtype": floats.DTYPES[kind.weight_dtype],
-            "used_columns": sum(1 << columns[key] for key in slots),
-            "has_blocks": kind.has_blocks,
-            **formulas.RULES.get(kind.algorithm.name, {}),
-        }
-        identity = kind.algorithm.name, scalars, slots, kind.has_blocks
-        return Constants(*identity, **scalars, **slots, **moments, **shared)
-
-    def _slot_constants(self, key: str, columns: dict[str, int]) -> Constants:
-        """`beside` is the slot that this one may be encoded relative to."""
-        slots = {slot.key: slot for slot in self.kind.tensors}
-        slot, file = slots[key], int8 if isinstance(slots[key].encoding, spec.Int8) else floats
-        beside = "weight" if key == spec.COMPENSATION.key else slot.bound
-        values = {
-            "column": columns[key],
-            "noise_shift": slot.noise_shift,
-            "dtype": floats.DTYPES.get(slot.encoding.dtype),
-            "beside": self._slot_constants(beside, columns) if beside else None,
-            **(int8.constants(self.kind, slot, columns) if file is int8 else {}),
-        }
-        return Constants(slot, values, load=file.load, store=file.store, **values)
+            self._apply = Variant(block.apply, (source.for_apply(kind),), _WARPS)
 
     @classmethod
     def takes(cls, kind: Kind) -> bool:
         return (
             kind.flat
             and kind.device.type == ("cpu" if _INTERPRETED else "cuda")
-            and kind.weight_dtype in floats.DTYPES
+            and kind.weight_dtype in WEIGHT_DTYPES
             and all(slot.encoding.dtype in (torch.float32, torch.bfloat16, torch.int8) for slot in kind.slots)
             and len(kind.tensors) <= table.END_OF_ADDRESSES - table.FIRST_ADDRESS
         )

@@ -11,8 +11,8 @@ every scaled block as full, and 14 and 15 hold the elements and the scaled block
 Then comes a record of float32 for each distinct set of scalars: whether there is clipping, the fields of
 `Clipping`, and the scalars. Each item is cut into blocks from its own start, and a program takes one block.
 
-Fixed offsets are literals beside the name they load, and the others come as `Constants`. Triton would
-compare every global that a kernel uses on every launch.
+Fixed offsets are literals beside the name they load. Triton would compare every global that a kernel uses
+on every launch.
 """
 
 import ctypes
@@ -26,30 +26,12 @@ import triton.language as tl
 from torch import Tensor
 
 from lightning_stable_opt.kernels import spec
-from lightning_stable_opt.kernels.spec import Batch, Clipping, cache_name
+from lightning_stable_opt.kernels.spec import Batch, Clipping
 
 BLOCK = tl.constexpr(2048)
-SCALED, STRIDE = tl.constexpr(spec.SCALED), tl.constexpr(spec.STRIDE)
-ROW, FIRST_ADDRESS, END_OF_ADDRESSES, FIRST_SCALAR = 16, 5, 13, 4
+ROW, FIRST_ADDRESS, END_OF_ADDRESSES = 16, 5, 13
 _pack_row = struct.Struct(f"{ROW}q").pack
 _HOST, _NO_CLIPPING = torch.device("cpu"), Clipping()
-
-
-class Constants:
-    """Named values as one compile-time argument. Kernels read them with `getattr`, as any Triton can."""
-
-    def __init__(self, *identity: object, **values: object) -> None:
-        vars(self).update(values)
-        self._name = f"c{cache_name(*identity)}"
-
-    def __repr__(self) -> str:
-        return self._name  # which Triton puts in its cache's key and in the names of functions
-
-    def __hash__(self) -> int:
-        return hash(self._name)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Constants) and self._name == other._name
 
 
 class Table(NamedTuple):
@@ -108,26 +90,3 @@ def locate(table: tl.tensor, items: tl.tensor) -> tuple:
     start = (block - tl.load(row)) * BLOCK
     count = tl.minimum(tl.load(row + 1) - start, BLOCK).to(tl.int32)
     return item, row, record, start, count
-
-
-@triton.jit
-def noise_of(row: tl.tensor, SLOT: tl.constexpr, index: tl.tensor) -> tl.tensor:
-    """16 random bits for each element. The compiler narrows the arithmetic to the bits that are kept."""
-    return ((tl.load(row + 3) + index * STRIDE).to(tl.int32) >> getattr(SLOT, "noise_shift")) & 0xFFFF
-
-
-@triton.jit
-def scaled_blocks(row: tl.tensor) -> tuple:
-    """Return the numbers of this program's scaled blocks, and which of them the item has."""
-    blocks = (tl.program_id(0) - tl.load(row)) * (BLOCK // SCALED) + tl.arange(0, BLOCK // SCALED)
-    return blocks, blocks * SCALED < tl.load(row + 1)
-
-
-@triton.jit
-def address_of(row: tl.tensor, KIND: tl.constexpr, key: tl.constexpr) -> tl.tensor:
-    return tl.load(row + getattr(getattr(KIND, key), "column"))
-
-
-@triton.jit
-def scalar(record: tl.tensor, KIND: tl.constexpr, name: tl.constexpr) -> tl.tensor:
-    return tl.load(record + getattr(KIND, name))
