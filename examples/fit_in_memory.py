@@ -18,7 +18,6 @@ import lightning as L
 import torch
 import torch.nn.functional as F
 from torch.utils.data import DataLoader
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lightning_stable_opt import GradientRelease, MemoryReport, StableAdamW
 
@@ -49,11 +48,23 @@ CHANGES = {
 WITHOUT_US = Settings(bfloat16=True, checkpointing=True, chunked_loss=True)
 
 
+def load(name, dtype):
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+
+
+def tokenize(name, text):
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(name)(text, return_tensors="pt", verbose=False).input_ids[0]
+
+
 class FineTuner(L.LightningModule):
     def __init__(self, name, settings):
         super().__init__()
         dtype = torch.bfloat16 if settings.bfloat16 else torch.float32
-        self.settings, self.model = settings, AutoModelForCausalLM.from_pretrained(name, dtype=dtype).train()
+        self.settings, self.model = settings, load(name, dtype).train()
         if settings.checkpointing:
             self.model.gradient_checkpointing_enable({"use_reentrant": False})
 
@@ -89,7 +100,7 @@ class FineTuner(L.LightningModule):
 def documents(name, longest):
     """Two steps' worth. Only the last is long: it alone sets the peak, and many CPUs are slow in bfloat16."""
     text = "\n".join(topics.values())[: 20 * longest + 2000]
-    tokens = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt", verbose=False).input_ids[0]
+    tokens = tokenize(name, text)
     lengths = [*range(6, 5 + 2 * MICRO_BATCHES), longest]
     pieces = tokens[: sum(lengths) + len(lengths)].split([length + 1 for length in lengths])
     in_step = torch.tensor(lengths).view(-1, MICRO_BATCHES).sum(1).repeat_interleave(MICRO_BATCHES)

@@ -1,11 +1,16 @@
 """The examples, as a user starts them, but short."""
 
 import csv
+import importlib
 import math
 import re
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from tests.distributed.launch import free_port, run_together
 from tests.support import ROOT, run_python
@@ -125,3 +130,65 @@ def test_the_comparison_of_compressed_gradients_with_the_ordinary_run(tmp_path):
     assert [row[3] for row in rows] == ["even", "weighted"]
     for ordinary, gap in ([float(cell.split()[0]) for cell in row[4:]] for row in rows):
         assert ordinary < 3 and abs(gap) < 0.005
+
+
+class LikeHuggingFace(nn.Module):
+    """As much of its interface as the example uses, for where transformers is not installed."""
+
+    supports_gradient_checkpointing = True
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.head = nn.Embedding(4096, 64), nn.Linear(64, 4096, bias=False)
+        self.table.weight = self.head.weight
+        block = [
+            partial(nn.Linear, 64, 1024),
+            nn.GELU,
+            partial(nn.Linear, 1024, 64),
+            partial(nn.LayerNorm, 64),
+        ]
+        self.layers = nn.ModuleList(nn.Sequential(*(make() for make in block)) for _ in range(8))
+        self.run = nn.Module.__call__
+
+    def gradient_checkpointing_enable(self, options):
+        self.run = partial(checkpoint, **options)
+
+    def get_output_embeddings(self):
+        return self.head
+
+    def base_model(self, tokens, use_cache):
+        hidden = self.table(tokens)
+        for layer in self.layers:
+            hidden = hidden + 0.1 * self.run(layer, hidden)
+        return SimpleNamespace(last_hidden_state=hidden)
+
+
+def llama():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 64, "intermediate_size": 512, "num_hidden_layers": 8, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=4096, tie_word_embeddings=True, **sizes)
+    return transformers.LlamaForCausalLM(config)
+
+
+@pytest.mark.skipif(not hasattr(nn, "LinearCrossEntropyOptions"), reason="this torch has no chunked loss")
+@pytest.mark.filterwarnings("ignore:Gradient release is")
+@pytest.mark.parametrize("make", [LikeHuggingFace, llama])
+def test_following_the_report_leads_down_to_the_floor(make, monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    example = importlib.import_module("fit_in_memory")
+    monkeypatch.setattr(example, "load", lambda name, dtype: (torch.manual_seed(0), make().to(dtype))[1])
+    monkeypatch.setattr(example, "tokenize", lambda name, text: torch.tensor(list(text.encode())))
+    labels, expected, results, losses, *_ = zip(*example.ladder("", 384, example.fine_tune), strict=True)
+    assert {"bf16-true", "state_dtype=torch.int8", "gradient_checkpointing_enable"} < set(labels)
+    assert "linear_cross_entropy" in labels and len(set(labels)) == len(labels)
+    for before, after, saving in zip(results, results[1:], expected[1:], strict=False):
+        assert 0 < (before.peak - after.peak) / 2**20 < 2 * float(saving)
+    assert results[-1].peak < 0.35 * results[0].peak
+    assert losses == pytest.approx([losses[0]] * len(losses), rel=0.02)
+
+    # The weights of a step's micro-batches add up to their number, which Lightning divides by.
+    model, step = example.FineTuner("", example.Settings()), example.documents("", 32)[4:]
+    monkeypatch.setattr(model, "log", lambda *_: None)
+    outputs = [model.training_step([each[None] for each in document]) for document in step]
+    by_token = sum(each["mean_loss"] * each["count"] for each in outputs) / sum(len(each[0]) for each in step)
+    torch.testing.assert_close(sum(each["loss"] for each in outputs) / 4, by_token)
