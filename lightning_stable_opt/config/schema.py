@@ -17,7 +17,7 @@ forward_old_names(__name__)
 Value: TypeAlias = "bool | int | float | str | list[Value] | dict[str, Value] | None"
 
 SECTIONS = ("optimizer", "optimizers", "scheduler", "lr_scheduler")
-FLAGS = ("skip_spikes", "restart_override", "reset_time")
+FLAGS = ("skip_spikes", "memory_report", "restart_override", "reset_time")
 SWITCHES = ("gradient_release", "grad_norms", *FLAGS, "optimizer_in_bwd")
 TOP_LEVEL_KEYS = (*SECTIONS, *SWITCHES, "max_duration", "global_train_batch_size", "max_seq_len")
 
@@ -250,6 +250,7 @@ class Config:
     _unread_settings: tuple[Unread, ...] = field(default=(), compare=False, repr=False)
     _home: str = field(default="", compare=False, repr=False)  # the section that holds ours, if it is nested
     skip_spikes: bool = False
+    memory_report: bool = False
 
     @property
     def entries(self) -> tuple[Entry, ...]:

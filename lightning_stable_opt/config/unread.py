@@ -234,6 +234,8 @@ def refuse_near_misses(document: Document, path: KeyPath) -> None:
         is_second = kind and any(siblings.get(ours) for ours in SECTIONS if _SECTION_KINDS[ours] == kind)
         if kind and is_second and folded(key) != folded(match or ""):
             document.unread += [Unread(dotted((*path, key)), kind)] if value else []
+        elif match == "memory_report" != key:  # Files with such a key of their own loaded before we had it.
+            document.unread.append(Unread(f"{dotted((*path, key))} (ours is {match})", "switch"))
         elif match not in (None, key):
             raise document.origin.error(
                 (*path, key), f"unknown key. Did you mean '{match}'? If the key is your own, rename it."

@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.loggers import CSVLogger
 
-from lightning_stable_opt import LARS, ConfigError, GradientRelease, StableAdamW, load_config
+from lightning_stable_opt import LARS, ConfigError, GradientRelease, MemoryReport, StableAdamW, load_config
 from tests.compatibility.subjects import Module, fit
 
 SHARED = {
@@ -295,6 +295,22 @@ def test_per_layer(value, module_from, tmp_path):
 def test_spike_threshold(value, warns, module_from, recwarn):
     fit(module_from(rest=f"grad_norms: {{spike_threshold: {value}}}"))
     assert any("update RMS" in str(each.message) for each in recwarn) == warns
+
+
+def test_tolerance(module_from):
+    trainer = fit(module_from(rest="grad_norms: {tolerance: 2.5}"))
+    assert [each._tolerance for each in trainer.callbacks if hasattr(each, "spikes")] == [2.5]
+
+
+@pytest.mark.parametrize("value", [False, True])
+def test_memory_report(value, module_from):
+    callbacks = fit(module_from(rest=f"memory_report: {value}")).callbacks
+    assert [each.result.peak > 0 for each in callbacks if isinstance(each, MemoryReport)] == [True] * value
+
+
+def test_a_key_that_only_looks_like_memory_report_still_loads(module_from):
+    with pytest.warns(UserWarning, match=r"memory_reporter \(ours is memory_report\)"):
+        fit(module_from(rest="memory_reporter: {every: 5}"))
 
 
 @pytest.mark.parametrize(("value", "rate"), [(False, 1), (True, 2)])

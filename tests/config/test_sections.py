@@ -124,6 +124,7 @@ def test_every_torch_optimizer_takes_its_own_defaults(name, target):
         ("gradient_release={exact: false, compress: 8}", "compress: expected true or false"),
         ("gradient_release.strcit=true", "Did you mean 'strict'"),
         ("grad_norms.per_layer=-1", "grad_norms.per_layer: expected"),
+        ("grad_norms.tolerance=0", "grad_norms.tolerance: expected a number above 0"),
         ("grad_norms.spike_threshold=0", "grad_norms.spike_threshold: expected"),
     ],
 )

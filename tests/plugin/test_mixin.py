@@ -15,6 +15,7 @@ from lightning_stable_opt import (
     ConfigError,
     GradientRelease,
     GradNormMonitor,
+    MemoryReport,
     OptimizerConfigMixin,
     SkipSpikes,
     StableAdamW,
@@ -90,6 +91,11 @@ def test_users_own_callbacks_win():
     trainer = fit(Child({**RELEASED, "skip_spikes": True}), max_steps=1, callbacks=[monitor, skip])
     assert of_type(trainer, SkipSpikes) == [skip]
     assert (of_type(trainer, GradientRelease), of_type(trainer, GradNormMonitor)) == ([release], [monitor])
+
+
+def test_the_users_own_memory_report_is_the_only_one():
+    trainer = fit(Model({**RELEASED, "memory_report": True}), max_steps=2, callbacks=[own := MemoryReport()])
+    assert of_type(trainer, MemoryReport) == [own]
 
 
 def test_hooks_overridden_without_super_lose_nothing(tmp_path):

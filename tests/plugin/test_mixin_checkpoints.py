@@ -10,7 +10,7 @@ import torch
 import yaml
 from omegaconf import DictConfig, OmegaConf
 
-from lightning_stable_opt import ConfigError, OptimizerConfigMixin, load_config
+from lightning_stable_opt import ConfigError, MemoryReport, OptimizerConfigMixin, load_config
 from tests.config.training import (
     Model,
     Regression,
@@ -152,6 +152,15 @@ def test_unchanged_file_resumes_in_silence(ckpt):
         assert_same_weights(
             resume(changed("optimizer.name=Stable_AdamW", "restart_override=true"), ckpt), whole
         )
+
+
+@pytest.mark.parametrize("first", [True, False])
+def test_memory_report_follows_the_file_and_is_no_change(ckpt, first, recwarn):
+    whole = train_and_save(Model({**CONFIG, "memory_report": True} if first else CONFIG), ckpt)
+    trainer = fit(model := Model({**CONFIG, "memory_report": not first}), max_epochs=2, ckpt_path=ckpt)
+    assert any(isinstance(each, MemoryReport) for each in trainer.callbacks) != first
+    assert not [each for each in recwarn if "differs from the checkpoint" in str(each.message)]
+    assert_same_weights(model, whole)
 
 
 def test_checkpoint_wins_and_stays_the_record(ckpt, tmp_path):

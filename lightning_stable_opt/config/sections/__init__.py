@@ -9,7 +9,7 @@ from lightning_stable_opt.config.errors import KeyPath, dotted, first_few
 from lightning_stable_opt.config.schema import FLAGS, CallbackConfig, Config, Entry, Unread
 from lightning_stable_opt.config.sections.optimizer import CALLBACK_KEYS, read_optimizer
 from lightning_stable_opt.config.sections.scheduler import read_scheduler
-from lightning_stable_opt.config.source import Document, Section, is_number, value_at, walk
+from lightning_stable_opt.config.source import Document, Section, value_at, walk
 
 _KEYS = ("optimizer", "optimizers")
 _SCHEDULER_KEYS = ("scheduler", "lr_scheduler")
@@ -27,10 +27,11 @@ MONITOR_KEYS: _Readers = {
     "per_layer": lambda section, key: section.checked(
         key, "true, false or a module depth from 1 up", lambda n: n is False or (isinstance(n, int) and n > 0)
     ),
-    "spike_threshold": lambda section, key: section.checked(
-        key, "a number above 0, or null", lambda x: x is None or (is_number(x) and x > 0)
+    "spike_threshold": lambda own, key: (
+        own.positive(key, "a number above 0, or null") if key in own else None
     ),
     "prefix": Section.text,
+    "tolerance": Section.positive,
 }
 
 

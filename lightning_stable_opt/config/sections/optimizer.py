@@ -117,8 +117,7 @@ def _read_layer_decay(section: Section, config: OptimizerConfig) -> OptimizerCon
         if "layer_stack" in section:
             raise section.error("layer_stack", "this has no effect without layer_decay.")
         return config
-    what = "a factor above 0 and up to 1, such as 0.75"
-    decay = section.checked("layer_decay", what, lambda x: is_number(x) and 0 < x <= 1)
+    decay = section.positive("layer_decay", "a factor above 0 and up to 1, such as 0.75", most=1)
     if not is_number(arguments_of(config).get("lr")):
         raise section.error("layer_decay", "there is no optimizer.lr to scale.")
     config = replace(config, layer_decay=float(decay))

@@ -247,6 +247,9 @@ class Section:
         what = f"a number from 0 {'up' if most == math.inf else f'to {most:g}'}"
         return float(self.checked(key, what, lambda x: is_number(x) and 0 <= x <= most, default))
 
+    def positive(self, key: str, what: str = "a number above 0", most: float = math.inf) -> float:
+        return self.checked(key, what, lambda x: is_number(x) and 0 < x <= most)
+
     def count(self, key: str, default: int | None = None) -> int:
         what = "a whole number from 1 up"
         return int(self.checked(key, what, lambda n: is_number(n) and n % 1 == 0 and 0 < n < 2**63, default))

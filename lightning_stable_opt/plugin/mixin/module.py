@@ -23,6 +23,7 @@ from lightning_stable_opt.config.schema import Config, Unread
 from lightning_stable_opt.plugin import compat, migration
 from lightning_stable_opt.plugin.code_reach import is_library
 from lightning_stable_opt.plugin.compat import callbacks_of, set_callbacks
+from lightning_stable_opt.plugin.memory.callback import MemoryReport
 from lightning_stable_opt.plugin.mixin import optimizers, record, resume
 from lightning_stable_opt.plugin.mixin.optimizers import BuiltOptimizers, RateSearch, Start
 from lightning_stable_opt.plugin.monitor.callback import GradNormMonitor
@@ -303,6 +304,7 @@ def callbacks_to_add(config: Config, trainer: Trainer | None, from_module: list[
         (release, GradientRelease, {**release.arguments, "log_norms": monitors}),
         (monitors, GradNormMonitor, config.grad_norms.arguments),
         (config.skip_spikes, SkipSpikes, {}),
+        (config.memory_report, MemoryReport, {}),
     ]
     lacking = [row for row in asked if not any(isinstance(callback, row[1]) for callback in present)]
     try:
