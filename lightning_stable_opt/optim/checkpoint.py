@@ -5,6 +5,7 @@ Ours is torch's form, with a format version and a mark for a half-done step.
 
 import copy
 from collections.abc import Callable, Mapping, Set
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -28,6 +29,8 @@ HALF_DONE_WARNING = (
     "weights hold an update that the step count and the schedule do not. Resume from an earlier "
     "checkpoint to repeat the run exactly."
 )
+# Set by a caller that alone holds the saved state. Each copy then replaces its original, which frees that.
+REPLACES_SAVED = ContextVar("replaces_saved", default=False)
 # Keys of a peer's group that say how it runs its step, and those that we keep in another form or refuse.
 _EXECUTION = {"foreach", "fused", "capturable", "differentiable", "triton", "setup", "gradient_release"}
 _NOT_KEPT = {"return_norms", "step", "beta1", "beta2", "amsgrad", "maximize", "decoupled_weight_decay"}
@@ -45,7 +48,7 @@ class Peer(NamedTuple):
 
 
 def stamp(saved: StateDict, half_done: bool) -> StateDict:
-    version = 2 if has_codes(saved) else 1
+    version = 2 if _has_codes(saved) else 1
     # In the groups too, because torch.distributed.checkpoint drops other top-level keys.
     for group in saved["param_groups"]:
         group.update({_VERSION: version, _HALF_DONE: half_done})
@@ -54,18 +57,15 @@ def stamp(saved: StateDict, half_done: bool) -> StateDict:
     return saved | {_VERSION: version}
 
 
-def has_codes(saved: StateDict) -> bool:
-    entries = filter(_is_parameter_state, saved["state"].values())
+def _parameter_states(saved: StateDict) -> dict[object, State]:
+    """Users may also keep things of their own in `optimizer.state`, under any key."""
+    entries = ((key, entry) for key, entry in saved["state"].items() if isinstance(entry, dict))
+    return {key: entry for key, entry in entries if any(map(torch.is_tensor, entry.values()))}
+
+
+def _has_codes(saved: StateDict) -> bool:
+    entries = _parameter_states(saved).values()
     return any(state.is_coded(value) for entry in entries if "step" in entry for value in entry.values())
-
-
-def check_sizes(saved: list[Group], current: list[Group]) -> None:
-    theirs, ours = ([len(group["params"]) for group in each] for each in (saved, current))
-    if theirs != ours:
-        raise ValueError(
-            f"The saved parameter groups have sizes {theirs}, but this optimizer's have {ours}. Build the "
-            "optimizer with the same parameters and groups as the run that was saved."
-        )
 
 
 @torch.no_grad()
@@ -89,9 +89,11 @@ def read(
             )
         groups.append(group)
         for param, key in zip(current["params"], stored["params"], strict=True):
-            own = saved["state"].get(key, {})
-            if own := peer.state(own, stored) if peer else own:
+            entry = saved["state"].get(key, {})
+            if own := peer.state(entry, stored) if peer else entry:
                 states[param] = _read_state(optimizer, group, param, own)
+                if REPLACES_SAVED.get():
+                    entry.update(states[param])
     listed = {key for group in saved["param_groups"] for key in group["params"]}
     states |= {key: copy.deepcopy(value) for key, value in saved["state"].items() if key not in listed}
     if any(group.get(_HALF_DONE) for group in saved["param_groups"]):
@@ -165,28 +167,25 @@ def _check_outline(saved: StateDict, current: list[Group]) -> None:
             )
     if "state" not in saved or not groups:
         raise ValueError(f"An optimizer's state_dict has 'state' and 'param_groups'; this has {list(saved)}")
-    check_sizes(groups, current)
-    has_state = any(map(_is_parameter_state, saved["state"].values()))
-    if has_state and any(group.get(_VERSION) == 2 for group in groups) and not has_codes(saved):
+    theirs, ours = ([len(group["params"]) for group in each] for each in (groups, current))
+    if theirs != ours:
+        raise ValueError(
+            f"The saved parameter groups have sizes {theirs}, but this optimizer's have {ours}. Build the "
+            "optimizer with the same parameters and groups as the run that was saved."
+        )
+    states, keys = _parameter_states(saved), [key for group in groups for key in group["params"]]
+    if states and any(group.get(_VERSION) == 2 for group in groups) and not _has_codes(saved):
         raise ValueError(
             "This optimizer state was saved in 8 bits, but its codes have been cast to floats, as "
             "torch.distributed.checkpoint does. Load it into an optimizer built with state_dtype=torch.int8."
         )
-    keys = [key for group in groups for key in group["params"]]
     if len(set(keys)) < len(keys):
         raise ValueError("The saved parameter groups list a parameter twice, so its state cannot be placed")
-    if strays := [
-        key for key in saved["state"].keys() - set(keys) if _is_parameter_state(saved["state"][key])
-    ]:
+    if strays := list(states.keys() - keys):
         raise ValueError(
             f"The saved optimizer state has an entry for {strays[0]!r}, but its groups list their parameters "
             f"as {keys[:3]} and so on. Give both the same keys; JSON, for one, turns numbers into text."
         )
-
-
-def _is_parameter_state(entry: object) -> bool:
-    """Users may also keep things of their own in `optimizer.state`, under any key."""
-    return isinstance(entry, dict) and any(isinstance(value, Tensor) for value in entry.values())
 
 
 def _impossibility(slot: Slot, value: Tensor, skips_nonfinite: bool) -> str | None:

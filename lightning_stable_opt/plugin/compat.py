@@ -97,3 +97,8 @@ def customises_ddp(strategy: Strategy) -> bool:
     """Whether the user gave the DDP strategy a say in how gradients are reduced."""
     names = ("_ddp_comm_hook", "_ddp_comm_state", "_ddp_comm_wrapper")
     return any(getattr(strategy, name) is not None for name in names)
+
+
+def checkpoint_holder(trainer: Trainer) -> tuple[object, str]:
+    """The object that restores a checkpoint, and the name of its attribute that holds the loaded one."""
+    return trainer._checkpoint_connector, "_loaded_checkpoint"

@@ -8,6 +8,7 @@ A run that began under that version keeps its rules, also through later checkpoi
 """
 
 from dataclasses import replace
+from inspect import signature
 from typing import Any
 
 import torch
@@ -19,10 +20,7 @@ from lightning_stable_opt.plugin.mixin import record
 from lightning_stable_opt.plugin.mixin.optimizers import Start
 from lightning_stable_opt.plugin.mixin.resume import SavedRun, schedules
 
-_EQUAL_MODES: dict[type, tuple[str, tuple[str, ...]]] = {
-    torch.optim.AdamW: ("adamw", ("lr", "betas", "eps", "weight_decay")),
-    torch.optim.SGD: ("sgd", ("lr", "momentum", "dampening", "weight_decay", "nesterov")),
-}
+_EQUAL_MODES: dict[type, str] = {torch.optim.AdamW: "adamw", torch.optim.SGD: "sgd"}
 
 
 def migrate(checkpoint: dict[str, Any], current: Config) -> tuple[SavedRun, Config]:
@@ -60,13 +58,13 @@ def migrate(checkpoint: dict[str, Any], current: Config) -> tuple[SavedRun, Conf
 def with_saved_class(config: Config, saved: SavedRun) -> Config:
     """The configuration to build, so that the optimizer can take the saved state."""
     optimizer = config.optimizer
-    name, carried = _EQUAL_MODES.get(optimizer.target, ("", ()))
+    name = _EQUAL_MODES.get(optimizer.target)
     if not name or saved.classes != NAMED_OPTIMIZERS[name][0].__name__:
         return config
     target, defaults = NAMED_OPTIMIZERS[name]
 
     def carry(arguments: dict[str, object]) -> dict[str, object]:
-        return {key: value for key, value in arguments.items() if key in carried}
+        return {key: value for key, value in arguments.items() if key in signature(target).parameters}
 
     inform(f"Resuming with {saved.classes} in place of {optimizer.target.__name__}, as saved.")
     groups = tuple(replace(group, arguments=carry(group.arguments)) for group in optimizer.groups)

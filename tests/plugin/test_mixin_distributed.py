@@ -13,7 +13,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DistributedSampler
 
-from lightning_stable_opt import ConfigError, GradientRelease, StableAdamW, load_config
+from lightning_stable_opt import GradientRelease, StableAdamW, load_config
 from tests.config.training import (
     DATA,
     Handwritten,
@@ -56,8 +56,8 @@ class Sharded(Model):
 
 @pytest.fixture
 def fit_sharded():
-    def run(*overrides, sharded_file, **options):
-        model = Sharded(load_config(CONFIG, overrides).resolved)
+    def run(*overrides, sharded_file, kind=Sharded, **options):
+        model = kind(load_config(CONFIG, overrides).resolved)
         strategy = ModelParallelStrategy(1, 1, save_distributed_checkpoint=sharded_file)
         fit(model, max_epochs=2, strategy=strategy, devices=1, use_distributed_sampler=False, **options)
         return model
@@ -80,8 +80,6 @@ def test_resume_under_model_parallel(fit_sharded, sharded_file, tmp_path):
         assert torch.equal(ours.full_tensor(), theirs.full_tensor())
     restarted = fit_sharded(*changes, "restart_override=true", sharded_file=sharded_file, ckpt_path=path)
     assert restarted.first_rates() == pytest.approx([0.1 * (1 - t / 24) for t in range(6, 12)])
-    with pytest.raises(ConfigError, match="another kind of scheduler"):
-        fit_sharded("scheduler=null", sharded_file=sharded_file, ckpt_path=path)
 
 
 @pytest.mark.parametrize("groups", ["[]", "[{match: back*, lr_scale: 0.1}]"])
@@ -159,10 +157,43 @@ def test_a_checkpoint_with_objects_resumes_just_where_lightning_would_load_it(fi
     assert resumed_steps(True) == resumed_steps(False)
 
 
-def test_new_groups_are_refused_under_model_parallel(fit_sharded, tmp_path):
-    fit_sharded(sharded_file=False, callbacks=[SaveAfterEpoch(tmp_path / "c.ckpt")])
-    with pytest.raises(ConfigError, match="groups differ from the checkpoint's"):
-        fit_sharded("optimizer.groups=[{match: back*}]", sharded_file=False, ckpt_path=tmp_path / "c.ckpt")
+@pytest.mark.parametrize("sharded_file", [True, False])
+def test_other_groups_and_schedulers_resume_under_model_parallel(fit_sharded, sharded_file, tmp_path):
+    options = {"sharded_file": sharded_file, "ckpt_path": (path := tmp_path / "c.ckpt")}
+    whole = fit_sharded(sharded_file=sharded_file, callbacks=[SaveAfterEpoch(path)])
+    groups = "optimizer.groups=[{match: back*}]"
+    for changes, count in (["scheduler=null"], 2), ([groups], 2), ([groups, "restart_override=true"], 4):
+        resumed = fit_sharded(*changes, **options)
+        assert len(resumed.rates[6]) == count and resumed.kept_gradients == {False}
+        for ours, theirs in zip(resumed.parameters(), whole.parameters(), strict=True):
+            assert torch.equal(ours.full_tensor(), theirs.full_tensor())
+
+
+class Wide(Sharded):
+    """With a matrix that is large enough for 8-bit state."""
+
+    def __init__(self, optimizer_config):
+        super().__init__(optimizer_config)
+        self.backbone = torch.nn.Sequential(
+            torch.nn.Linear(4, 70), torch.nn.Linear(70, 70), torch.nn.Linear(70, 4)
+        )
+
+
+@pytest.mark.parametrize("sharded_file", [True, False])
+@pytest.mark.filterwarnings("error:state_dtype")
+def test_entries_in_8_bits_resume_under_model_parallel(fit_sharded, sharded_file, tmp_path):
+    def train(state_dtype, **options):
+        ours = {"optimizer": {"name": "stableadamw", "lr": 0.01, "state_dtype": state_dtype}}
+        entries = {"head": {"match": "class*", "optimizer": {"name": "rmsprop"}}, "rest": ours}
+        overrides = "optimizer=null", f"optimizers={entries}", "restart_override=true"
+        model = fit_sharded(*overrides, kind=Wide, sharded_file=sharded_file, **options)
+        moment = model.trainer.optimizers[0].state[model.backbone[1].weight]["exp_avg"]
+        assert moment.dtype is getattr(torch, state_dtype)
+        return [param.full_tensor() for param in model.parameters()]
+
+    whole = train("int8", callbacks=[SaveAfterEpoch(path := tmp_path / "c.ckpt")])
+    torch.testing.assert_close(train("int8", ckpt_path=path), whole, rtol=0, atol=0)
+    torch.testing.assert_close(train("float32", ckpt_path=path), whole, rtol=0, atol=3e-3)
 
 
 @pytest.mark.parametrize("sharded", [False, True])

@@ -12,6 +12,7 @@ from torch import nn
 from lightning_stable_opt import GradientRelease, GradNormMonitor, SkipSpikes
 from lightning_stable_opt.kernels.spec import SKIPPED
 from lightning_stable_opt.optim.update import Stepper, stepper_of
+from tests import checkpoint_memory
 from tests.plugin.harness import QUIET
 from tests.plugin.test_exactness import BY_NORM, BY_VALUE, scaled
 from tests.plugin.test_tied import TABLE, Tied, two_lookups
@@ -194,3 +195,12 @@ def test_no_host_tensor_is_freed_while_the_device_may_read_it():
     # With a number of parameters of its own, so that no other test has left its indices on the device.
     fit(Net("stableadamw", depth=19), [inexact(compress=False, strict=True)], max_steps=3, **BY_NORM | THREE)
     assert device.freed_too_early() == before
+
+
+@pytest.mark.parametrize("case", checkpoint_memory.CASES)
+def test_saving_and_resuming_put_no_second_copy_on_the_device(case, tmp_path):
+    """The slack is for converting one tensor. A copy of the codes alone would add 1, and of the weights 2."""
+    resuming, saving = checkpoint_memory.peaks(case, tmp_path / "saved.ckpt")
+    kept = checkpoint_memory.CASES[case][-1]
+    assert saving == pytest.approx(kept, abs=0.02)
+    assert resuming == pytest.approx(kept, abs=1.5 if case == "to 8 bits" else 0.02)

@@ -28,7 +28,7 @@ from lightning_stable_opt.plugin.mixin import optimizers, record, resume
 from lightning_stable_opt.plugin.mixin.optimizers import BuiltOptimizers, RateSearch, Start
 from lightning_stable_opt.plugin.monitor.callback import GradNormMonitor
 from lightning_stable_opt.plugin.release.callback import GradientRelease
-from lightning_stable_opt.plugin.sharded_resume import mend_resume
+from lightning_stable_opt.plugin.restoring import mend_resume
 from lightning_stable_opt.plugin.skip.callback import SkipSpikes
 from lightning_stable_opt.plugin.strategies import refuse_unsupported
 
@@ -178,12 +178,10 @@ class ConfiguredFit:
             (warn if plan.warns else inform)(plan.note)
         self._plan = plan
         self._states = checkpoint.get("optimizer_states", []), checkpoint.get("lr_schedulers", [])
-        if self._built is not None:
-            resume.check_structure(plan, self._built)
-            if saved.classes in (None, self._built.classes):
-                self._prepare_restoring(plan, self._built, trainer, trainer.optimizers)
-            else:  # Building again gives the saved class, if the configuration can mean it, or the error.
-                trainer.strategy.setup_optimizers(trainer)
+        if self._built is not None and resume.can_restore(plan, self._built):
+            self._prepare_restoring(plan, self._built, trainer, trainer.optimizers)
+        elif self._built is not None:  # Building again follows the plan, or says why it cannot.
+            trainer.strategy.setup_optimizers(trainer)
 
     def configure_optimizers(self, module: LightningModule) -> object:
         trainer = _running_trainer(module)

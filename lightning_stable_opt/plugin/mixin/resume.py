@@ -6,7 +6,6 @@
 import copy
 import warnings
 from dataclasses import dataclass
-from itertools import count
 
 from lightning.pytorch import Trainer
 from torch.optim import Optimizer
@@ -61,9 +60,7 @@ def plan_resume(saved: SavedRun, current: Config, manual: bool, max_steps: int) 
     # With nothing changed there is nothing to override, and a scheduler keeps what it has learned.
     overrides = resets or (current.restart_override and is_new)
     if before and (overrides or manual):
-        _check_order(before, current)
-    if before and overrides:
-        _check_intervals(before, current)
+        _refuse_hidden_changes(schedules(before), current, overrides)
 
     config, start, note = current, saved.reached if resets else saved.start, ""
     step = start.global_step
@@ -89,48 +86,33 @@ def plan_resume(saved: SavedRun, current: Config, manual: bool, max_steps: int) 
     return ResumePlan(saved, config, start, overrides, resets, note, warns=is_new and not overrides)
 
 
-def _check_order(saved: Config, current: Config) -> None:
-    """Saved state goes to the optimizers by position, and so does `self.optimizers()`."""
-    before, now = list(schedules(saved)), list(schedules(current))
-    if before != now and set(before) == set(now):
+def _refuse_hidden_changes(before: dict[str, Schedule | None], current: Config, overrides: bool) -> None:
+    now = schedules(current)
+    # Saved state goes to the optimizers by position, and so does `self.optimizers()`.
+    if list(before) != list(now) and before.keys() == now.keys():
         raise ConfigError(
             f"{current.source}: optimizers: the entries are in the order {', '.join(now)}, but the "
             f"checkpoint has {', '.join(before)}. Put them back in the checkpoint's order."
         )
-
-
-def _check_intervals(saved: Config, current: Config) -> None:
-    """Writing a class's length into the file changes the default of `interval` from step to epoch."""
-    for name, now in schedules(current).items():
-        before = schedules(saved).get(name)
+    # Writing a class's length into the file changes the default of `interval` from step to epoch.
+    for old, new in ((before.get(name), schedule) for name, schedule in now.items() if overrides):
         if (
-            isinstance(before, ClassSchedule)
-            and isinstance(now, ClassSchedule)
-            and (before.target, before.interval, now.interval) == (now.target, "step", "epoch")
-            and not (before.interval_stated or now.interval_stated)
+            isinstance(old, ClassSchedule)
+            and isinstance(new, ClassSchedule)
+            and (old.target, old.interval, new.interval) == (new.target, "step", "epoch")
+            and not (old.interval_stated or new.interval_stated)
         ):
             raise ConfigError(
-                f"{now.where}: in the checkpoint {now.target.__name__} advances with each step, but with its "
+                f"{new.where}: in the checkpoint {new.target.__name__} advances with each step, but with its "
                 "length in the file it would advance once an epoch. Add 'interval: step'."
             )
 
 
-def check_structure(plan: ResumePlan, built: BuiltOptimizers) -> None:
-    """Once the optimizer exists, values can be exchanged, but not groups or the kind of scheduler."""
-    if plan.saved.groups not in (None, built.groups):
-        raise ConfigError(
-            f"{built.config.optimizer.where}: the parameter groups differ from the checkpoint's, and "
-            "this strategy builds them before the checkpoint is read. Put the old groups back."
-        )
-    kinds = [
-        [(type(s), getattr(s, "target", None), _cadence(s)) for s in schedules(config).values()]
-        for config in (plan.config, built.config)
-    ]
-    if kinds[0] != kinds[1]:
-        raise ConfigError(
-            f"{built.config.source} has another kind of scheduler than the checkpoint, and this strategy "
-            "builds it before the checkpoint is read. Put the old one back, or set restart_override: true."
-        )
+def can_restore(plan: ResumePlan, built: BuiltOptimizers) -> bool:
+    """Optimizers that exist can take other values, but not other groups, classes or kinds of scheduler."""
+    planned, present = ([_kind(each) for each in schedules(c).values()] for c in (plan.config, built.config))
+    has_groups = plan.overrides or plan.saved.groups in (None, built.groups)
+    return has_groups and planned == present and plan.saved.classes in (None, built.classes)
 
 
 def before_restoring(plan: ResumePlan, built: BuiltOptimizers, states: States, own: list[Optimizer]) -> None:
@@ -146,9 +128,12 @@ def before_restoring(plan: ResumePlan, built: BuiltOptimizers, states: States, o
     scheduler_states.clear()
     if optimizer_states and plan.saved.groups and plan.saved.groups != built.groups:
         _regroup(optimizer_states, plan.saved.groups, built)
-    for group in (group for optimizer in own for group in optimizer.param_groups if "state_dtype" in group):
-        # `after_restoring` puts the file's back, so the optimizer need not warn that the checkpoint's wins.
-        group["state_dtype"] = None
+    for optimizer, state in zip(own, optimizer_states, strict=False):
+        for group, saved in zip(optimizer.param_groups, state.get("param_groups", ()), strict=False):
+            # So that the state is converted as it is loaded, and never lies on the device in its old size.
+            saved.update(
+                {key: group[key] for key in {"state_dtype", "kahan_sum"} & saved.keys() & group.keys()}
+            )
 
 
 def _regroup(states: list[StateDict], before: list[list[str]], built: BuiltOptimizers) -> None:
@@ -168,12 +153,13 @@ def _regroup(states: list[StateDict], before: list[list[str]], built: BuiltOptim
     for state in states:
         # Keys that only a saved group has, such as its format version, must stay.
         firsts = {group.get(ENTRY): group for group in reversed(state["param_groups"])}
-        state["state"], state["param_groups"], numbers = {}, [], count()
+        state["state"], state["param_groups"] = {}, []
         for settings, names in zip(built.settings, built.groups, strict=True):
             if (entry := settings.get(ENTRY)) in firsts:
-                own = {next(numbers): (entry, name) for name in names}
-                state["param_groups"].append({**firsts[entry], **settings, "params": list(own)})
-                state["state"] |= {number: moments.pop(key) for number, key in own.items() if key in moments}
+                state["param_groups"].append({**firsts[entry], **settings, "params": names})
+                state["state"] |= {
+                    name: moments.pop((entry, name)) for name in names if (entry, name) in moments
+                }
     trained = {name for names in built.groups for name in names}
     if moved := [name for _, name in moments if name in trained]:
         warn(f"These have moved to another entry, and start without moments: {first_few(moved, 10)}.")
@@ -247,3 +233,7 @@ def schedules(config: Config) -> dict[str, Schedule | None]:
 
 def _cadence(schedule: Schedule | None) -> tuple[str | None, int]:
     return getattr(schedule, "interval", None), getattr(schedule, "frequency", 1)
+
+
+def _kind(schedule: Schedule | None) -> tuple[object, ...]:
+    return type(schedule), getattr(schedule, "target", None), _cadence(schedule)

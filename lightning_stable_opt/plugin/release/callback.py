@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from lightning_stable_opt._messages import explain_lack_of_memory, is_lack_of_memory, warn
 from lightning_stable_opt.optim import checks
 from lightning_stable_opt.optim.checkpoint import HALF_DONE_WARNING
-from lightning_stable_opt.plugin import sharded_resume, strategies, user_hooks
+from lightning_stable_opt.plugin import restoring, strategies, user_hooks
 from lightning_stable_opt.plugin.compat import Callback, callbacks_of, plain_attributes, set_callbacks
 from lightning_stable_opt.plugin.monitor.callback import GradNormMonitor
 from lightning_stable_opt.plugin.release.context import Options
@@ -108,7 +108,7 @@ class GradientRelease(Callback):
         if sum(isinstance(callback, GradientRelease) for callback in callbacks_of(trainer)) > 1:
             raise ValueError("The Trainer has more than one GradientRelease callback. Keep one.")
         self._close(trainer)
-        sharded_resume.mend_resume(trainer)
+        restoring.mend_resume(trainer)
         self._session = Session(trainer, self._options, owner=self)
         if self._log_norms and not any(isinstance(each, GradNormMonitor) for each in callbacks_of(trainer)):
             # Ahead of the callbacks that may monitor the norms.
