@@ -82,7 +82,11 @@ def _is_temporary(each: Allocation) -> bool:
 
 def _release(step: Step) -> Changes:
     trace = step.trace
-    largest = max((each.size for each in trace.allocations if each.kind == GRADIENTS), default=1)
+    gradients = [each for each in trace.allocations if each.kind == GRADIENTS]
+    largest, total = (
+        max((each.size for each in gradients), default=1),
+        trace.bytes_over_time(each.span() for each in gradients)[-1],
+    )
     temporaries = trace.bytes_over_time(each.span() for each in filter(_is_temporary, trace.allocations))
     in_step = 1 + min(temporaries.max() / largest, 2)  # a gradient, and the copies that stepping it takes
 
@@ -101,7 +105,7 @@ def _release(step: Step) -> Changes:
         how = "with the same weights" if exact else "which trains about as well, though not bit for bit"
         line = f"Trainer(callbacks=[GradientRelease({'' if exact else 'exact=False'})])"
         text = f"hold fewer gradients, {how}:\n{line}"
-        in_bundle = max(largest, STEP_BUNDLE) + largest * (in_step - 1)
+        in_bundle = max(largest, min(total, STEP_BUNDLE)) + largest * (in_step - 1)
         decoded = in_bundle * (mode == "compressed"), trace.now, trace.now + 1
         yield text, [decoded, *(span for each in trace.allocations for span in spans(each, mode))]
 
