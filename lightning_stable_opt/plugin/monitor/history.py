@@ -23,12 +23,13 @@ class _Threshold(NamedTuple):
     """How far above the level a spike lies, at least: so many levels, and also so many spreads."""
 
     levels: float
-    spreads: float
-    uneven_spreads: float  # in place of `spreads`, where most changes are small and a few are large
+    spreads: tuple[float, float, float]  # at each _UNEVENNESS
 
 
+# The spread over the median change. It is 3.4 for Gaussian noise, and above 15 for a good classifier's loss.
+_UNEVENNESS = 4, 5, 15
 # Healthy gradients have bursts that the loss has not, and single layers larger ones.
-_LOSS, _NORM, _LAYER = _Threshold(0.1, 2, 3), _Threshold(2, 6, 6), _Threshold(9, 10, 10)
+_LOSS, _NORM, _LAYER = _Threshold(0.1, (2, 3, 9)), _Threshold(2, (6, 6, 6)), _Threshold(9, (10, 10, 10))
 
 
 def _is_far_above(
@@ -47,9 +48,8 @@ def _is_far_above(
     # The two largest may be the way up to one outlier, from before there was a history, and down again.
     changes = np.sort(np.abs(moves))
     spread, typical = changes[-3], changes[len(changes) // 2]
-    # Gaussian noise has an unevenness of about 3.4. A short history is taken to be uneven.
-    unevenness = spread / typical if typical and len(past) >= _WINDOW // 2 else math.inf
-    spreads = np.interp(unevenness, (4, 5), (threshold.spreads, threshold.uneven_spreads))
+    unevenness = spread / typical if typical and len(past) >= _WINDOW // 2 else _UNEVENNESS[1]
+    spreads = np.interp(unevenness, _UNEVENNESS, threshold.spreads)
     caution = 1 + _RECENT / len(past)  # a short history has not shown its largest changes yet
     return bool(value - level > spreads * slack * caution * spread)
 
@@ -77,13 +77,7 @@ class _History(Generic[_Value]):
         past, spikes = ([np.asarray(x).tolist() for x in each] for each in (self.values, self._spikes))
         return past, self.in_a_row, spikes, list(map(list, self._sizes))
 
-    def load(
-        self,
-        past: Iterable[_Value],
-        in_a_row: int,
-        spikes: Iterable[_Value],
-        sizes: Sequence[list[float]] = (),
-    ) -> None:
+    def load(self, past: list[_Value], in_a_row: int, spikes: list[_Value], sizes: Iterable = ()) -> None:
         self.values.extend(past)
         self.in_a_row, self._spikes, self._sizes = in_a_row, list(spikes), [Size(*each) for each in sizes]
 
@@ -121,9 +115,13 @@ class LossHistory(_History[float]):
     def _is_spike(self, sample: Sample) -> bool:
         if not math.isfinite(sample.value) or len(self.values) < _RECENT:
             return not math.isfinite(sample.value)
+        if sample.value - (level := self.level() or 0) <= _LOSS.levels * self._tolerance * abs(level):
+            return False  # most losses end here, at little cost
         size, values = _weighted_by(sample), np.array(self.values)
         effect = SizeEffect(values, self._past_sizes(size))
         factor, noise = effect.allowance(size, math.copysign(1, sample.value))
+        if sample.size.micro_batches > 1:  # a share of the step also depends on sizes that are yet to come
+            noise *= 1 + effect.weighting / 2
         past = values / effect.factors
         # Also over whole steps: one long document lowers the weights of all others in its step.
         level = max(median(past[-_RECENT * n :].tolist()) for n in {1, int(sample.size.micro_batches)})
@@ -200,11 +198,11 @@ class Histories:
         self.layers = layers
         columns = layers.numbered(saved.get("layers", ()))  # another history may have set their order
 
-        def reordered(norms: list[float]) -> np.ndarray:
-            return np.bincount(columns[: len(norms)], norms)
+        def reordered(rows: list[list[float]]) -> list[np.ndarray]:
+            return [np.bincount(columns[: len(norms)], norms) for norms in rows]
 
         for number, (past, in_a_row, spikes, *sizes) in saved.get("norms", {}).items():
-            self.norms[number].load(map(reordered, past), in_a_row, map(reordered, spikes), *sizes)
+            self.norms[number].load(reordered(past), in_a_row, reordered(spikes), *sizes)
         for number, state in saved.get("losses", {}).items():
             self.losses[number].load(*state)
 

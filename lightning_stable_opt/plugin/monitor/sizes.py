@@ -71,6 +71,7 @@ class SizeEffect:
         self._covariance = np.linalg.inv(x.T @ x / variance + np.eye(len(Size._fields)))
         self._powers = self._covariance @ (x.T @ y) / variance
         self.factors = np.exp(offsets @ self._powers)  # each value's level, over that of the usual size
+        self.weighting = float(np.clip(self._powers[:3].sum(), 0, 1))  # 0 for a mean, 1 for a sum
         self.noise = _noise(Size(*offsets.T).items, self.factors)
 
     def allowance(self, size: Size, sign: float = 1) -> tuple[float, float]:
@@ -79,7 +80,8 @@ class SizeEffect:
         For a negative value, `sign` is -1: it is high where its weight is small.
         """
         offset = np.log(size) - self._usual
-        fitted = sign * offset @ self._powers + 2 * np.sqrt(offset @ self._covariance @ offset)
+        # Half as much again, since the truth is no exact power, and two standard errors.
+        fitted = 1.5 * sign * offset @ self._powers + 2 * np.sqrt(offset @ self._covariance @ offset)
         rows, elements, tokens, items, micro_batches, shortfall = sign * offset
         most = max(0, rows, elements, tokens, -items / 2) + abs(micro_batches) + max(0, shortfall)
         factor = float(np.exp(sign * np.clip(fitted, 0, most)))
