@@ -104,11 +104,12 @@ def survey(loss: Tensor | None, weights: Extents) -> Survey:
     return Survey(arrivals, late, opaque, has_functions, reentrant, bool(bursts), burst, uses, tables)
 
 
-def nodes_of(loss: Tensor) -> set[Node]:
+def nodes_of(loss: Tensor, without: Container[tuple[Node | None, int]] = ()) -> set[Node]:
+    """The walk stops at the edges in `without`."""
     seen: set[Node] = set()
     pending = [loss.grad_fn]
     while pending:
         if (node := pending.pop()) is not None and node not in seen:
             seen.add(node)
-            pending += (child for child, _ in node.next_functions)
+            pending += (edge[0] for edge in node.next_functions if edge not in without)
     return seen

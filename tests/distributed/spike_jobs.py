@@ -15,10 +15,12 @@ from torch.distributed.fsdp import fully_shard
 from lightning_stable_opt import GradientRelease, GradNormMonitor, SkipSpikes
 from tests.distributed.sharded_jobs import whole_weights
 from tests.plugin.spiky import Spiky, train
+from tests.plugin.test_skip_buffers import LARGE, Centre
 
 # With two micro-batches: a step's first, a step's last, and a whole step.
 BAD = {12: 10, 15: math.nan, 18: 10, 19: 10}
 FAULTS = {13: ("blocks.1.0", 1000), 15: ("blocks.2.0", math.nan)}
+SGD = partial(torch.optim.SGD, momentum=0.9)
 CASES = {
     "ddp": None,
     "ddp, unused parameters": None,
@@ -76,6 +78,18 @@ def two_ranks():
         run("ddp", [SkipSpikes()], 13, {}, faults={12: ("head", 1000)})[0],
         run("ddp", [], 12, {})[0],
     )
+    for case in ("ddp, released", "fsdp, released"):
+        weights, trainer, said = run(case, [SkipSpikes(), SpreadingFaults()], 14, {}, optimizer=SGD)
+        before = run(case, [], 13, {}, optimizer=SGD)[0]
+        unmoved = [name for name in weights if weights[name].equal(before[name])]
+        results["tensors", case] = weights, unmoved, said, trainer.callback_metrics["skipped_spikes"]
+    for case in ("ddp", "ddp, released"):
+        centre = partial(Centre, how="in place", rows=LARGE)
+        trainer = run(case, [SkipSpikes()], 4, {}, targets={1: math.nan}, norm=centre)[1]
+        results["buffer", case] = (
+            trainer.lightning_module.blocks[3].centre[0],
+            trainer.callback_metrics["skipped_spikes"],
+        )
     return results
 
 

@@ -49,6 +49,20 @@ def test_all_ranks_leave_out_a_bad_gradient(ranks):
         assert_same(*results["norm"])
 
 
+@pytest.mark.parametrize("case", ["ddp, released", "fsdp, released"])
+def test_under_release_all_ranks_leave_out_the_same_tensors(case, ranks):
+    weights, unmoved, said, count = ranks[0]["tensors", case]
+    assert {name.rpartition(".")[0] for name in unmoved} == {"embed", "blocks.0.0", "blocks.1.0"}
+    assert len(unmoved) == 6 and count == 1 and sum("all the same" in text for text in said) == 1
+    assert_same(ranks[1]["tensors", case][0], weights)
+
+
+@pytest.mark.parametrize("case", ["ddp", "ddp, released"])
+def test_a_nan_on_one_rank_leaves_no_trace_in_a_buffer(case, ranks):
+    for centre, count in (results["buffer", case] for results in ranks):
+        assert count == 1 and centre.isfinite().all() and centre.any()
+
+
 @pytest.mark.parametrize("case", ["ddp", "ddp, released", "fsdp, released"])
 def test_the_monitor_names_the_rank_and_speaks_once(case, ranks, folder):
     spikes, said, weight_norm, weights = ranks[0]["watch", case]

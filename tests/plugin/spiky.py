@@ -61,6 +61,13 @@ class Spiky(Behaviour, pl.LightningModule):
     pass
 
 
+class Absent(Spiky):
+    """The reference: its batches in `zeroed` never happen."""
+
+    def training_step(self, batch, batch_idx):
+        return None if batch_idx in self.zeroed else super().training_step(batch, batch_idx)
+
+
 def train(model, callbacks, batches=30, ckpt_path=None, namespace=pl, **options):
     """Returns the Trainer, and the warnings that are this package's."""
     defaults = {"max_epochs": 1, "log_every_n_steps": 7, "use_distributed_sampler": False}

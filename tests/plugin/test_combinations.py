@@ -79,9 +79,12 @@ class Combination:
         return not self.needs_whole_gradient or (self.mode == "two_pass" and self.accumulation == 1)
 
     @property
-    def release_lets_a_gradient_spike_past_the_skipper(self):
-        """A known difference from the run without release, which leaves that step out."""
-        return self.skips_spikes and self.gradient_spike is not None and self.must_release
+    def skips_single_tensors(self):
+        """A known difference from the run without release, which leaves that whole step out."""
+        judges_whole = self.mode == "two_pass" and self.needs_whole_gradient
+        return (
+            self.skips_spikes and self.gradient_spike is not None and self.must_release and not judges_whole
+        )
 
 
 def draw_combination(seed):
@@ -174,10 +177,15 @@ def check(combination, folder):
 
     resumed = run(combination, release, ckpt_path=folder / f"step={combination.resume_at}.ckpt")
     assert len(resumed.norms) == STEPS - combination.resume_at
-    assert_same(resumed.weights, whole.weights)
+    # A resumed run's first step may be watched, and then its whole gradient is known in time.
+    if not (combination.skips_single_tensors and combination.resume_at == combination.gradient_spike):
+        assert_same(resumed.weights, whole.weights)
     assert skipped(resumed) == skipped(whole)
 
-    if combination.is_exact and not combination.release_lets_a_gradient_spike_past_the_skipper:
+    if combination.skips_single_tensors:
+        assert any("left out 'head.bias' at step" in text for text in whole.warnings)
+        assert skipped(whole) == skipped(run(combination, None))
+    elif combination.is_exact:
         ordinary = run(combination, None)
         assert_same(whole.weights, ordinary.weights)
         assert skipped(whole) == skipped(ordinary)

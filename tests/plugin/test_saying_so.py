@@ -1,6 +1,5 @@
 """Where a released run can differ from the ordinary one, it defers or says so, with a remedy that fits."""
 
-import logging
 import math
 import re
 from functools import partial
@@ -55,18 +54,6 @@ def test_with_two_passes_skip_spikes_leaves_out_the_whole_step_as_without_releas
         assert trainer.callback_metrics["skipped_spikes"] == 1
         assert [(spike.step, spike.layer) for spike in monitor.spikes] == [(20, "blocks.1.0")]
     assert_same(*(model.state_dict() for model in models))
-
-
-@pytest.mark.parametrize(("release", "skips"), [({}, 0), ({"exact": False, "compress": True}, 1)])
-def test_release_says_that_a_gradient_spike_gets_past_the_skipper_and_the_remedy_works(
-    release, skips, caplog
-):
-    with caplog.at_level(logging.INFO, "lightning_stable_opt"):
-        trainer, _ = train(
-            Spiky(faults={20: ("blocks.1.0", 1000)}), [GradientRelease(**release), SkipSpikes()], 22
-        )
-    assert trainer.callback_metrics["skipped_spikes"] == skips
-    assert sum("exact=False, compress=True" in line for line in caplog.messages) == 1 - skips
 
 
 def test_two_passes_do_not_spread_a_nan():

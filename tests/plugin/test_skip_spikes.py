@@ -14,7 +14,7 @@ from torch import nn
 
 from lightning_stable_opt import LARS, GradientRelease, GradNormMonitor, SkipSpikes, StableAdamW
 from tests.plugin.harness import leftovers
-from tests.plugin.spiky import Behaviour, Spiky, train
+from tests.plugin.spiky import Absent, Behaviour, Spiky, train
 from tests.support import assert_same
 
 
@@ -25,13 +25,6 @@ class Counting(torch.optim.SGD):
         loss = super().step(closure)
         self.param_groups[0]["steps"] = self.param_groups[0].get("steps", 0) + 1
         return loss
-
-
-class Absent(Spiky):
-    """The reference: its batches in `zeroed` never happen."""
-
-    def training_step(self, batch, batch_idx):
-        return None if batch_idx in self.zeroed else super().training_step(batch, batch_idx)
 
 
 class States(pl.Callback):

@@ -114,8 +114,8 @@ def test_the_scalers_overflow_is_no_spike_but_a_loss_is():
 
 
 def test_a_batch_that_was_left_out_is_still_recorded():
-    (spike,), (said,) = watch(Spiky({20: 5}), "released", [SkipSpikes()])
-    assert (spike.step, spike.layer, spike.norm) == (20, None, None) and "left out" in said
+    (spike,), said = watch(Spiky({20: 5}), "released", [SkipSpikes()])
+    assert (spike.step, spike.layer, spike.norm) == (20, None, None) and not said
 
 
 def test_the_spike_that_ends_a_run_is_not_lost(tmp_path):
@@ -220,12 +220,13 @@ def test_layers_that_jump_about_in_the_first_steps_are_quiet_and_hide_no_later_f
     [(None, False, False), (28, False, True), (28, True, False), (12, False, False), (29, False, False)],
     ids=["steady loss", "spike follows", "batch left out", "spike came first", "spike long after"],
 )
-def test_a_high_rms_is_warned_of_only_if_the_loss_then_spikes(bad_batch, skips, warns):
+def test_a_high_rms_is_warned_of_only_if_the_loss_then_spikes(bad_batch, skips, warns, monkeypatch):
+    monkeypatch.setattr("lightning_stable_opt.plugin.skip.limits._FACTOR", 1e9)  # so the fault gets through
     model = Spiky(targets={bad_batch: 1.7}, faults={20: ("embed", 1000)})
     callbacks = [GradientRelease(), GradNormMonitor(spike_threshold=3.5), *[SkipSpikes()] * skips]
     trainer, messages = train(model, callbacks, log_every_n_steps=21)
     assert trainer.callback_metrics["gradient_norms/rms_max"] > 4
-    assert any("The loss was" in text for text in messages) == (bad_batch is not None)
+    assert any("The loss was" in text for text in messages) == (bad_batch is not None and not skips)
     about_rms = [text for text in messages if "RMS" in text]
     assert len(about_rms) == warns
     for text in about_rms:

@@ -162,6 +162,20 @@ def test_a_tied_embedding_has_one_gradient_without_a_wait(setting, tmp_path):
     assert release.status.peak_gradient_bytes // TABLE == (2 if "accumulation" in setting else 1)
 
 
+@pytest.mark.parametrize("optimizer", ["stableadamw", "AdamW"])
+def test_a_tensor_is_left_out_and_a_large_buffer_watched_with_no_other_wait(optimizer, tmp_path, monkeypatch):
+    monkeypatch.setattr("lightning_stable_opt.plugin.skip.limits._RECENT", 4)
+    model, step = Net(optimizer), UNLOGGED[-2]
+    model.table = nn.Buffer(torch.ones(2**17))
+
+    def spoil(module, inputs, output):
+        output.register_hook(lambda grad: grad * (1e4 if model.global_step == step else 1))
+
+    model.layers[0].register_forward_hook(spoil)
+    with pytest.warns(UserWarning, match=f"left out 'layers.0.0.* at step {step}"):
+        assert_waits(waits_by_step(model, [SkipSpikes(), GradientRelease(strict=True)], tmp_path), 1)
+
+
 def test_separate_parameters_do_not_seem_to_overlap():
     fit(Net("AdamW"), [release := GradientRelease()])
     assert release.status.active, release.status.reason

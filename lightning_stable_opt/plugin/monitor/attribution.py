@@ -12,9 +12,11 @@ import numpy as np
 import torch.distributed as dist
 
 from lightning_stable_opt.kernels.spec import SKIPPED, SQUARES
-from lightning_stable_opt.plugin.monitor.history import IN_A_ROW, Histories
+from lightning_stable_opt.optim.report import Report
+from lightning_stable_opt.plugin.monitor.history import IN_A_ROW, Histories, NormHistory
+from lightning_stable_opt.plugin.monitor.nans import Origin
 from lightning_stable_opt.plugin.monitor.sizes import Sample, Size
-from lightning_stable_opt.plugin.monitor.steps import Batch, Reading, Row, layer_of
+from lightning_stable_opt.plugin.monitor.steps import Batch, Layers, Reading, Row, layer_of
 
 # A fault passes its growth on to the layers that backward reaches later. So of the layers whose growth is
 # at least the largest growth to this power, the one that backward reaches first is named.
@@ -29,7 +31,7 @@ class Spike:
     batch_idx: int
     epoch: int
     rank: int
-    layer: str | None  # None if the batch gave no gradient, or none with a history
+    layer: str | None  # None if it is not known, or the batch itself is at fault
     loss: float | None  # of that batch on that rank
     norm: float | None  # of the step's whole gradient, before clipping
 
@@ -38,6 +40,7 @@ class Finding(NamedTuple):
     spike: Spike
     what: str  # the sentences of the warning that follow the place
     of_loss: bool  # else only the gradient shows it, which is the same on all ranks
+    is_told: bool  # by `SkipSpikes`, which has left it out
 
 
 class _RankLoss(NamedTuple):
@@ -46,9 +49,10 @@ class _RankLoss(NamedTuple):
     rank: int
     sample: Sample
     dropped: bool
+    origin: Origin | None
 
 
-class _Blame(NamedTuple):
+class Blame(NamedTuple):
     is_spike: bool = False
     growth: float = 0
     layer: str | None = None
@@ -58,7 +62,7 @@ class _Blame(NamedTuple):
 def find_spikes(histories: Histories, rows: list[Row], rank: int, pooled: bool) -> list[Finding]:
     """This also adds the rows to the histories. If it is `pooled`, all ranks' losses are gathered."""
     losses = [
-        _RankLoss(row.batch, number, rank, loss.sample(), loss.dropped)
+        _RankLoss(row.batch, number, rank, loss.sample(), loss.dropped, loss.origin)
         for row in rows
         for number, loss in enumerate(row.losses)
     ]
@@ -77,32 +81,40 @@ def find_spikes(histories: Histories, rows: list[Row], rank: int, pooled: bool) 
 def _of_step(histories: Histories, losses: list[_RankLoss], rows: list[Row]) -> Iterator[Finding]:
     bad = _bad_losses(histories, losses)
     is_explained = any(not loss.dropped for loss in bad)
-    readings = [(row.batch, each) for row in rows for each in row.readings if each.gradients.params]
-    step_size = Size.of_step([loss.sample for loss in losses if not loss.dropped])
-    blames = [blame for _, each in readings for blame in _blames(histories, step_size, each, is_explained)]
-    blame = max(blames, key=lambda each: (each.is_spike, each.growth), default=_Blame())
+    readings = [(row, each) for row in rows for each in row.readings if each.gradients.params]
+    size, is_told = (
+        Size.of_step([loss.sample for loss in losses if not loss.dropped]),
+        any(row.left_out for row in rows),
+    )
+    blames = [blame for row, each in readings for blame in _blames(histories, size, row, each, is_explained)]
+    blame = max(blames, key=lambda each: (each.is_spike, each.growth), default=Blame())
     if not (bad or blame.is_spike):
         return
     squares = [each.gradients.stats[:, SQUARES].double().sum() for _, each in readings]
     norm = math.sqrt(sum(squares)) if squares else None
 
-    def spike(batch: Batch, rank: int, loss: float | None, dropped: bool = False) -> Spike:
-        layer, size = (None, None) if dropped else (blame.layer, norm)
-        return Spike(batch.step, batch.batch_idx, batch.epoch, rank, layer, loss, size)
+    def spike(batch: Batch, rank: int, loss: float | None, layer: str | None, norm: float | None) -> Spike:
+        return Spike(batch.step, batch.batch_idx, batch.epoch, rank, layer, loss, norm)
 
     for loss, usual in bad.items():
-        value = loss.sample.value
-        what = f"The loss was {value:.4g}" + ("." if usual is None else f", where {usual:.4g} is usual.")
-        what += " It was left out." if loss.dropped else f" {blame.what}"
-        yield Finding(spike(loss.batch, loss.rank, value, loss.dropped), what.rstrip(), True)
+        value, cause = loss.sample.value, Origin(blame.what, blame.layer)
+        if loss.dropped or not math.isfinite(value):  # backward meets such a NaN at once, in a sound layer
+            cause = loss.origin or Origin("")
+        what = f"{loss_sentence(value, usual)} {cause.what}".rstrip() + " It was left out." * loss.dropped
+        found = spike(loss.batch, loss.rank, value, cause.layer, None if loss.dropped else norm)
+        yield Finding(found, what, True, loss.dropped or is_told)
     if blame.is_spike and not is_explained:
         kept = [loss for loss in losses if not loss.dropped]
         top = max(kept, key=lambda loss: loss.sample.value, default=None)
         what = f"The gradient's norm was {norm:.4g}. {blame.what}"
         if len({(loss.batch.batch_idx, loss.rank) for loss in kept}) > 1:
             what += " No batch's loss stands out; the one named had the step's highest."
-        found = spike(top.batch, top.rank, top.sample.value) if top else spike(readings[0][0], 0, None)
-        yield Finding(found, what, False)
+        batch, rank, highest = (top.batch, top.rank, top.sample.value) if top else (rows[0].batch, 0, None)
+        yield Finding(spike(batch, rank, highest, blame.layer, norm), what, False, is_told)
+
+
+def loss_sentence(loss: float, usual: float | None) -> str:
+    return f"The loss was {loss:.4g}" + ("." if usual is None else f", where {usual:.4g} is usual.")
 
 
 def _bad_losses(histories: Histories, losses: list[_RankLoss]) -> dict[_RankLoss, float | None]:
@@ -120,29 +132,44 @@ def _bad_losses(histories: Histories, losses: list[_RankLoss]) -> dict[_RankLoss
     return bad
 
 
-def _blames(histories: Histories, size: Size, reading: Reading, loss_spiked: bool) -> Iterator[_Blame]:
+def _blames(
+    histories: Histories, size: Size, row: Row, reading: Reading, loss_spiked: bool
+) -> Iterator[Blame]:
     """A layer is looked for only if the gradient or the loss spiked."""
-    history, layers, (params, stats) = histories.norms[reading.optimizer], histories.layers, reading.gradients
-
-    def not_finite(name: str, is_spike: bool, growth: float) -> _Blame:
-        what = f"Backward first gave a NaN or infinite gradient to {name!r}."
-        return _Blame(is_spike and history.in_a_row <= IN_A_ROW, growth, layer_of(name), what)
-
+    history, layers = histories.norms[reading.optimizer], histories.layers
     norms = layers.norms(reading.gradients)
-    if (faulty := ~np.isfinite(stats.numpy()[:, SQUARES])).any():
-        if not reading.scaled:
-            history.note(norms, True, size)
-        yield not_finite(layers.first_in_backward(compress(params, faulty)), not reading.scaled, math.inf)
-    else:
-        is_spike = history.is_spike(norms, size)
-        growth = history.growth(norms) if is_spike or loss_spiked else None
+    overflowed = reading.scaled and not math.isfinite(norms.sum())
+    is_spike = not overflowed and (reading.optimizer in row.left_out or history.is_spike(norms, size))
+    blame = blame_layer(history, layers, reading.gradients) if is_spike or loss_spiked else Blame()
+    if not overflowed:
         history.note(norms, is_spike, size)
-        if growth is not None and (most := growth.max()) != 0:
-            suspects = compress(params, growth[layers.of(params)] >= min(most, most**_NEARLY_AS_MUCH))
-            layer = layer_of(layers.first_in_backward(suspects))
-            factor = f"{growth[layers.numbers[layer]]:.3g} times the usual"
-            yield _Blame(is_spike, most, layer, f"The gradient grew most in {layer!r}, to {factor}.")
+    # A run that stays at NaN must not fill the memory with records.
+    yield blame._replace(is_spike=is_spike and history.in_a_row <= IN_A_ROW)
     # A hook of the user's can spoil a gradient after it was measured, and then the optimizer skips it. That
     # ranks below a measured NaN, because clipping spreads one NaN over all tensors.
-    if (update := reading.update) and (skipped := update.stats.numpy()[:, SKIPPED]).any():
-        yield not_finite(layers.first_in_backward(compress(update.params, skipped)), True, sys.float_info.max)
+    if update := reading.update:
+        stats = update.stats.numpy()
+        if (skipped := (stats[:, SKIPPED] > 0) & ~(is_spike & np.isfinite(stats[:, SQUARES]))).any():
+            name = layers.first_in_backward(compress(update.params, skipped))
+            yield _not_finite(name)._replace(is_spike=history.in_a_row <= IN_A_ROW, growth=sys.float_info.max)
+
+
+def blame_layer(history: NormHistory, layers: Layers, gradients: Report) -> Blame:
+    """For a gradient on the host that the history has not yet noted."""
+    if (faulty := ~np.isfinite(gradients.stats.numpy()[:, SQUARES])).any():
+        return _not_finite(layers.first_in_backward(compress(gradients.params, faulty)))
+    growth = history.growth(layers.norms(gradients))
+    if (most := growth.max()) == 0:
+        return Blame()
+    suspects = compress(
+        gradients.params, growth[layers.of(gradients.params)] >= min(most, most**_NEARLY_AS_MUCH)
+    )
+    layer = layer_of(layers.first_in_backward(suspects))
+    factor = f"{growth[layers.numbers[layer]]:.3g} times the usual"
+    return Blame(True, most, layer, f"The gradient grew most in {layer!r}, to {factor}.")
+
+
+def _not_finite(name: str) -> Blame:
+    return Blame(
+        True, math.inf, layer_of(name), f"Backward first gave a NaN or infinite gradient to {name!r}."
+    )

@@ -71,7 +71,7 @@ class Outputs:
 
     def announce(self, findings: list[Finding], pooled: bool) -> None:
         """Where the ranks have not pooled their losses, each speaks of its own."""
-        for spike, what, of_loss in findings:
+        for spike, what, of_loss, is_told in findings:
             if not self._trainer.is_global_zero and (pooled or not of_loss):
                 continue
             # JSON has no NaN and no infinity, so they become the texts that `float` reads.
@@ -84,6 +84,8 @@ class Outputs:
             block = textwrap.fill(text, 80, break_long_words=False, break_on_hyphens=False)
             for board in self._boards:
                 board.add_text("spikes", textwrap.indent(block, "    "), spike.step)
+            if is_told:
+                continue
             # The steps right after a spike are mostly its consequence, unless they turn to NaN.
             if spike.step > self._last_spike + 1 or (texts and self._was_finite):
                 records = f"{_SPIKES} beside the logs" if self._folders else "GradNormMonitor.spikes"

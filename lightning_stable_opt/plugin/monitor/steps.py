@@ -20,6 +20,7 @@ from lightning_stable_opt.optim.parameters import plain_name
 from lightning_stable_opt.optim.report import Report
 from lightning_stable_opt.optim.update import Wanted, is_releasing, stepper_of
 from lightning_stable_opt.plugin import compat, scaling
+from lightning_stable_opt.plugin.monitor import nans
 from lightning_stable_opt.plugin.monitor.sizes import Sample, Size, tensors_in, token_counts
 from lightning_stable_opt.plugin.timeline import Role, Run, Subscriber, Timeline
 from lightning_stable_opt.plugin.user_hooks import When, hooks_around
@@ -103,6 +104,7 @@ class Loss(NamedTuple):
     size: Size  # its tokens are those to assume if no count is above 0
     is_mean: bool
     dropped: bool
+    origin: nans.Origin | None = None  # of a NaN, if the host knew of it while the graph was there
 
     def sample(self) -> Sample:
         """This waits for the device."""
@@ -127,6 +129,7 @@ class Row(NamedTuple):
     losses: list[Loss]  # a GAN has two
     readings: list[Reading]
     unstepped: set[Optimizer]  # those due to step; at the batch's end, those that the scaler skipped
+    left_out: set[int]  # places of the optimizers whose gradient `SkipSpikes` has held back, and said so
 
 
 def on_host(rows: list[Row]) -> list[Row]:
@@ -147,7 +150,10 @@ def on_host(rows: list[Row]) -> list[Row]:
     def loss(each: Loss) -> Loss:
         return each._replace(numbers=parts[id(each.numbers)])
 
-    return [Row(row.batch, [*map(loss, row.losses)], [*map(reading, row.readings)], set()) for row in rows]
+    return [
+        each._replace(losses=[*map(loss, each.losses)], readings=[*map(reading, each.readings)])
+        for each in rows
+    ]
 
 
 def _number(value: Tensor | float, device: torch.device) -> Tensor:
@@ -176,12 +182,13 @@ class StepRecord(Subscriber):
 
     def __init__(self, trainer: Trainer) -> None:
         self.layers = Layers(trainer.lightning_module)
-        self.row = Row(Batch(0, 0, 0, 1), [], [], set())
+        self.row = Row(Batch(0, 0, 0, 1), [], [], set(), set())
         self._trainer, self._timeline = trainer, Timeline.of(trainer)
         self._scaled = scaling.scaler_of(trainer) is not None
         self._queues: list[list[Row]] = []
         self._early: dict[Optimizer, Report] = {}  # measured before something could change the gradients
         self._graphs_seen = 0
+        self._batch: object = None  # until its first loss
         self._size, self._token_counts = Size(), list[Tensor]()  # the batch's
         self._given: dict[str, Tensor | float] = {}  # by `training_step`
 
@@ -207,9 +214,9 @@ class StepRecord(Subscriber):
         shortfall = full / max(left - 1, 1) if left <= full else 1
         rows, elements = tensors[0].size(0) if tensors else 1, sum(map(Tensor.numel, tensors)) or 1
         self._size = Size(rows, elements, elements, elements, full, shortfall)
-        self._token_counts, self._given, self._early = token_counts(tensors), {}, {}
+        self._token_counts, self._given, self._early, self._batch = token_counts(tensors), {}, {}, batch
         self.row = Row(
-            Batch(compat.logged_step(trainer), trainer.current_epoch, batch_idx, full), [], [], set()
+            Batch(compat.logged_step(trainer), trainer.current_epoch, batch_idx, full), [], [], set(), set()
         )
         for queue in self._queues:
             queue.append(self.row)
@@ -232,11 +239,16 @@ class StepRecord(Subscriber):
 
     def note_loss(self, loss: Tensor, rejected: bool) -> None:
         if (number := self.next_loss_number()) is not None:
-            self.row.losses.append(self.read(loss, rejected))
+            read = self.read(loss, rejected)
+            if (rejected or loss.is_cpu) and not math.isfinite(read.numbers.numpy(force=True)[0]):
+                model = self._trainer.lightning_module
+                read = read._replace(origin=nans.origin_of(loss, self._batch, model))
+            self.row.losses.append(read)
+        self._batch = None
+        if number == self._graphs_seen:
+            self._graphs_seen += 1
+            self.layers.learn_order(loss)
         if self._queues:
-            if number == self._graphs_seen:
-                self._graphs_seen += 1
-                self.layers.learn_order(loss)
             for stepper in filter(None, map(stepper_of, self._trainer.optimizers)):  # which may be swapped
                 stepper.readers.add(self)
 

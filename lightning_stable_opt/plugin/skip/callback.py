@@ -2,34 +2,47 @@
 
 import math
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack
+from itertools import compress
+from typing import NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 from lightning.pytorch import LightningModule, Trainer
-from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
+from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_stable_opt._messages import inform, warn
+from lightning_stable_opt.kernels.spec import SKIPPED
+from lightning_stable_opt.optim.parameters import parameters_in
 from lightning_stable_opt.optim.report import Report
-from lightning_stable_opt.plugin import scaling, strategies
-from lightning_stable_opt.plugin.compat import callbacks_of
+from lightning_stable_opt.optim.update import is_releasing, stepper_of
+from lightning_stable_opt.plugin import compat, scaling, strategies
+from lightning_stable_opt.plugin.monitor import nans
+from lightning_stable_opt.plugin.monitor.attribution import blame_layer, loss_sentence
 from lightning_stable_opt.plugin.monitor.callback import HistoryCallback, Work, log
 from lightning_stable_opt.plugin.monitor.history import IN_A_ROW, Histories, LossHistory, NormHistory
 from lightning_stable_opt.plugin.monitor.sizes import Sample, Size
-from lightning_stable_opt.plugin.monitor.steps import StepRecord
+from lightning_stable_opt.plugin.monitor.steps import Batch, Row, StepRecord
+from lightning_stable_opt.plugin.skip.buffers import Buffers, sent_to_host
+from lightning_stable_opt.plugin.skip.limits import layer_limits
 from lightning_stable_opt.plugin.timeline import Role, Run, Subscriber, Timeline
-from lightning_stable_opt.torch_private import copy_each
+
+_T = TypeVar("_T")
+_ADVICE = (
+    " Gradient release steps each tensor before the others' gradients are known, so it stepped {} all the "
+    "same. GradientRelease(exact=False, compress=True) would skip the whole step. This is said once."
+)
 
 
 class SkipSpikes(HistoryCallback):
     """Leave out a batch whose loss is not finite, or is far above the run's recent ones, on all ranks.
 
     The loss is judged before backward, so this works under gradient release. Where the gradients are held
-    until the step, a step whose gradient norm spikes is left out too. Weights, optimizer state and batch
-    norm's statistics stay as they were; the schedule and `global_step` go on. Under accumulation only the
-    bad micro-batch is dropped.
+    until the step, a step whose gradient norm spikes is left out too. Weights, optimizer state and buffers
+    stay as they were; the schedule and `global_step` go on. Under accumulation only the bad micro-batch is
+    dropped. Where gradients are released, each tensor whose own gradient spikes is left out.
 
     After five steps of spikes in a row, the data is taken to have changed, and training goes on at the new
     level. The count so far is logged as `skipped_spikes`. On a GPU, each micro-batch waits for its loss.
@@ -42,7 +55,7 @@ class SkipSpikes(HistoryCallback):
         if stage != "fit":
             return
         strategies.refuse_unsupported(trainer)
-        if sum(isinstance(callback, SkipSpikes) for callback in callbacks_of(trainer)) > 1:
+        if sum(isinstance(callback, SkipSpikes) for callback in compat.callbacks_of(trainer)) > 1:
             raise ValueError("The Trainer has more than one SkipSpikes callback. Keep one.")
         Timeline.of(trainer)
 
@@ -51,6 +64,15 @@ class SkipSpikes(HistoryCallback):
 
     def _place_in(self, checkpoint: dict) -> tuple[dict, str]:
         return checkpoint, "lightning_stable_opt_skips"
+
+
+class _Released(NamedTuple):
+    """A step whose tensors had limits."""
+
+    row: Row
+    optimizer: int  # its place in the Trainer
+    gradients: Report  # on the host, or on its way there
+    size: Size
 
 
 class _Skipper(Subscriber):
@@ -63,12 +85,13 @@ class _Skipper(Subscriber):
         self._trainer, self._timeline = trainer, Timeline.of(trainer)
         self._record = self._timeline.shared(StepRecord)
         self._histories = Histories(saved, self._record.layers, tolerance)
+        self._buffers = Buffers(trainer.lightning_module, not strategies.has_ddp_wrapper(trainer.strategy))
         self._kept: list[Sample] = []  # this step's losses, of all ranks
-        self._statistics = _RunningStatistics(trainer.lightning_module)
+        self._spikes: list[float] = []  # the ranks' bad losses, of the latest backward
+        self._has_limits: dict[Optimizer, bool] = {}  # in this step; False once its whole gradient is judged
+        self._unread: list[_Released] = []
+        self._has_advised = False
         self._timeline.subscribe(self)
-
-    def batch_start(self, batch: object) -> None:
-        self._statistics.save()
 
     def end_batch(self, had_loss: bool) -> None:
         log(self._trainer.lightning_module, {"skipped_spikes": self.count})
@@ -77,10 +100,38 @@ class _Skipper(Subscriber):
         self._timeline.unsubscribe(self)
 
     def state(self) -> dict[str, object]:
+        if self._unread:
+            self._read_results(wait=True)
         return self._histories.state() | {"count": self.count}
 
+    def around_forward(self, run: Callable[[], _T]) -> _T:
+        window, manual = self._timeline.window, not self._trainer.lightning_module.automatic_optimization
+        if window.evaluations:  # in a line search
+            return run()
+        result = self._buffers.around_forward(run, begins_step=manual or not (window.kept or window.dropped))
+        if (manual or result is None) and self._buffers.before_batch:  # no loss follows
+            self._read_results(wait=True)
+            self._buffers.settle(is_kept=not self._buffers.was_restored)
+        return result
+
+    def rejects_loss(self, loss: Tensor) -> bool:
+        if (number := self._record.next_loss_number()) is None:
+            return False
+        history, samples = (
+            self._histories.losses[number],
+            self._of_all_ranks(self._record.read(loss).sample()),
+        )
+        self._read_results(wait=False)
+        self._spikes = [each.value for each in compress(samples, history.judge(samples))]
+        self._kept = (self._kept if self._timeline.window.kept else []) + ([] if self._spikes else samples)
+        if history.changed:
+            self._histories.norms.clear()  # or the new data's gradients would be left out next
+        if not self._spikes:
+            self._buffers.settle(is_kept=True)
+        return bool(self._spikes)
+
     def drop_backward(self, run: Run) -> None:
-        model = self._trainer.lightning_module
+        model, (batch, losses, *_) = self._trainer.lightning_module, self._record.row
         if strategies.has_ddp_wrapper(self._trainer.strategy):
             # Its reducer expects this backward, in which it also averages the earlier ones. So it runs with
             # zeros for gradients. Scaling the loss by 0 would leave NaN as it is.
@@ -93,43 +144,92 @@ class _Skipper(Subscriber):
             for module in model.modules():
                 if isinstance(module, fsdp.FSDPModule):
                     module.reshard()
-        self._statistics.restore()
-
-    def step_left_out(self, optimizer: Optimizer, gradients: Report | None) -> None:
-        if gradients is not None:
-            self._statistics.restore()
-
-    def rejects_loss(self, loss: Tensor) -> bool:
-        if (number := self._record.next_loss_number()) is None:
-            return False
-        history, batch = self._histories.losses[number], self._record.row.batch
-        samples = self._of_all_ranks(self._record.read(loss).sample())
-        spikes = [
-            each.value for each, is_spike in zip(samples, history.judge(samples), strict=True) if is_spike
-        ]
-        self._kept = (self._kept if self._timeline.window.kept else []) + ([] if spikes else samples)
-        if history.changed:
-            self._histories.norms.clear()  # or the new data's gradients would be left out next
-        if spikes:
-            shown = f"{max(spikes):.4g}" if all(map(math.isfinite, spikes)) else "not finite"
-            place = f"batch {batch.batch_idx} of epoch {batch.epoch}, at step {batch.step}"
-            self._count(f"{place}: its loss was {shown}", "loss", history, IN_A_ROW * batch.micro_batches)
-        return bool(spikes)
+        self._buffers.settle(is_kept=False)
+        history, origins = self._histories.losses[len(losses) - 1], [losses[-1].origin]
+        worst = max(self._spikes, key=lambda each: each if math.isfinite(each) else math.inf)
+        if self._trainer.world_size > 1 and not math.isfinite(worst):
+            dist.all_gather_object(origins := origins * self._trainer.world_size, losses[-1].origin)
+        why = [loss_sentence(worst, history.level()), *(each.what for each in origins if each)][:2]
+        place = f"batch {batch.batch_idx} of epoch {batch.epoch}, at step {batch.step}"
+        self._count(batch, f"{place}. {' '.join(why)}", history, batch.micro_batches)
 
     def rejects_gradients(self, optimizer: Optimizer, gradients: Report) -> bool:
-        norms, batch = self._record.layers.norms(gradients), self._record.row.batch
-        history = self._histories.norms[self._trainer.optimizers.index(optimizer)]
-        # The scaler must see an overflow, to lower its scale. It leaves that step out itself.
-        overflowed = scaling.scaler_of(self._trainer) is not None and not math.isfinite(norms.sum())
-        size = Size.of_step(self._kept)
+        self._has_limits[optimizer], gradients = False, gradients._replace(stats=gradients.stats.cpu())
+        number, row, layers = self._trainer.optimizers.index(optimizer), self._record.row, self._record.layers
+        history, norms, size = (
+            self._histories.norms[number],
+            layers.norms(gradients),
+            Size.of_step(self._kept),
+        )
+        overflowed = self._is_overflow(norms.sum())
         is_bad = any(each for (each,) in self._gather(not overflowed and history.is_spike(norms, size)))
-        if overflowed and not is_bad:
-            return False
-        history.note(norms, is_bad, size)
         if is_bad:
-            what = f"step {batch.step}: its gradient's norm was {math.hypot(*norms):.4g}"
-            self._count(what, "gradient", history, IN_A_ROW)
+            why = f"The gradient's norm was {math.hypot(*norms):.4g}. "
+            why += blame_layer(history, layers, gradients).what
+            history.note(norms, True, size)
+            row.left_out.add(number)
+            self._buffers.restore_step()
+            self._count(row.batch, f"step {row.batch.step}. {why}", history)
+        elif not overflowed:
+            history.note(norms, False, size)
         return is_bad
+
+    def around_backward(self, run: Run, loss: Tensor) -> None:
+        """Release has begun its update by now, and has not yet stepped a tensor."""
+        layers = self._record.layers
+        for number, optimizer in enumerate(self._trainer.optimizers):
+            if (
+                (stepper := stepper_of(optimizer))
+                and is_releasing(optimizer)
+                and self._has_limits.setdefault(optimizer, True)
+            ):
+                columns = layers.of(params := parameters_in(optimizer))
+                limits = layer_limits(
+                    self._histories.norms[number], len(layers.numbers), Size.of_step(self._kept)
+                )
+                stepper.latest.policy.norm_limits = dict(
+                    zip(map(id, params), limits[columns].tolist(), strict=True)
+                )
+                stepper.skips.expect()
+        run()
+
+    def step_end(self, optimizer: Optimizer) -> None:
+        if self._has_limits.pop(optimizer, False) and (stepper := stepper_of(optimizer)):
+            params, stats = stepper.latest.report()
+            report, number = (
+                Report(params, sent_to_host(stats)),
+                self._trainer.optimizers.index(optimizer),
+            )
+            self._unread.append(_Released(self._record.row, number, report, Size.of_step(self._kept)))
+            # Otherwise the next loss is waited for anyway. On a logged step, so is the monitor's row.
+            if stats.is_cpu or compat.writes_row(self._trainer):
+                self._read_results(wait=not stats.is_cpu)
+
+    def _read_results(self, wait: bool) -> None:
+        """Learn from the released steps, and say what they left out."""
+        if wait:
+            torch.zeros((), device=self._trainer.strategy.root_device).item()
+        unread, self._unread, layers = self._unread, [], self._record.layers
+        for row, number, gradients, size in unread:
+            history, norms = self._histories.norms[number], layers.norms(gradients)
+            if self._is_overflow(norms.sum()):
+                continue
+            left_out = (gradients.stats[:, SKIPPED] > 0) | ~gradients.usable()
+            why = blame_layer(history, layers, gradients).what if (is_bad := bool(left_out.any())) else ""
+            history.note(norms, is_bad, size)
+            if is_bad:
+                row.left_out.add(number)
+                out, rest = (
+                    [*map(layers.name, compress(gradients.params, each))] for each in (left_out, ~left_out)
+                )
+                what = f"{_listed(out)} at step {row.batch.step}. {why}"
+                advice = "" if self._has_advised or not rest else _ADVICE.format(_listed(rest))
+                self._has_advised |= bool(advice)
+                self._count(row.batch, what, history, advice=advice)
+
+    def _is_overflow(self, norm: float) -> bool:
+        """The scaler must see one, to lower its scale. It leaves that step out itself."""
+        return scaling.scaler_of(self._trainer) is not None and not math.isfinite(norm)
 
     def _of_all_ranks(self, own: Sample) -> list[Sample]:
         rows = self._gather(own.value, own.is_mean, *own.size)
@@ -143,44 +243,35 @@ class _Skipper(Subscriber):
         dist.all_gather(rows := [torch.empty_like(own) for _ in range(ranks)], own)
         return torch.stack(rows).tolist()
 
-    def _count(self, what: str, cause: str, history: LossHistory | NormHistory, most_in_a_row: int) -> None:
+    def _count(
+        self,
+        batch: Batch,
+        what: str,
+        history: LossHistory | NormHistory,
+        in_a_step: int = 1,
+        advice: str = "",
+    ) -> None:
         self.count += 1
-        if history.in_a_row <= most_in_a_row:
-            inform(f"SkipSpikes left out {what}.")
-        step = self._record.row.batch.step
+        if history.in_a_row <= IN_A_ROW * in_a_step:
+            (warn if advice else inform)(f"SkipSpikes left out {what}{advice}")
+        start = f"SkipSpikes has left out {IN_A_ROW} steps in a row, up to step {batch.step}"
+        cause = "loss" if isinstance(history, LossHistory) else "gradient"
         if history.changed:
             warn(
-                f"SkipSpikes has left out {IN_A_ROW} steps in a row, up to step {step}, so the data may have "
-                f"changed for good. It now lets steps through, and takes this {cause} as the usual one."
+                f"{start}, so the data may have changed for good. It now lets steps through, and takes this "
+                f"{cause} as the usual one."
             )
-        elif history.in_a_row == most_in_a_row:
+        elif history.in_a_row == IN_A_ROW * in_a_step:
+            found = nans.in_weights(self._trainer.lightning_module, buffers=True)
+            remedy = f"{found.what} Resume from an earlier checkpoint." if found else "Check the data."
             warn(
-                f"SkipSpikes has left out {IN_A_ROW} steps in a row, up to step {step}. It never lets a NaN "
-                f"or infinite {cause} through, so nothing is learnt while this lasts. If the weights "
-                "hold a NaN, resume from an earlier checkpoint. Otherwise check the data."
+                f"{start}. It never lets a NaN or infinite {cause} through, so nothing is learnt from it "
+                f"while this lasts. {remedy}"
             )
 
 
-class _RunningStatistics:
-    """A copy of batch norm's statistics. One NaN in them would spoil every later validation."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self._modules = [each for each in model.modules() if hasattr(each, "track_running_stats")]
-        self._buffers: list[Tensor] = []
-        self._copies: list[Tensor] = []
-
-    @torch.no_grad()
-    def save(self) -> None:
-        buffers = [each for module in self._modules for each in module.buffers(False) if not is_lazy(each)]
-        if list(map(id, buffers)) != list(map(id, self._buffers)):
-            self._buffers, self._copies = buffers, list(map(torch.clone, buffers))
-        elif buffers:
-            copy_each(self._copies, buffers)
-
-    def restore(self) -> None:
-        # Through `data`, since the graph of another loss may hold them, and does not use them in training.
-        for buffer, copy in zip(self._buffers, self._copies, strict=True):
-            buffer.data.copy_(copy)
+def _listed(names: list[str]) -> str:
+    return ", ".join(map(repr, names[:4])) + (f" and {len(names) - 4} more tensors" if names[4:] else "")
 
 
 torch.serialization.add_safe_globals([SkipSpikes])
