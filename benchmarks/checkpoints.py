@@ -2,19 +2,24 @@
 
 The model is the 12-layer MLP of `memory.py`: 192 MiB in float32. Each run has a process of its own, and
 its figures are above that process's size after a tiny model has gone the same way. CPU and Linux only.
+The pages of a mapped file count as resident, although the system can drop them whenever it needs the room.
+So resuming is also given without them, from a sample each millisecond.
 """
 
 import argparse
+import ctypes
 import gc
-import json
 import logging
 import os
-import subprocess
-import sys
+import re
 import tempfile
 import warnings
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from importlib import import_module
+from multiprocessing import get_context
 from pathlib import Path
+from threading import Event, Thread
 
 import lightning as L
 import torch
@@ -87,12 +92,19 @@ class Peaks(L.Callback):
         gc.collect()
         self.before = resident("VmRSS")
         self.note()
+        self.started, self.unmapped = Event(), [resident("RssAnon")]
+        Thread(target=self.sample, daemon=True).start()
+
+    def sample(self):
+        while not self.started.wait(0.001):
+            self.unmapped.append(resident("RssAnon"))
 
     def note(self):
         self.peaks.append(round((resident("VmHWM") - self.before) / 2**20))
         Path("/proc/self/clear_refs").write_text("5")  # resets the peak
 
     def on_train_start(self, trainer, module):
+        self.started.set()
         self.note()
 
     def on_train_end(self, trainer, module):
@@ -101,19 +113,19 @@ class Peaks(L.Callback):
         self.note()
 
 
-def train(args, width, resumes):
-    path = Path(args.folder, f"{width}.ckpt")
+def train(name, folder, direct, width, resumes):
+    path = Path(folder, f"{width}.ckpt")
     peaks = Peaks(path)
-    model, callbacks, options = VARIANTS[args.variant](models.mlp(width), resumes)
+    model, callbacks, options = VARIANTS[name](models.mlp(width), resumes)
     model.make_batch = partial(batch_like, model, model.make_batch)
     quiet = dict.fromkeys(
         ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
     )
-    plugins = [LightningEnvironment(), *([DirectIO()] if args.direct else [])]
+    plugins = [LightningEnvironment(), *([DirectIO()] if direct else [])]
     options = quiet | options | {"callbacks": [*callbacks, peaks], "plugins": plugins}
     trainer = L.Trainer(accelerator="cpu", max_epochs=1 + resumes, **options)
     trainer.fit(model, range(3), ckpt_path=path if resumes else None)
-    return peaks.peaks[1:]
+    return *peaks.peaks[1:], round((max(peaks.unmapped) - peaks.unmapped[0]) / 2**20)
 
 
 def batch_like(model, make_batch, device):
@@ -121,36 +133,37 @@ def batch_like(model, make_batch, device):
     return inputs.to(model.dtype), targets
 
 
-def launch(*arguments):
-    # A fixed threshold makes glibc hand freed tensors back at once.
-    environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536"}
-    command = [sys.executable, "-m", "benchmarks.checkpoints", *sys.argv[1:], *arguments]
-    return json.loads(subprocess.check_output(command, env=environment, text=True).splitlines()[-1])
+def after_warming_up(run, width, resumes):
+    logging.disable(logging.INFO)
+    warnings.simplefilter("ignore")
+    # A fixed M_MMAP_THRESHOLD makes glibc hand freed tensors back at once.
+    ctypes.CDLL(None).mallopt(-3, 65536)
+    run(192, resumes)
+    return run(width, resumes)
+
+
+def apart(*arguments):
+    with ProcessPoolExecutor(1, get_context("fork")) as process:
+        return process.submit(after_warming_up, *arguments).result()
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--direct", action="store_true", help="with the CheckpointIO of docs/memory.md")
-    parser.add_argument("--only", default="", help="the variants whose names contain this")
+    parser.add_argument("--only", default="", help="a regular expression for the variants' names")
     parser.add_argument("--width", type=int, default=2048)
-    for hidden in ("--variant", "--folder", "--resumes"):
-        parser.add_argument(hidden, help=argparse.SUPPRESS)
     args = parser.parse_args()
-    if args.variant:
-        logging.disable(logging.INFO)
-        warnings.simplefilter("ignore")
-        for resumes in (False, True):
-            train(args, 192, resumes)
-        print(json.dumps(train(args, args.width, bool(args.resumes))))
-        return
-
+    import_module("torch._dynamo")  # once for all processes; every optimizer needs it
     print(describe_machine("cpu"))
-    print("| Variant | Training | Saving | Resuming | The steps after it |\n|---|---|---|---|---|")
-    for name in (name for name in VARIANTS if args.only in name):
+    print(
+        "| Variant | Training | Saving | Resuming | without mapped pages | Later steps |\n" + "|---" * 6 + "|"
+    )
+    for name in (name for name in VARIANTS if re.search(args.only, name)):
         with tempfile.TemporaryDirectory() as folder:
-            run = partial(launch, f"--variant={name}", f"--folder={folder}")
-            (_, training, saving), (resuming, after, _) = run(), run("--resumes=yes")
-        print(f"| {name} | {training} | {saving} | {resuming} | {after} |", flush=True)
+            run = partial(train, name, folder, args.direct)
+            _, training, saving, _ = apart(run, args.width, False)
+            resuming, after, _, unmapped = apart(run, args.width, True)
+        print(f"| {name} | {training} | {saving} | {resuming} | {unmapped} | {after} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -24,6 +24,7 @@ from torch.optim.optimizer import (
     _global_optimizer_pre_hooks,
 )
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_map_only as tree_map_only
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")

@@ -9,11 +9,11 @@ hands moments to the wrong tensors. It also casts between 8-bit codes and floats
 """
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import StateDict
@@ -24,6 +24,7 @@ from lightning_stable_opt.optim.parameters import parameters_in, plain_name
 from lightning_stable_opt.plugin import compat
 from lightning_stable_opt.plugin.code_reach import is_library
 from lightning_stable_opt.plugin.timeline import Timeline
+from lightning_stable_opt.torch_private import tree_map_only
 
 _MODEL_PARALLEL = compat.both("strategies", "ModelParallelStrategy")
 _STATES, _LEFT_TO_US = "optimizer_states", "lightning_stable_opt_loads_optimizers"  # keys of a checkpoint
@@ -51,8 +52,8 @@ def mend_resume(trainer: Trainer) -> None:
         setattr(holder, attribute, checkpoint := dict(getattr(holder, attribute)))
         if is_library(strategy.load_optimizer_state_dict):  # A user's own might read the weights again.
             checkpoint.pop("state_dict", None)
-        if _STATES in checkpoint:
-            checkpoint[_STATES] = apply_to_collection(checkpoint[_STATES], Tensor, lambda tensor: tensor)
+        if _STATES in checkpoint:  # new containers, with the same tensors
+            checkpoint[_STATES] = tree_map_only(Tensor, lambda tensor: tensor, checkpoint[_STATES])
         token = REPLACES_SAVED.set(True)
         try:
             for number, optimizer in enumerate(strategy.optimizers if checkpoint.get(_LEFT_TO_US) else ()):
@@ -77,18 +78,17 @@ def _read_shards(path: Path, model: nn.Module, optimizers: list[Optimizer]) -> l
         present["param_groups"] = dict(enumerate(present["param_groups"]))
         saved: StateDict = {"state": {}, "param_groups": {}}
         for flat_key, keys in metadata.planner_data.items():
-            if keys[0] == f"optimizer_{number}":
-                entry, (_, section, owner, key, *inner) = metadata.state_dict_metadata[flat_key], keys
-                room = present[section].get(owner, {}).get(key)
-                if isinstance(entry, TensorStorageMetadata) and not inner:
-                    like, dtype = _with_shape(entry.size, room, params.get(owner)), entry.properties.dtype
-                    if like is not room or getattr(room, "dtype", None) != dtype:
-                        room = torch.empty_like(
-                            torch.empty(entry.size) if like is None else like, dtype=dtype
-                        )
-                elif not inner:
-                    room = None
-                saved[section].setdefault(str(owner), {})[key] = room
+            if keys[0] != f"optimizer_{number}":
+                continue
+            entry, (_, section, owner, key, *inner) = metadata.state_dict_metadata[flat_key], keys
+            room = present[section].get(owner, {}).get(key)
+            if isinstance(entry, TensorStorageMetadata) and not inner:
+                like, dtype = _with_shape(entry.size, room, params.get(owner)), entry.properties.dtype
+                like = torch.empty(entry.size) if like is None else like
+                room = like if like is room and like.dtype is dtype else torch.empty_like(like, dtype=dtype)
+            elif not inner:  # What is nested further is read into the present state as it is.
+                room = None
+            saved[section].setdefault(str(owner), {})[key] = room
         load({f"optimizer_{number}": saved}, checkpoint_id=path)
         states.append(saved | {"param_groups": list(saved["param_groups"].values())})
     return states
@@ -111,11 +111,11 @@ def _load_sharded(saved: StateDict, model: LightningModule, optimizer: Optimizer
     for param in parameters_in(optimizer):
         present, own = optimizer.state.pop(param, {}), saved["state"].get(key_of.get(param), {})
         for key, value in own.items():
-            own[key] = apply_to_collection(value, Tensor, _shard, present.get(key), param)
+            own[key] = tree_map_only(Tensor, partial(_shard, present.get(key), param), value)
     optimizer.load_state_dict(saved)
 
 
-def _shard(value: Tensor, present: object, param: Tensor) -> Tensor:
+def _shard(present: object, param: Tensor, value: Tensor) -> Tensor:
     """Always a copy: the strategy maps its file into memory, and may later write over that file."""
     like = _with_shape(value.shape, present, param)
     value = value if like is None else shards.placed_like(value, like)

@@ -169,6 +169,23 @@ def test_other_groups_and_schedulers_resume_under_model_parallel(fit_sharded, sh
             assert torch.equal(ours.full_tensor(), theirs.full_tensor())
 
 
+def test_shards_restore_the_state_of_what_is_frozen_for_now(fit_sharded, tmp_path):
+    def configure(module):
+        module.backbone.requires_grad_(not (tmp_path / "c.ckpt").exists())
+        return StableAdamW(module.parameters(), lr=0.01)
+
+    class Thawing(Handwritten):
+        configure_model = Sharded.configure_model
+
+        def on_train_start(self):
+            self.requires_grad_(True)
+
+    options = {"kind": lambda _: Thawing(configure), "sharded_file": True}
+    whole = fit_sharded(**options, callbacks=[GradientRelease(), SaveAfterEpoch(tmp_path / "c.ckpt")])
+    resumed = fit_sharded(**options, callbacks=[GradientRelease()], ckpt_path=tmp_path / "c.ckpt")
+    assert torch.equal(resumed.backbone.weight.full_tensor(), whole.backbone.weight.full_tensor())
+
+
 class Wide(Sharded):
     """With a matrix that is large enough for 8-bit state."""
 

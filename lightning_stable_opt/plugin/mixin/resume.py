@@ -131,9 +131,7 @@ def before_restoring(plan: ResumePlan, built: BuiltOptimizers, states: States, o
     for optimizer, state in zip(own, optimizer_states, strict=False):
         for group, saved in zip(optimizer.param_groups, state.get("param_groups", ()), strict=False):
             # So that the state is converted as it is loaded, and never lies on the device in its old size.
-            saved.update(
-                {key: group[key] for key in {"state_dtype", "kahan_sum"} & saved.keys() & group.keys()}
-            )
+            saved |= {key: group[key] for key in {"state_dtype", "kahan_sum"} & saved.keys() & group.keys()}
 
 
 def _regroup(states: list[StateDict], before: list[list[str]], built: BuiltOptimizers) -> None:
@@ -157,9 +155,7 @@ def _regroup(states: list[StateDict], before: list[list[str]], built: BuiltOptim
         for settings, names in zip(built.settings, built.groups, strict=True):
             if (entry := settings.get(ENTRY)) in firsts:
                 state["param_groups"].append({**firsts[entry], **settings, "params": names})
-                state["state"] |= {
-                    name: moments.pop((entry, name)) for name in names if (entry, name) in moments
-                }
+                state["state"] |= {n: moments.pop((entry, n)) for n in names if (entry, n) in moments}
     trained = {name for names in built.groups for name in names}
     if moved := [name for _, name in moments if name in trained]:
         warn(f"These have moved to another entry, and start without moments: {first_few(moved, 10)}.")
