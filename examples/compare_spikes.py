@@ -125,7 +125,7 @@ def main():
     parser.add_argument("--after", type=int, default=200, help="the steps that follow it")
     parser.add_argument("--logs", help="a folder for the first seed's logs")
     parser.add_argument("--gradient-spikes", action="store_true", help="the other comparison, with:")
-    parser.add_argument("--steps", type=int, default=150)
+    parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--optimizers", nargs="+", choices=OPTIMIZERS, default=list(OPTIMIZERS))
     parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES))
     args = parser.parse_args()

@@ -38,11 +38,11 @@ def spoilt(name, factor=math.nan, **options):
 @pytest.mark.parametrize("name", ["embed", "norm", "q", "k", "v", "mix", "up", "down"])
 def test_the_layer_is_found(name, autocast):
     with torch.autocast("cpu", enabled=autocast):
-        assert spoilt(name).layer == name
+        assert spoilt(name)[1] == name
 
 
 def test_a_module_without_weights_is_placed_by_the_layer_before_it():
-    assert spoilt("act", math.inf).layer == "up"
+    assert spoilt("act", math.inf)[1] == "up"
 
 
 def test_inside_a_checkpoint_the_message_is_wider_and_still_true():
@@ -54,14 +54,10 @@ def test_the_batch_the_weights_and_the_loss_come_before_any_layer():
     model, tokens = Net(), torch.arange(4)[None]
     what, layer = origin_of(model(tokens) * math.nan, tokens, model)
     assert layer is None and "how the loss is computed" in what
-    assert origin_of(model(tokens), {"labels": tokens, "x": torch.tensor([math.nan])}, model).what.startswith(
-        "The batch"
-    )
+    batch = {"labels": tokens, "x": torch.tensor([math.nan])}
+    assert origin_of(model(tokens), batch, model) == ("There is a NaN or an infinity in the batch.", None)
     model.k.weight.data[0, 0] = math.nan
-    assert origin_of(model(tokens), tokens, model) == (
-        "The weight 'k.weight' holds a NaN or an infinity.",
-        "k",
-    )
+    assert origin_of(model(tokens), tokens, model) == ("There is a NaN or an infinity in 'k.weight'.", None)
 
 
 @pytest.mark.parametrize("callbacks", [[], [GradientRelease], [SkipSpikes], [GradientRelease, SkipSpikes]])

@@ -9,7 +9,6 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_stable_opt import GradientRelease, SkipSpikes
-from lightning_stable_opt.plugin.skip import buffers
 from tests.plugin.spiky import Absent, Spiky, train
 from tests.support import assert_same
 
@@ -66,8 +65,7 @@ def assert_as_if_absent(norm, bad, batches=14, callbacks=(), **options):
     assert_same(everything(model), everything(reference))
 
 
-@pytest.mark.parametrize("first", [0, 11], ids=["from the start", "first in the bad batch"])
-@pytest.mark.parametrize("rows", [1, LARGE])
+@pytest.mark.parametrize(("rows", "first"), [(1, 0), (1, 11), (LARGE, 0), (LARGE, 10)])
 @pytest.mark.parametrize("how", ["in place", "one element", "data", "new data", "rebound"])
 def test_a_buffer_is_put_back_however_it_was_changed(how, rows, first):
     assert_as_if_absent(
@@ -129,7 +127,7 @@ def test_a_batch_that_is_kept_leaves_no_nan_behind_and_a_mask_may_hold_minus_inf
     model = Leaking()
     model.total, model.mask = nn.Buffer(torch.zeros(())), nn.Buffer(torch.zeros(5))
     trainer, (said,) = train(model, [SkipSpikes()], 5)
-    assert model.total == 4 and model.mask.isneginf().all() and "'total' got a NaN" in said
+    assert model.total == 4 and model.mask.isneginf().all() and "out of Leaking.total" in said
     assert trainer.callback_metrics["skipped_spikes"] == 0
 
 
@@ -149,13 +147,10 @@ def test_large_constant_buffers_are_not_copied_for_each_batch():
     model.mask, model.table = nn.Buffer(torch.ones(2**10, 2**10).tril().bool()), nn.Buffer(torch.rand(2**19))
     with Copies():
         train(model, [SkipSpikes()], 6)
-    assert copied == [torch.float32]
+    assert copied == []
 
 
-def test_without_room_for_a_copy_a_buffer_is_safe_from_its_second_change_on(monkeypatch):
-    monkeypatch.setattr(buffers, "_SPARE", 0)
-    assert_as_if_absent(partial(Centre, how="data", rows=LARGE, first=3), {4: math.nan}, 6)
+def test_a_large_buffer_whose_very_first_change_brings_a_nan_is_named():
     model = with_norm(Spiky, {3: math.nan}, norm=partial(Centre, how="data", rows=LARGE, first=3))
-    _, (too_large, stuck) = train(model, [SkipSpikes()], 9)
-    assert "'blocks.3.centre' is too large" in too_large
-    assert "nothing is learnt" in stuck and "buffer 'blocks.3.centre' holds a NaN" in stuck
+    _, (said,) = train(model, [SkipSpikes()], 9)
+    assert "nothing is learnt" in said and "NaN or an infinity in 'blocks.3.centre'" in said

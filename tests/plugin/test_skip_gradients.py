@@ -72,9 +72,7 @@ def test_elsewhere_the_tensor_is_and_that_is_said_once(release, options, optimiz
         [],
     ]
     assert said.startswith("SkipSpikes left out 'blocks.1.0.weight' at step 12. The gradient grew most in")
-    assert (
-        "7 more tensors all the same" in said and "(exact=False, compress=True) would skip the whole" in said
-    )
+    assert "7 more all the same" in said and "(exact=False, compress=True) would skip the whole" in said
     (line,) = [each for each in caplog.messages if "left out" in each]
     assert line.startswith("SkipSpikes left out 'head.weight' at step 14.") and count(trainer) == 2
     assert [(spike.step, spike.layer) for spike in monitor.spikes] == [(12, "blocks.1.0"), (14, "head")]

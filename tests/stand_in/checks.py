@@ -164,7 +164,7 @@ def test_a_tied_embedding_has_one_gradient_without_a_wait(setting, tmp_path):
 
 @pytest.mark.parametrize("optimizer", ["stableadamw", "AdamW"])
 def test_a_tensor_is_left_out_and_a_large_buffer_watched_with_no_other_wait(optimizer, tmp_path, monkeypatch):
-    monkeypatch.setattr("lightning_stable_opt.plugin.skip.limits._RECENT", 4)
+    monkeypatch.setattr("lightning_stable_opt.plugin.monitor.history._RECENT", 4)
     model, step = Net(optimizer), UNLOGGED[-2]
     model.table = nn.Buffer(torch.ones(2**17))
 

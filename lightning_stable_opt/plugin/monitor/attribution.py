@@ -49,7 +49,7 @@ class _RankLoss(NamedTuple):
     rank: int
     sample: Sample
     dropped: bool
-    origin: Origin | None
+    origin: Origin
 
 
 class Blame(NamedTuple):
@@ -82,27 +82,19 @@ def _of_step(histories: Histories, losses: list[_RankLoss], rows: list[Row]) -> 
     bad = _bad_losses(histories, losses)
     is_explained = any(not loss.dropped for loss in bad)
     readings = [(row, each) for row in rows for each in row.readings if each.gradients.params]
-    size, is_told = (
-        Size.of_step([loss.sample for loss in losses if not loss.dropped]),
-        any(row.left_out for row in rows),
-    )
+    size = Size.of_step([loss.sample for loss in losses if not loss.dropped])
     blames = [blame for row, each in readings for blame in _blames(histories, size, row, each, is_explained)]
     blame = max(blames, key=lambda each: (each.is_spike, each.growth), default=Blame())
     if not (bad or blame.is_spike):
         return
     squares = [each.gradients.stats[:, SQUARES].double().sum() for _, each in readings]
-    norm = math.sqrt(sum(squares)) if squares else None
-
-    def spike(batch: Batch, rank: int, loss: float | None, layer: str | None, norm: float | None) -> Spike:
-        return Spike(batch.step, batch.batch_idx, batch.epoch, rank, layer, loss, norm)
-
-    for loss, usual in bad.items():
-        value, cause = loss.sample.value, Origin(blame.what, blame.layer)
-        if loss.dropped or not math.isfinite(value):  # backward meets such a NaN at once, in a sound layer
-            cause = loss.origin or Origin("")
-        what = f"{loss_sentence(value, usual)} {cause.what}".rstrip() + " It was left out." * loss.dropped
-        found = spike(loss.batch, loss.rank, value, cause.layer, None if loss.dropped else norm)
-        yield Finding(found, what, True, loss.dropped or is_told)
+    norm, is_told = math.sqrt(sum(squares)) if squares else None, any(row.left_out for row in rows)
+    for (batch, _, rank, (value, *_), dropped, origin), usual in bad.items():
+        # Backward meets a NaN loss at once, in a layer that may well be sound.
+        why, layer = origin if dropped or not math.isfinite(value) else (blame.what, blame.layer)
+        spike = Spike(batch.step, batch.batch_idx, batch.epoch, rank, layer, value, None if dropped else norm)
+        what = describe_loss(value, usual, why) + " It was left out." * dropped
+        yield Finding(spike, what, True, dropped or is_told)
     if blame.is_spike and not is_explained:
         kept = [loss for loss in losses if not loss.dropped]
         top = max(kept, key=lambda loss: loss.sample.value, default=None)
@@ -110,11 +102,13 @@ def _of_step(histories: Histories, losses: list[_RankLoss], rows: list[Row]) -> 
         if len({(loss.batch.batch_idx, loss.rank) for loss in kept}) > 1:
             what += " No batch's loss stands out; the one named had the step's highest."
         batch, rank, highest = (top.batch, top.rank, top.sample.value) if top else (rows[0].batch, 0, None)
-        yield Finding(spike(batch, rank, highest, blame.layer, norm), what, False, is_told)
+        spike = Spike(batch.step, batch.batch_idx, batch.epoch, rank, blame.layer, highest, norm)
+        yield Finding(spike, what, False, is_told)
 
 
-def loss_sentence(loss: float, usual: float | None) -> str:
-    return f"The loss was {loss:.4g}" + ("." if usual is None else f", where {usual:.4g} is usual.")
+def describe_loss(loss: float, usual: float | None, why: str) -> str:
+    comparison = "" if usual is None else f", where {usual:.4g} is usual"
+    return f"The loss was {loss:.4g}{comparison}. {why}".rstrip()
 
 
 def _bad_losses(histories: Histories, losses: list[_RankLoss]) -> dict[_RankLoss, float | None]:
@@ -132,15 +126,13 @@ def _bad_losses(histories: Histories, losses: list[_RankLoss]) -> dict[_RankLoss
     return bad
 
 
-def _blames(
-    histories: Histories, size: Size, row: Row, reading: Reading, loss_spiked: bool
-) -> Iterator[Blame]:
+def _blames(histories: Histories, size: Size, row: Row, reading: Reading, bad_loss: bool) -> Iterator[Blame]:
     """A layer is looked for only if the gradient or the loss spiked."""
     history, layers = histories.norms[reading.optimizer], histories.layers
     norms = layers.norms(reading.gradients)
     overflowed = reading.scaled and not math.isfinite(norms.sum())
     is_spike = not overflowed and (reading.optimizer in row.left_out or history.is_spike(norms, size))
-    blame = blame_layer(history, layers, reading.gradients) if is_spike or loss_spiked else Blame()
+    blame = blame_layer(history, layers, reading.gradients) if is_spike or bad_loss else Blame()
     if not overflowed:
         history.note(norms, is_spike, size)
     # A run that stays at NaN must not fill the memory with records.
@@ -161,15 +153,12 @@ def blame_layer(history: NormHistory, layers: Layers, gradients: Report) -> Blam
     growth = history.growth(layers.norms(gradients))
     if (most := growth.max()) == 0:
         return Blame()
-    suspects = compress(
-        gradients.params, growth[layers.of(gradients.params)] >= min(most, most**_NEARLY_AS_MUCH)
-    )
-    layer = layer_of(layers.first_in_backward(suspects))
+    is_suspect = growth[layers.of(gradients.params)] >= min(most, most**_NEARLY_AS_MUCH)
+    layer = layer_of(layers.first_in_backward(compress(gradients.params, is_suspect)))
     factor = f"{growth[layers.numbers[layer]]:.3g} times the usual"
     return Blame(True, most, layer, f"The gradient grew most in {layer!r}, to {factor}.")
 
 
 def _not_finite(name: str) -> Blame:
-    return Blame(
-        True, math.inf, layer_of(name), f"Backward first gave a NaN or infinite gradient to {name!r}."
-    )
+    what = f"Backward first gave a NaN or infinite gradient to {name!r}."
+    return Blame(True, math.inf, layer_of(name), what)

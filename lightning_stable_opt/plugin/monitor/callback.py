@@ -181,7 +181,7 @@ class _Recorder:
         if per_layer and trainer.is_global_zero:
             self._by_layer = metrics.LayerMetrics(self._record.layers, per_layer)
             # Loggers keep no order, and `plot` needs the model's.
-            self._outputs.write("layers.json", json.dumps(self._by_layer.labels(), indent=0), "w")
+            self._outputs.folders.write("layers.json", json.dumps(self._by_layer.labels(), indent=0), "w")
         self._queue = self._record.new_queue()
         self._totals = metrics.Totals()  # of the rows that were read since the last logged step
         self._has_totals = False  # whether any have been logged

@@ -156,6 +156,19 @@ class NormHistory(_History[np.ndarray]):
             return np.array(rows)
         return np.array([np.pad(row, (0, layers - len(row))) for row in rows]).reshape(len(rows), layers)
 
+    def limits(self, layers: int, size: Size) -> np.ndarray:
+        """Each layer's threshold, for where a gradient must be judged before the others are known.
+
+        Small gradients may rightly jump, as an idle expert's or LoRA's do. So no limit is below the whole
+        gradient's usual norm, up to which a tensor moves no further than the model does in any step.
+        """
+        if len(past := self.table(layers)) < _RECENT:
+            return np.full(layers, np.inf)
+        level, spread = np.median(past[-_RECENT:], 0), np.partition(np.abs(np.diff(past, axis=0)), -3, 0)[-3]
+        limits = level + np.maximum(_LAYER.levels * level, _LAYER.spreads[0] * spread)
+        limits = limits.clip(np.linalg.norm(level)) * self.allowance(size)
+        return np.where((past > 0).sum(0) >= _RECENT, limits, np.inf)
+
     def growth(self, norms: np.ndarray) -> np.ndarray:
         """Each layer's norm over its recent level, and 0 for one that has no history."""
         columns = (column[column > 0][-_RECENT:] for column in self.table(len(norms)).T)

@@ -2,13 +2,10 @@
 
 import json
 import math
-import os
 import re
 import textwrap
-from contextlib import suppress
 from dataclasses import asdict
 
-from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch import Trainer
 
 from lightning_stable_opt._messages import warn
@@ -16,6 +13,7 @@ from lightning_stable_opt.kernels.spec import RATIO
 from lightning_stable_opt.optim.stableadamw import SPIKE_RMS
 from lightning_stable_opt.optim.update import stepper_of
 from lightning_stable_opt.plugin.compat import both
+from lightning_stable_opt.plugin.log_folders import LogFolders
 from lightning_stable_opt.plugin.monitor.attribution import Finding
 from lightning_stable_opt.plugin.monitor.metrics import ratios
 from lightning_stable_opt.plugin.monitor.steps import Layers, Row
@@ -41,19 +39,11 @@ class Outputs:
         """Call it on all ranks."""
         self._trainer, self._rms_threshold = trainer, rms_threshold
         self._boards = [each.experiment for each in trainer.loggers if isinstance(each, _BOARDS)]  # type: ignore[attr-defined]
-        # Each logger's folder for this run, or else where Lightning puts its checkpoints.
-        folders = [
-            each.log_dir
-            or os.path.join(each.save_dir or trainer.default_root_dir, str(each.name), str(each.version))
-            for each in trainer.loggers
-            if trainer.is_global_zero and not trainer.fast_dev_run  # type: ignore[attr-defined]
-        ]
-        self._folders = trainer.strategy.broadcast(list(dict.fromkeys(map(str, folders))))
+        self.folders = LogFolders(trainer)
         self._last_spike, self._was_finite = -math.inf, True
         self._high_rms = -math.inf, ""  # the latest step with one, and what to say of it
-        for folder in folders if trainer.global_step == 0 else ():
-            with suppress(OSError):  # an earlier run's spikes would be drawn into this one
-                get_filesystem(folder).rm_file(f"{folder}/{_SPIKES}")
+        if trainer.global_step == 0:
+            self.folders.remove(_SPIKES)  # an earlier run's spikes would be drawn into this one
 
     def add_charts(self, prefix: str, per_layer: bool) -> None:
         """For TensorBoard's Custom Scalars tab, and only of what this run's optimizers report."""
@@ -77,7 +67,7 @@ class Outputs:
             # JSON has no NaN and no infinity, so they become the texts that `float` reads.
             fields = asdict(spike)
             texts = {key: str(fields[key]) for key in ("loss", "norm") if not math.isfinite(fields[key] or 0)}
-            self.write(_SPIKES, json.dumps(fields | texts) + "\n", "a")
+            self.folders.write(_SPIKES, json.dumps(fields | texts) + "\n", "a")
             rank = f" on rank {spike.rank}" if self._trainer.world_size > 1 else ""
             text = f"Spike at step {spike.step}, batch {spike.batch_idx} of epoch {spike.epoch}{rank}. {what}"
             # TensorBoard reads Markdown, and shows an indented block as it is.
@@ -88,7 +78,7 @@ class Outputs:
                 continue
             # The steps right after a spike are mostly its consequence, unless they turn to NaN.
             if spike.step > self._last_spike + 1 or (texts and self._was_finite):
-                records = f"{_SPIKES} beside the logs" if self._folders else "GradNormMonitor.spikes"
+                records = f"{_SPIKES} beside the logs" if self.folders.paths else "GradNormMonitor.spikes"
                 warn(f"{text} All spikes are listed in {records}.", on_any_rank=True)
             self._last_spike, self._was_finite = spike.step, not texts
 
@@ -114,13 +104,3 @@ class Outputs:
                 )
                 self._rms_threshold = None
                 return
-
-    def write(self, name: str, text: str, mode: str) -> None:
-        for folder in self._folders:
-            try:
-                files = get_filesystem(folder)
-                files.makedirs(folder, exist_ok=True)
-                with files.open(f"{folder}/{name}", mode, encoding="utf-8") as file:
-                    file.write(text)
-            except OSError as error:  # no reason to end the run
-                warn(f"Cannot write {name} in {folder}: {error}", on_any_rank=True)

@@ -104,7 +104,7 @@ class Loss(NamedTuple):
     size: Size  # its tokens are those to assume if no count is above 0
     is_mean: bool
     dropped: bool
-    origin: nans.Origin | None = None  # of a NaN, if the host knew of it while the graph was there
+    origin: nans.Origin = "", None  # of a NaN, if the host knew of it while the graph was there
 
     def sample(self) -> Sample:
         """This waits for the device."""

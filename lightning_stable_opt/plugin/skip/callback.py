@@ -2,11 +2,14 @@
 
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from itertools import compress
-from typing import NamedTuple, TypeVar
+from functools import partial
+from itertools import chain, compress
+from operator import not_
+from typing import TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from lightning.pytorch import LightningModule, Trainer
@@ -14,26 +17,22 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_stable_opt._messages import inform, warn
+from lightning_stable_opt.config.errors import first_few
 from lightning_stable_opt.kernels.spec import SKIPPED
-from lightning_stable_opt.optim.parameters import parameters_in
+from lightning_stable_opt.optim.parameters import parameters_in, plain_name
 from lightning_stable_opt.optim.report import Report
 from lightning_stable_opt.optim.update import is_releasing, stepper_of
 from lightning_stable_opt.plugin import compat, scaling, strategies
 from lightning_stable_opt.plugin.monitor import nans
-from lightning_stable_opt.plugin.monitor.attribution import blame_layer, loss_sentence
+from lightning_stable_opt.plugin.monitor.attribution import blame_layer, describe_loss
 from lightning_stable_opt.plugin.monitor.callback import HistoryCallback, Work, log
 from lightning_stable_opt.plugin.monitor.history import IN_A_ROW, Histories, LossHistory, NormHistory
 from lightning_stable_opt.plugin.monitor.sizes import Sample, Size
-from lightning_stable_opt.plugin.monitor.steps import Batch, Row, StepRecord
-from lightning_stable_opt.plugin.skip.buffers import Buffers, sent_to_host
-from lightning_stable_opt.plugin.skip.limits import layer_limits
+from lightning_stable_opt.plugin.monitor.steps import Row, StepRecord
+from lightning_stable_opt.plugin.skip.buffers import Buffers, Snapshot, restore, sent_to_host
 from lightning_stable_opt.plugin.timeline import Role, Run, Subscriber, Timeline
 
 _T = TypeVar("_T")
-_ADVICE = (
-    " Gradient release steps each tensor before the others' gradients are known, so it stepped {} all the "
-    "same. GradientRelease(exact=False, compress=True) would skip the whole step. This is said once."
-)
 
 
 class SkipSpikes(HistoryCallback):
@@ -66,15 +65,6 @@ class SkipSpikes(HistoryCallback):
         return checkpoint, "lightning_stable_opt_skips"
 
 
-class _Released(NamedTuple):
-    """A step whose tensors had limits."""
-
-    row: Row
-    optimizer: int  # its place in the Trainer
-    gradients: Report  # on the host, or on its way there
-    size: Size
-
-
 class _Skipper(Subscriber):
     """The work of `SkipSpikes` during one fit."""
 
@@ -88,8 +78,9 @@ class _Skipper(Subscriber):
         self._buffers = Buffers(trainer.lightning_module, not strategies.has_ddp_wrapper(trainer.strategy))
         self._kept: list[Sample] = []  # this step's losses, of all ranks
         self._spikes: list[float] = []  # the ranks' bad losses, of the latest backward
+        self._before_step: Snapshot = {}
         self._has_limits: dict[Optimizer, bool] = {}  # in this step; False once its whole gradient is judged
-        self._unread: list[_Released] = []
+        self._later: list[Run] = []  # what reads numbers that are on their way to the host
         self._has_advised = False
         self._timeline.subscribe(self)
 
@@ -100,34 +91,49 @@ class _Skipper(Subscriber):
         self._timeline.unsubscribe(self)
 
     def state(self) -> dict[str, object]:
-        if self._unread:
-            self._read_results(wait=True)
+        self._catch_up(wait=True)
         return self._histories.state() | {"count": self.count}
 
     def around_forward(self, run: Callable[[], _T]) -> _T:
         window, manual = self._timeline.window, not self._trainer.lightning_module.automatic_optimization
         if window.evaluations:  # in a line search
             return run()
-        result = self._buffers.around_forward(run, begins_step=manual or not (window.kept or window.dropped))
-        if (manual or result is None) and self._buffers.before_batch:  # no loss follows
-            self._read_results(wait=True)
-            self._buffers.settle(is_kept=not self._buffers.was_restored)
+        self._buffers.save()
+        if manual or not (window.kept or window.dropped):
+            self._before_step = self._buffers.saved
+        self._spikes, result = [], run()
+        if self._buffers.saved:
+            self._buffers.watch()
+            self._later.append(self._undo_nans)
+        if any(each.dropped for each in self._record.row.losses):  # and manual code has gone on after it
+            restore(self._buffers.saved)
+        if manual or result is None:  # no loss follows
+            self._catch_up(wait=True)
         return result
+
+    def _undo_nans(self) -> None:
+        """Also those of a batch that is kept. A NaN in batch norm's statistics shows only in validation."""
+        if (spoilt := self._buffers.find_nans()) and not self._spikes:
+            restore(spoilt)
+            names = (f"{type(module).__name__}.{name}" for module, name in spoilt)
+            warn(f"SkipSpikes took a NaN or an infinity out of {first_few(names, 3)}. Check the data.", True)
+
+    def _catch_up(self, wait: bool) -> None:
+        if wait and self._later:
+            torch.zeros((), device=self._trainer.strategy.root_device).item()
+        while self._later:
+            self._later.pop(0)()
 
     def rejects_loss(self, loss: Tensor) -> bool:
         if (number := self._record.next_loss_number()) is None:
             return False
-        history, samples = (
-            self._histories.losses[number],
-            self._of_all_ranks(self._record.read(loss).sample()),
-        )
-        self._read_results(wait=False)
+        history, own = self._histories.losses[number], self._record.read(loss).sample()
+        samples = self._of_all_ranks(own)
         self._spikes = [each.value for each in compress(samples, history.judge(samples))]
+        self._catch_up(wait=False)
         self._kept = (self._kept if self._timeline.window.kept else []) + ([] if self._spikes else samples)
         if history.changed:
             self._histories.norms.clear()  # or the new data's gradients would be left out next
-        if not self._spikes:
-            self._buffers.settle(is_kept=True)
         return bool(self._spikes)
 
     def drop_backward(self, run: Run) -> None:
@@ -144,92 +150,62 @@ class _Skipper(Subscriber):
             for module in model.modules():
                 if isinstance(module, fsdp.FSDPModule):
                     module.reshard()
-        self._buffers.settle(is_kept=False)
-        history, origins = self._histories.losses[len(losses) - 1], [losses[-1].origin]
+        restore(self._buffers.saved)
+        history, causes = self._histories.losses[len(losses) - 1], [losses[-1].origin[0]]
         worst = max(self._spikes, key=lambda each: each if math.isfinite(each) else math.inf)
         if self._trainer.world_size > 1 and not math.isfinite(worst):
-            dist.all_gather_object(origins := origins * self._trainer.world_size, losses[-1].origin)
-        why = [loss_sentence(worst, history.level()), *(each.what for each in origins if each)][:2]
-        place = f"batch {batch.batch_idx} of epoch {batch.epoch}, at step {batch.step}"
-        self._count(batch, f"{place}. {' '.join(why)}", history, batch.micro_batches)
+            dist.all_gather_object(causes := causes * self._trainer.world_size, causes[0])
+        what = f"batch {batch.batch_idx} of epoch {batch.epoch}, at step {batch.step}. "
+        self._count(self._record.row, what + describe_loss(worst, history.level(), max(causes)), history)
 
     def rejects_gradients(self, optimizer: Optimizer, gradients: Report) -> bool:
         self._has_limits[optimizer], gradients = False, gradients._replace(stats=gradients.stats.cpu())
-        number, row, layers = self._trainer.optimizers.index(optimizer), self._record.row, self._record.layers
-        history, norms, size = (
-            self._histories.norms[number],
-            layers.norms(gradients),
-            Size.of_step(self._kept),
-        )
-        overflowed = self._is_overflow(norms.sum())
-        is_bad = any(each for (each,) in self._gather(not overflowed and history.is_spike(norms, size)))
+        number, norms = self._trainer.optimizers.index(optimizer), self._record.layers.norms(gradients)
+        size, history = Size.of_step(self._kept), self._histories.norms[number]
+        is_spike = not self._overflowed(norms) and history.is_spike(norms, size)
+        is_bad = any(each for (each,) in self._gather(is_spike))
         if is_bad:
-            why = f"The gradient's norm was {math.hypot(*norms):.4g}. "
-            why += blame_layer(history, layers, gradients).what
-            history.note(norms, True, size)
-            row.left_out.add(number)
-            self._buffers.restore_step()
-            self._count(row.batch, f"step {row.batch.step}. {why}", history)
-        elif not overflowed:
-            history.note(norms, False, size)
+            restore(self._before_step)
+        self._note_step(self._record.row, number, size, gradients, [is_bad] * len(gradients.params))
         return is_bad
 
     def around_backward(self, run: Run, loss: Tensor) -> None:
         """Release has begun its update by now, and has not yet stepped a tensor."""
-        layers = self._record.layers
-        for number, optimizer in enumerate(self._trainer.optimizers):
-            if (
-                (stepper := stepper_of(optimizer))
-                and is_releasing(optimizer)
-                and self._has_limits.setdefault(optimizer, True)
-            ):
-                columns = layers.of(params := parameters_in(optimizer))
-                limits = layer_limits(
-                    self._histories.norms[number], len(layers.numbers), Size.of_step(self._kept)
-                )
-                stepper.latest.policy.norm_limits = dict(
-                    zip(map(id, params), limits[columns].tolist(), strict=True)
-                )
+        layers, size = self._record.layers, Size.of_step(self._kept)
+        for number, each in enumerate(self._trainer.optimizers):
+            stepper = stepper_of(each)
+            if stepper and is_releasing(each) and self._has_limits.setdefault(each, True):
+                columns = layers.of(params := parameters_in(each))
+                limits = self._histories.norms[number].limits(len(layers.numbers), size)[columns].tolist()
+                stepper.latest.policy.norm_limits = dict(zip(map(id, params), limits, strict=True))
                 stepper.skips.expect()
         run()
 
     def step_end(self, optimizer: Optimizer) -> None:
         if self._has_limits.pop(optimizer, False) and (stepper := stepper_of(optimizer)):
-            params, stats = stepper.latest.report()
-            report, number = (
-                Report(params, sent_to_host(stats)),
-                self._trainer.optimizers.index(optimizer),
-            )
-            self._unread.append(_Released(self._record.row, number, report, Size.of_step(self._kept)))
-            # Otherwise the next loss is waited for anyway. On a logged step, so is the monitor's row.
-            if stats.is_cpu or compat.writes_row(self._trainer):
-                self._read_results(wait=not stats.is_cpu)
+            (params, stats), number = stepper.latest.report(), self._trainer.optimizers.index(optimizer)
+            step = self._record.row, number, Size.of_step(self._kept), Report(params, sent_to_host(stats))
+            self._later.append(partial(self._note_step, *step))
+            if stats.is_cpu or compat.writes_row(self._trainer):  # else the next loss is waited for anyway
+                self._catch_up(wait=not stats.is_cpu)
 
-    def _read_results(self, wait: bool) -> None:
-        """Learn from the released steps, and say what they left out."""
-        if wait:
-            torch.zeros((), device=self._trainer.strategy.root_device).item()
-        unread, self._unread, layers = self._unread, [], self._record.layers
-        for row, number, gradients, size in unread:
-            history, norms = self._histories.norms[number], layers.norms(gradients)
-            if self._is_overflow(norms.sum()):
-                continue
-            left_out = (gradients.stats[:, SKIPPED] > 0) | ~gradients.usable()
-            why = blame_layer(history, layers, gradients).what if (is_bad := bool(left_out.any())) else ""
-            history.note(norms, is_bad, size)
-            if is_bad:
-                row.left_out.add(number)
-                out, rest = (
-                    [*map(layers.name, compress(gradients.params, each))] for each in (left_out, ~left_out)
-                )
-                what = f"{_listed(out)} at step {row.batch.step}. {why}"
-                advice = "" if self._has_advised or not rest else _ADVICE.format(_listed(rest))
-                self._has_advised |= bool(advice)
-                self._count(row.batch, what, history, advice=advice)
+    def _note_step(self, row: Row, place: int, size: Size, report: Report, bad: Sequence[bool] = ()) -> None:
+        """`bad` says which tensors were left out, unless the report of a released step does."""
+        layers, history = self._record.layers, self._histories.norms[place]
+        bad = bad or ((report.stats[:, SKIPPED] > 0) | ~report.usable()).tolist()
+        if self._overflowed(norms := layers.norms(report)):
+            return
+        why = blame_layer(history, layers, report).what if any(bad) else ""
+        history.note(norms, any(bad), size)
+        if any(bad):
+            row.left_out.add(place)
+            names = [repr(layers.name(each)) for each in report.params]
+            out, rest = (first_few(compress(names, each), 4) for each in (bad, map(not_, bad)))
+            self._count(row, f"{out + ' at ' if rest else ''}step {row.batch.step}. {why}", history, rest)
 
-    def _is_overflow(self, norm: float) -> bool:
+    def _overflowed(self, norms: np.ndarray) -> bool:
         """The scaler must see one, to lower its scale. It leaves that step out itself."""
-        return scaling.scaler_of(self._trainer) is not None and not math.isfinite(norm)
+        return scaling.scaler_of(self._trainer) is not None and not math.isfinite(norms.sum())
 
     def _of_all_ranks(self, own: Sample) -> list[Sample]:
         rows = self._gather(own.value, own.is_mean, *own.size)
@@ -243,35 +219,31 @@ class _Skipper(Subscriber):
         dist.all_gather(rows := [torch.empty_like(own) for _ in range(ranks)], own)
         return torch.stack(rows).tolist()
 
-    def _count(
-        self,
-        batch: Batch,
-        what: str,
-        history: LossHistory | NormHistory,
-        in_a_step: int = 1,
-        advice: str = "",
-    ) -> None:
+    def _count(self, row: Row, what: str, history: LossHistory | NormHistory, stepped: str = "") -> None:
         self.count += 1
-        if history.in_a_row <= IN_A_ROW * in_a_step:
-            (warn if advice else inform)(f"SkipSpikes left out {what}{advice}")
-        start = f"SkipSpikes has left out {IN_A_ROW} steps in a row, up to step {batch.step}"
         cause = "loss" if isinstance(history, LossHistory) else "gradient"
+        most = IN_A_ROW * (row.batch.micro_batches if cause == "loss" else 1)
+        if stepped and not self._has_advised:
+            self._has_advised = True
+            warn(
+                f"SkipSpikes left out {what} Release steps each tensor before the others' gradients are "
+                f"known, so it stepped {stepped} all the same. GradientRelease(exact=False, compress=True) "
+                "would skip the whole step. This is said once."
+            )
+        elif history.in_a_row <= most:
+            inform(f"SkipSpikes left out {what}")
+        start = f"SkipSpikes has left out {IN_A_ROW} steps in a row, up to step {row.batch.step}"
         if history.changed:
             warn(
                 f"{start}, so the data may have changed for good. It now lets steps through, and takes this "
                 f"{cause} as the usual one."
             )
-        elif history.in_a_row == IN_A_ROW * in_a_step:
-            found = nans.in_weights(self._trainer.lightning_module, buffers=True)
-            remedy = f"{found.what} Resume from an earlier checkpoint." if found else "Check the data."
-            warn(
-                f"{start}. It never lets a NaN or infinite {cause} through, so nothing is learnt from it "
-                f"while this lasts. {remedy}"
-            )
-
-
-def _listed(names: list[str]) -> str:
-    return ", ".join(map(repr, names[:4])) + (f" and {len(names) - 4} more tensors" if names[4:] else "")
+        elif history.in_a_row == most:
+            model = self._trainer.lightning_module
+            named = chain(model.named_parameters(), model.named_buffers())
+            found = nans.holder((repr(plain_name(name)), each) for name, each in named)
+            remedy = f"{found} Resume from an earlier checkpoint." if found else "Check the data."
+            warn(f"{start}. It never lets a NaN {cause} through, so nothing is learnt from it. {remedy}")
 
 
 torch.serialization.add_safe_globals([SkipSpikes])
