@@ -112,6 +112,13 @@ def test_the_spike_comparison_shows_its_events_and_what_clipping_does(tmp_path):
 
 
 @pytest.mark.slow
+def test_the_comparison_of_gradient_spikes(tmp_path):
+    arguments = "--gradient-spikes --steps 40 --optimizers SGD --modes Released"
+    ((_, _, clean, spiked, saved, *_),) = table("compare_spikes.py", arguments, tmp_path)
+    assert saved == pytest.approx(clean, abs=0.03) and not float(spiked) < clean + 1
+
+
+@pytest.mark.slow
 def test_the_comparison_of_one_pass_with_the_ordinary_run(tmp_path):
     arguments = ["--task", "digits", "--seeds", "1", "--steps", "20", "--micro-batches", "4"]
     output = run_python(EXAMPLES / "compare_one_pass.py", *arguments, cwd=tmp_path, OMP_NUM_THREADS="1")
