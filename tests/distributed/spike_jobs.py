@@ -39,6 +39,14 @@ class Sharded(Spiky):
             fully_shard(layer, mesh=self.device_mesh["data_parallel"], reshard_after_forward=False)
 
 
+class Counted(Spiky):
+    """A summed loss. The second rank has no items in batch 12, and 30 times as many in batch 15."""
+
+    def training_step(self, batch, batch_idx):
+        count = {12: 0, 15: 300}.get(batch_idx, 10) if self.global_rank else 10
+        return {"loss": self.loss(batch_idx) * count, "count": torch.tensor(count)}
+
+
 class SpreadingFaults(Callback):
     """On the second rank, the gradient that enters a layer goes wrong. FSDP2 runs no parameter's hooks."""
 
@@ -90,6 +98,10 @@ def two_ranks():
             trainer.lightning_module.blocks[3].centre[0],
             trainer.callback_metrics["skipped_spikes"],
         )
+    callbacks = [monitor := GradNormMonitor(), SkipSpikes(), GradientRelease(strict=True)]
+    trainer, _ = train(model := Counted({18: 10}, rank=1), callbacks, 20, devices=2, strategy=DDPStrategy())
+    spikes = [(spike.batch_idx, spike.rank) for spike in monitor.spikes]
+    results["counts"] = spikes, trainer.callback_metrics["skipped_spikes"], whole_weights(model)
     return results
 
 

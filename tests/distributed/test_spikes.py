@@ -44,6 +44,12 @@ def test_all_ranks_leave_out_what_is_bad_on_one(case, ranks):
     torch.testing.assert_close(weights, dict(reference.state_dict()), rtol=0, atol=1e-5)
 
 
+def test_ranks_with_different_counts_decide_alike(ranks):
+    for spikes, count, weights in (results["counts"] for results in ranks):
+        assert spikes == [(18, 1)] and count == 1
+        assert_same(weights, ranks[0]["counts"][2])
+
+
 def test_all_ranks_leave_out_a_bad_gradient(ranks):
     for results in ranks:
         assert_same(*results["norm"])

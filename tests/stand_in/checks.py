@@ -176,6 +176,21 @@ def test_a_tensor_is_left_out_and_a_large_buffer_watched_with_no_other_wait(opti
         assert_waits(waits_by_step(model, [SkipSpikes(), GradientRelease(strict=True)], tmp_path), 1)
 
 
+@pytest.mark.parametrize("gives_count", [True, False])
+@pytest.mark.parametrize("skips", [True, False])
+def test_counts_and_means_cost_no_wait(gives_count, skips, tmp_path):
+    class Counting(Net):
+        def on_after_batch_transfer(self, batch, _):
+            return {"attention_mask": self.rows > 0}
+
+        def training_step(self, batch):
+            loss, count = super().training_step(batch), batch["attention_mask"].sum()
+            return {"loss": loss, "mean_loss": loss / 8, "count": count if gives_count else None}
+
+    callbacks = [GradientRelease(strict=True), *[SkipSpikes()] * skips]
+    assert_waits(waits_by_step(Counting("stableadamw"), callbacks, tmp_path), int(skips))
+
+
 def test_separate_parameters_do_not_seem_to_overlap():
     fit(Net("AdamW"), [release := GradientRelease()])
     assert release.status.active, release.status.reason

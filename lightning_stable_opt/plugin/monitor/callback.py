@@ -102,21 +102,8 @@ class GradNormMonitor(HistoryCallback):
     It works with any optimizer, released or not. A spike is a loss or a gradient norm far above the run's
     recent ones. It gives a warning, a record in `spikes`, and a line in `spikes.jsonl` beside the logs.
 
-    Norms are those of the whole accumulated gradient, unscaled and before clipping. Under `prefix`:
-
-    ==================================== =============================================================
-    l1_norm, l2_norm                     of the logged step
-    l2_norm_max, rms_max                 the largest since the last row
-    trust_ratio_min, trust_ratio_max     LARS's extremes since the last row
-    clipped_share                        the share of tensor updates clipped since the last row
-    skipped_tensors                      non-finite tensors skipped since the last row
-    spikes                               how many the run has had
-    weight_norm                          the L2 norm of the trainable weights
-    update_ratio                         the logged step's update over that, for our own optimizers
-    optimizer_N/l1_norm, .../l2_norm     where there are several optimizers
-    layers/NAME/l1_norm, .../l2_norm     with `per_layer`; likewise l2_norm_max, rms, trust_ratio,
-                                         weight_norm and update_ratio
-    ==================================== =============================================================
+    It logs `l1_norm` and `l2_norm` of the whole accumulated gradient, unscaled and before clipping, and
+    `l2_norm_max`, `spikes`, `weight_norm` and `update_ratio`. docs/metrics.md lists all keys.
 
     Args:
         per_layer: True logs each module that has parameters. A number merges modules below that depth.

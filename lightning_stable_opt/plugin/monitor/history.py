@@ -33,13 +33,15 @@ _LOSS, _NORM, _LAYER = _Threshold(0.1, (2, 3, 9)), _Threshold(2, (6, 6, 6)), _Th
 
 
 def _is_far_above(
-    value: float, past: np.ndarray, noise: np.ndarray, level: float, threshold: _Threshold, slack: float
+    value: float, past: np.ndarray, noise: np.ndarray, threshold: _Threshold, slack: float, per_step: int = 1
 ) -> bool:
     """`noise` says how many times noisier than usual each past value was, and `slack` scales the threshold.
 
     The spread is a large change between neighbours. Unlike a standard deviation it is hardly widened by a
     falling loss, and allows for rare high values, which a good classifier's loss has.
     """
+    # Also over whole steps: one long document lowers the weights of all others in its step.
+    level = max(median(past[-_RECENT * n :].tolist()) for n in {1, per_step})
     if value - level <= threshold.levels * slack * abs(level):
         return False
     moves = np.diff(past) / np.sqrt((noise[1:] ** 2 + noise[:-1] ** 2) / 2)
@@ -109,7 +111,7 @@ class LossHistory(_History[float]):
         if counted:
             top = max(counted, key=lambda each: each.value if math.isfinite(each.value) else math.inf)
             most_in_a_row = IN_A_ROW * int(top.size.micro_batches)
-            self._note(top.value, _weighted_by(top), math.isfinite(top.value), any(spikes), most_in_a_row)
+            self._note(top.value, top.size_of_value, math.isfinite(top.value), any(spikes), most_in_a_row)
         return spikes
 
     def _is_spike(self, sample: Sample) -> bool:
@@ -117,22 +119,16 @@ class LossHistory(_History[float]):
             return not math.isfinite(sample.value)
         if sample.value - (level := self.level() or 0) <= _LOSS.levels * self._tolerance * abs(level):
             return False  # most losses end here, at little cost
-        size, values = _weighted_by(sample), np.array(self.values)
+        size, values, per_step = sample.size_of_value, np.array(self.values), int(sample.size.micro_batches)
         effect = SizeEffect(values, self._past_sizes(size))
         factor, noise = effect.allowance(size, math.copysign(1, sample.value))
-        if sample.size.micro_batches > 1:  # a share of the step also depends on sizes that are yet to come
+        if per_step > 1:  # a share of the step also depends on sizes that are yet to come
             noise *= 1 + effect.weighting / 2
-        past = values / effect.factors
-        # Also over whole steps: one long document lowers the weights of all others in its step.
-        level = max(median(past[-_RECENT * n :].tolist()) for n in {1, int(sample.size.micro_batches)})
-        return _is_far_above(sample.value / factor, past, effect.noise, level, _LOSS, noise * self._tolerance)
+        past, slack = values / effect.factors, noise * self._tolerance
+        return _is_far_above(sample.value / factor, past, effect.noise, _LOSS, slack, per_step)
 
     def level(self) -> float | None:
         return median(list(self.values)[-_RECENT:]) if self.values else None
-
-
-def _weighted_by(sample: Sample) -> Size:
-    return Size(items=sample.size.items) if sample.is_mean else sample.size
 
 
 class NormHistory(_History[np.ndarray]):
@@ -187,18 +183,15 @@ class NormHistory(_History[np.ndarray]):
         totals = np.linalg.norm(past[:, known], axis=1)
         effect = SizeEffect(totals, self._past_sizes(size))
         factor, noise = effect.allowance(size)
+        past = np.column_stack([totals, past]) / effect.factors[:, None]
         if len(past) < _WINDOW:
-            slack *= _noisiness((past / effect.factors[:, None])[-2 * _RECENT :])
-
-        def is_high(norm: float, column: np.ndarray, threshold: _Threshold) -> bool:
-            if (used := column > 0).sum() < _RECENT:
-                return False
-            column = (column / effect.factors)[used]
-            level = median(column[-_RECENT:].tolist())
-            return _is_far_above(norm / factor, column, effect.noise[used], level, threshold, slack * noise)
-
-        return is_high(float(np.linalg.norm(norms[known])), totals, _NORM) or any(
-            is_high(*pair, _LAYER) for pair in zip(norms[suspects], past.T[suspects], strict=True)
+            slack *= _noisiness(past[-2 * _RECENT :, 1:])
+        tests = [(np.linalg.norm(norms[known]), past[:, 0], _NORM)]
+        tests += [(norms[layer], past[:, layer + 1], _LAYER) for layer in np.flatnonzero(suspects)]
+        return any(
+            _is_far_above(norm / factor, column[used], effect.noise[used], threshold, slack * noise)
+            for norm, column, threshold in tests
+            if (used := column > 0).sum() >= _RECENT
         )
 
 

@@ -34,6 +34,10 @@ class Sample(NamedTuple):
     size: Size
     is_mean: bool = False  # the user gave it as `mean_loss`, so it has no weight
 
+    @property
+    def size_of_value(self) -> Size:
+        return Size(items=self.size.items) if self.is_mean else self.size
+
 
 def tensors_in(batch: object) -> Iterator[Tensor]:
     if dataclasses.is_dataclass(batch):

@@ -144,16 +144,15 @@ def on_host(rows: list[Row]) -> list[Row]:
     def report(each: Report) -> Report:
         return Report(each.params, parts[id(each.stats)].view(each.stats.shape))
 
-    def reading(each: Reading) -> Reading:
-        return each._replace(gradients=report(each.gradients), update=each.update and report(each.update))
+    def copy(row: Row) -> Row:
+        losses = [each._replace(numbers=parts[id(each.numbers)]) for each in row.losses]
+        readings = [
+            r._replace(gradients=report(r.gradients), update=r.update and report(r.update))
+            for r in row.readings
+        ]
+        return row._replace(losses=losses, readings=readings)
 
-    def loss(each: Loss) -> Loss:
-        return each._replace(numbers=parts[id(each.numbers)])
-
-    return [
-        each._replace(losses=[*map(loss, each.losses)], readings=[*map(reading, each.readings)])
-        for each in rows
-    ]
+    return list(map(copy, rows))
 
 
 def _number(value: Tensor | float, device: torch.device) -> Tensor:
@@ -215,9 +214,8 @@ class StepRecord(Subscriber):
         rows, elements = tensors[0].size(0) if tensors else 1, sum(map(Tensor.numel, tensors)) or 1
         self._size = Size(rows, elements, elements, elements, full, shortfall)
         self._token_counts, self._given, self._early, self._batch = token_counts(tensors), {}, {}, batch
-        self.row = Row(
-            Batch(compat.logged_step(trainer), trainer.current_epoch, batch_idx, full), [], [], set(), set()
-        )
+        place = Batch(compat.logged_step(trainer), trainer.current_epoch, batch_idx, full)
+        self.row = Row(place, [], [], set(), set())
         for queue in self._queues:
             queue.append(self.row)
 
