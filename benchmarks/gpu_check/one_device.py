@@ -16,12 +16,13 @@ from torch import nn
 
 from benchmarks import models, running
 from benchmarks.gpu_check.gpu_memory import GpuMemory
-from lightning_stable_opt import LARS, GradientRelease, SkipSpikes, StableAdamW
+from lightning_stable_opt import LARS, GradientRelease, MemoryReport, SkipSpikes, StableAdamW
 
 STEPS, WARM_UP, ROWS = 16, 4, 32
 SPIKE_AT = 13  # by then SkipSpikes has a history
 # With exact=False, the share of the ordinary run's gain in loss that the released run must reach.
 LEAST_GAIN = 0.8
+CUBLAS_WORKSPACES = 80 * 2**20  # which torch counts, and no operator shows
 
 
 def ours(params, algorithm=StableAdamW, **options):
@@ -38,6 +39,8 @@ class Setting(NamedTuple):
     trainer: Mapping = {}
     release: Mapping = {}
     skips_spikes: bool = False
+    reports_memory: bool = False
+    tied: bool = False
 
 
 CLIP, FOUR = {"gradient_clip_val": 1.0}, {"accumulate_grad_batches": 4}
@@ -52,6 +55,8 @@ SETTINGS = {
     "LARS": Setting(lars),
     "torch's AdamW, SkipSpikes": Setting(adamw, skips_spikes=True),
     "StableAdamW, SkipSpikes": Setting(ours, skips_spikes=True),
+    "torch's AdamW, MemoryReport": Setting(adamw, reports_memory=True),
+    "StableAdamW, a tied embedding, MemoryReport": Setting(ours, reports_memory=True, tied=True),
     "torch's AdamW, 16-mixed, clipping, two_pass": Setting(adamw, FP16 | CLIP, TWO_PASS),
     "StableAdamW, 16-mixed, two_pass": Setting(ours, FP16, TWO_PASS),
     "torch's AdamW, bf16-mixed, clipping, exact=False": Setting(adamw, BF16 | CLIP, INEXACT),
@@ -82,6 +87,9 @@ class Model(L.LightningModule):
 
     def training_step(self, batch):
         hidden, targets = self.rows
+        if self.setting.tied:
+            tokens = torch.arange(ROWS, device=self.device) % 7
+            hidden = hidden + nn.functional.embedding(tokens, self.layers[-1].weight)
         for layer in self.layers:
             hidden = hidden + layer(hidden).tanh()
         loss = (hidden * self.temperature - targets).square().mean()
@@ -128,7 +136,8 @@ def compare(name, args):
     """Print a row, and raise if it is not as it should be."""
     setting = SETTINGS[name]
     ordinary = train(setting, [], args)
-    released = train(setting, [release := GradientRelease(**setting.release)], args)
+    release, report = GradientRelease(**setting.release), MemoryReport()
+    released = train(setting, [release, *[report] * setting.reports_memory], args)
     status, same = release.status, all(map(torch.equal, ordinary.weights, released.weights))
     share = released.gain / ordinary.gain if ordinary.gain > 0 else math.nan
     cells = [
@@ -147,6 +156,11 @@ def compare(name, args):
         raise AssertionError(
             f"the loss should fall at least {LEAST_GAIN} times as far as in the ordinary run"
         )
+    if setting.reports_memory and released.memory.figures:
+        seen, counted = report.result.peak, released.memory.figures[0]
+        # The first step is watched, and keeps all its gradients.
+        if not seen <= counted <= seen + status.gradient_bytes + CUBLAS_WORKSPACES:
+            raise AssertionError(f"MemoryReport found a peak of {seen:,} bytes, and torch one of {counted:,}")
     if not ordinary.skipped == released.skipped == setting.skips_spikes:
         raise AssertionError(
             f"SkipSpikes left out {ordinary.skipped} and {released.skipped} batches, not one"

@@ -12,7 +12,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
 
-from lightning_stable_opt import GradientRelease, GradNormMonitor, SkipSpikes
+from lightning_stable_opt import GradientRelease, GradNormMonitor, MemoryReport, SkipSpikes
 from lightning_stable_opt.backward import ddp
 from tests.distributed import sharded_jobs
 from tests.plugin.harness import L2, QUIET
@@ -31,7 +31,7 @@ class Net(pl.LightningModule):
     def configure_model(self):
         if isinstance(self.trainer.strategy, ModelParallelStrategy):
             for layer in self.layers:
-                fully_shard(layer, mesh=self.device_mesh["data_parallel"])
+                fully_shard(layer, mesh=self.device_mesh["data_parallel"], reshard_after_forward=True)
 
     def loss(self, number):
         seed = 100 * self.current_epoch + 2 * number + self.global_rank
@@ -68,10 +68,11 @@ class Net(pl.LightningModule):
         return torch.optim.SGD(self.parameters(), 0.1, momentum=0.5)
 
 
-def train(strategy, quirk, compresses, save=None, resume=None):
+def train(strategy, quirk, compresses, save=None, resume=None, report=None):
     release = GradientRelease(exact=False)
     callbacks = [release if compresses else GradNormMonitor(), *[SkipSpikes()] * (quirk == "a bad batch")]
     callbacks += [ModelCheckpoint(save, "{epoch}", save_top_k=-1)] if save else []
+    callbacks += [report] if report else []
     options = {} if quirk == "manual" else {"gradient_clip_val": 0.5, "accumulate_grad_batches": 2}
     options |= scaled() if quirk == "16-mixed" else {}
     options |= {"strategy": ModelParallelStrategy(2, 1) if strategy == "fsdp" else strategy, "devices": 2}
@@ -103,6 +104,9 @@ if __name__ == "__main__":
     found = {(*case, compresses): train(*case, compresses) for case in CASES for compresses in (True, False)}
     for name in "ddp", "fsdp":
         train(name, "lars", True, save=name)
+        for compresses in True, False:
+            run = train(name, "lars", compresses, report=(report := MemoryReport()))
+            found[name, "reported", compresses] = run | report.result._asdict() | {"trained": run["weights"]}
         found[name, "resumed"] = train(name, "lars", True, resume=name)
     torch.save(found, f"rank_{dist.get_rank()}.pt")
     dist.barrier()

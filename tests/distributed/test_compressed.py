@@ -37,3 +37,16 @@ def test_ddp_averages_once_a_step(ranks):
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_a_resume_is_bit_for_bit(ranks, strategy):
     assert_same(ranks[0][strategy, "resumed"]["weights"], ranks[0][strategy, "lars", True]["weights"])
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_the_memory_report_counts_this_ranks_share_and_changes_no_weight(ranks, strategy):
+    whole = sum(param.nbytes for param in Net().parameters())
+    for compresses in True, False:
+        result = ranks[0][strategy, "reported", compresses]
+        assert_same(result["trained"], ranks[0][strategy, "lars", compresses]["weights"])
+        if strategy == "ddp":
+            assert result["weights"] == result["state"] == whole
+            assert compresses or result["gradients"] >= 2 * whole  # with the wrapper's buckets
+        else:  # half of each tensor, and at most two gathered layers with the buffers that they arrive in
+            assert 0.5 <= result["state"] / whole < 0.52 and 0.5 <= result["weights"] / whole < 0.8

@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 
-from lightning_stable_opt import GradientRelease, GradNormMonitor, SkipSpikes
+from lightning_stable_opt import GradientRelease, GradNormMonitor, MemoryReport, SkipSpikes
 from lightning_stable_opt.kernels.spec import SKIPPED
 from lightning_stable_opt.optim.update import Stepper, stepper_of
 from tests import checkpoint_memory
@@ -233,3 +233,17 @@ def test_saving_and_resuming_put_no_second_copy_on_the_device(case, tmp_path):
     kept = checkpoint_memory.CASES[case][-1]
     assert saving == pytest.approx(kept, abs=0.02)
     assert resuming == pytest.approx(kept, abs=1.5 if case == "to 8 bits" else 0.02)
+
+
+@pytest.mark.parametrize("optimizer", ["stableadamw", "AdamW"])
+def test_the_memory_report_sees_the_device_alone_and_its_backward_thread(optimizer):
+    class WithHostData(Net):
+        def training_step(self, batch):
+            self.on_host = torch.zeros(2**20)
+            return super().training_step(batch)
+
+    weights = fit(model := WithHostData(optimizer, depth=8), [report := MemoryReport()], **THREE)
+    assert_same(weights, fit(Net(optimizer, depth=8), [], **THREE))
+    size, result = sum(each.nbytes for each in model.parameters()), report.result
+    assert (result.weights, result.state) == (size + model.rows.nbytes, 2 * size)
+    assert size <= result.gradients <= 1.2 * size and result.peak < 6 * size
