@@ -6,7 +6,7 @@ Those of Fabric's optimizer proxy are here too, since code that may not import L
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from functools import lru_cache
 from types import FrameType, SimpleNamespace
@@ -41,6 +41,8 @@ gradient_of: Callable[[Tensor], Tensor | None] = GRADIENT_ATTRIBUTES["grad"].__g
 set_gradient: Callable[[Tensor, Tensor | None], None] = GRADIENT_ATTRIBUTES["grad"].__set__
 # The class of the nodes that add a gradient to a leaf's.
 LEAF_NODE: type = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+# Pauses all observers, as a context manager or a decorator.
+unobserved = _disable_current_modes
 LOOKUP_NODE = "EmbeddingBackward0"
 # An optimizer's attributes that hold its hooks.
 HOOK_TABLES = tuple(
@@ -115,20 +117,20 @@ def free_gradient_if_unshared(param: Tensor) -> bool:
     return not is_shared
 
 
-def add_gradient_hook(params: Iterable[Tensor], hook: Callable[[Tensor], None]) -> Callable[[], None]:
-    """`register_post_accumulate_grad_hook` without the cost of a handle for each. Returns what removes it."""
+@contextmanager
+def gradient_hook(params: Iterable[Tensor], hook: Callable[[Tensor], None]) -> Iterator[None]:
+    """`register_post_accumulate_grad_hook` for this block, without the cost of a handle for each."""
     tables = []
-    for param in params:
-        if param._post_accumulate_grad_hooks is None:
-            param.register_post_accumulate_grad_hook(hook).remove()  # which leaves its table
-        tables.append(table := param._post_accumulate_grad_hooks)
-        table[id(hook)] = hook
-
-    def remove() -> None:
-        while tables:
-            tables.pop().pop(id(hook), None)
-
-    return remove
+    try:
+        for param in params:
+            if param._post_accumulate_grad_hooks is None:
+                param.register_post_accumulate_grad_hook(hook).remove()  # which leaves its table
+            tables.append(table := param._post_accumulate_grad_hooks)
+            table[id(hook)] = hook
+        yield
+    finally:
+        for table in tables:
+            table.pop(id(hook), None)
 
 
 def creation_number(node: Node) -> int:
@@ -259,21 +261,17 @@ def version_of(tensor: Tensor) -> int:
     return tensor._version
 
 
-@contextmanager
-def versions_kept(tensors: Iterable[Tensor]) -> Iterator[None]:
+def versions_kept(tensors: Iterable[Tensor]) -> AbstractContextManager[None]:
     """Hide writes to these tensors from autograd."""
-    with ExitStack() as stack:
-        for tensor in tensors:
-            stack.enter_context(torch.autograd._unsafe_preserve_version_counter(tensor))
-        yield
+    return torch.autograd._unsafe_preserve_version_counter(tuple(tensors))
 
 
 class OperatorObserver(TorchDispatchMode):
-    """While it is entered, `observe` gets each operator's arguments before the operator runs."""
+    """While it is entered, `observe` gets each argument of each operator before the operator runs."""
 
     supports_higher_order_operators = True
 
-    def __init__(self, observe: Callable[[list[object]], None]) -> None:
+    def __init__(self, observe: Callable[[object], None]) -> None:
         super().__init__()
         self._observe = observe
 
@@ -281,10 +279,9 @@ class OperatorObserver(TorchDispatchMode):
         self, func: Callable[..., object], types: object, args: tuple = (), kwargs: dict | None = None
     ) -> object:
         if not getattr(func, "is_view", False):
-            given = [*args, *(kwargs or {}).values()]
-            self._observe(
-                [each for item in given for each in (item if isinstance(item, list | tuple) else [item])]
-            )
+            for item in (*args, *(kwargs or {}).values()):
+                for each in item if isinstance(item, list | tuple) else [item]:
+                    self._observe(each)
         return func(*args, **(kwargs or {}))
 
 
@@ -338,10 +335,6 @@ def running_modules() -> Iterator[torch.nn.Module]:
         if frame.f_code is _MODULE_CALL:
             yield frame.f_locals["self"]
         frame = frame.f_back
-
-
-def unobserved() -> AbstractContextManager[object]:
-    return _disable_current_modes()
 
 
 def timeout_of(group: "torch.distributed.ProcessGroup", device: torch.device) -> timedelta | None:

@@ -42,9 +42,8 @@ def test_what_is_read_from_autograd():
     assert seen == ["MulBackward0", True]
 
     for calls in (3, 4):
-        remove = torch_private.add_gradient_hook([weight], seen.append)
-        (loss := weight.sum()).backward()
-        remove()
+        with torch_private.gradient_hook([weight], seen.append):
+            (loss := weight.sum()).backward()
         loss.backward()
         assert len(seen) == calls and type(loss.grad_fn.next_functions[0][0]) is torch_private.LEAF_NODE
 

@@ -1,8 +1,8 @@
 """Taking gradients off parameters as autograd finishes them, and handing them on."""
 
 import threading
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence, Set
-from contextlib import contextmanager
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence, Set
+from contextlib import AbstractContextManager
 from typing import Protocol
 
 import torch
@@ -14,8 +14,8 @@ from lightning_stable_opt.optim import checks, shards
 from lightning_stable_opt.optim.parameters import parameters_in
 from lightning_stable_opt.optim.update import Stepper
 from lightning_stable_opt.torch_private import (
-    add_gradient_hook,
     fsdp_units,
+    gradient_hook,
     gradient_of,
     local_shard,
     set_gradient,
@@ -62,44 +62,44 @@ class Bundler:
         self.most_held = 0
         self._sink, self._units, self._total = sink, units or {}, total
         # Stepping shards takes a collective, so nothing that differs between ranks may decide when.
-        self._plain, self._shards = _Bundle(), _Bundle()
+        self._plain, self._shards = Bundle(), Bundle()
         self._unit: list[Tensor] | None = None
         self._unit_size = self._given = self._count = self._limit = 0
 
     def add(self, param: Tensor) -> None:
-        grad = gradient_of(param)
-        assert grad is not None
-        set_gradient(param, None)
         if type(param) is not torch.nn.Parameter and shards.is_distributed(param):
-            self._add_shard(param, grad)
+            self._add_shard(param)
             return
-        if id(param) in self._plain.params:
-            self._pass_on(self._plain)  # the sink can then refuse the second gradient
-        if not self._plain.params:
+        bundle = self._plain
+        if id(param) in bundle.held:
+            self._pass_on(bundle)  # the sink can then refuse the second gradient
+        if not bundle.held:
             self._limit = bundle_bytes(param, self._total, self._given, self._count)
-        if self._plain.add(param, grad, param.nbytes) >= self._limit or grad.layout is not torch.strided:
-            self._pass_on(self._plain)
+        is_sparse = bundle.take_from(param, param.nbytes).layout is not torch.strided
+        if bundle.size >= self._limit or is_sparse:
+            self._pass_on(bundle)
 
-    def _add_shard(self, param: Tensor, grad: Tensor) -> None:
+    def _add_shard(self, param: Tensor) -> None:
         """A unit's gradients come in a row, as views of one tensor. So waiting for the last is free."""
         bundle, unit = self._shards, self._units.get(id(param))
-        if unit is None or unit is not self._unit or id(param) in bundle.params:
+        if unit is None or unit is not self._unit or id(param) in bundle.held:
             self._pass_on(bundle)  # of a unit that had unused parameters
             self._unit, self._unit_size = unit, sum(each.requires_grad for each in unit or ())
-        bundle.add(param, grad, gradient_bytes(param))
-        if len(bundle.params) >= self._unit_size:
+        bundle.take_from(param, gradient_bytes(param))
+        if len(bundle.held) >= self._unit_size:
             self._pass_on(bundle)
 
     def finish(self) -> None:
         self._pass_on(self._shards)
         self._pass_on(self._plain)
 
-    def _pass_on(self, bundle: "_Bundle") -> None:
-        if bundle.params:
+    def _pass_on(self, bundle: "Bundle") -> None:
+        if bundle.held:
             self.most_held = max(self.most_held, self._plain.size + self._shards.size)
-            self._given += bundle.size
-            self._count += len(bundle.params)
-            self._sink(*bundle.take())
+            self._given, self._count = self._given + bundle.size, self._count + len(bundle.held)
+            bundle.size = 0
+            params = [param for param, _, _ in bundle.held.values()]
+            self._sink(params, bundle.hand_over(params))
 
 
 def bundle_bytes(param: Tensor, total: int, given: int, tensors: int) -> int:
@@ -109,27 +109,26 @@ def bundle_bytes(param: Tensor, total: int, given: int, tensors: int) -> int:
     return min(given // 16, _CPU_BUNDLE) if given >= _BUNDLE_FROM or tensors >= _BUNDLE_FROM_TENSOR else 0
 
 
-class _Bundle:
+class Bundle:
+    """Gradients that have been taken off their parameters, each with the stream that made it."""
+
     def __init__(self) -> None:
-        self.params: dict[int, Tensor] = {}
+        self.held: dict[int, tuple[Tensor, Tensor, torch.Stream | None]] = {}  # by the parameter's id
         self.size = 0
-        self._grads: list[Tensor] = []
-        self._streams: list[torch.Stream | None] = []
 
-    def add(self, param: Tensor, grad: Tensor, size: int) -> int:
-        """Returns the bundle's new size."""
-        self.params[id(param)] = param
-        self._grads.append(grad)
-        self._streams.append(streams.current(grad))
+    def take_from(self, param: Tensor, size: int) -> Tensor:
+        grad = gradient_of(param)
+        assert grad is not None
+        set_gradient(param, None)
+        self.held[id(param)] = param, grad, streams.current(grad)
         self.size += size
-        return self.size
+        return grad
 
-    def take(self) -> tuple[list[Tensor], list[Tensor]]:
-        params, grads, made_on = list(self.params.values()), self._grads, self._streams
-        self.params, self.size, self._grads, self._streams = {}, 0, [], []
-        if any(made_on):
-            streams.take_over(zip(grads, made_on, strict=True))
-        return params, grads
+    def hand_over(self, params: Iterable[Tensor]) -> list[Tensor]:
+        """Their gradients, safe to use on the current stream."""
+        made = [self.held.pop(id(param))[1:] for param in params]
+        streams.take_over(made)
+        return [grad for grad, _ in made]
 
 
 def units_of(model: torch.nn.Module, params: Iterable[Tensor]) -> dict[int, list[Tensor]]:
@@ -153,10 +152,11 @@ def gradient_bytes(param: Tensor) -> int:
     return 0 if is_lazy(param) else local_shard(param).nbytes
 
 
-def attach(params: Iterable[Tensor], receive: Callable[[Tensor], None]) -> Callable[[], None]:
-    """Have `receive` called with each trainable parameter whose gradient is complete.
+def hooked(params: Iterable[Tensor], receive: Callable[[Tensor], None]) -> AbstractContextManager[None]:
+    """Have `receive` called with each trainable parameter whose gradient is complete, in this block alone.
 
-    Returns a function that takes the hooks off.
+    So no other backward can train the model, new and unfrozen parameters need no care, and an error leaves
+    nothing behind.
     """
     lock = threading.Lock()  # autograd has a thread for each GPU that a model is spread over
 
@@ -165,21 +165,7 @@ def attach(params: Iterable[Tensor], receive: Callable[[Tensor], None]) -> Calla
             with lock:
                 receive(param)
 
-    return add_gradient_hook([param for param in params if param.requires_grad], hook)
-
-
-@contextmanager
-def hooked(params: Sequence[Tensor], receive: Callable[[Tensor], None]) -> Iterator[None]:
-    """The hooks exist for this block alone.
-
-    So no other backward can train the model, new and unfrozen parameters need no care, and an error leaves
-    nothing behind.
-    """
-    detach = attach(params, receive)
-    try:
-        yield
-    finally:
-        detach()
+    return gradient_hook([param for param in params if param.requires_grad], hook)
 
 
 def collect(
@@ -217,6 +203,12 @@ def drain(params: Sequence[Tensor], collector: Collector) -> None:
     for param in [param for param in params if gradient_of(param) is not None]:
         collector.add(param)
     collector.finish()
+
+
+def put_back(params: list[Tensor], grads: Sequence[Tensor | None]) -> None:
+    """The sink for a step that is not released."""
+    for param, grad in zip(params, grads, strict=True):
+        param.grad = grad
 
 
 def hiding_writes(sink: Sink, shared: Set[int]) -> Sink:

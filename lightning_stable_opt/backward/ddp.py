@@ -1,7 +1,8 @@
 """Data parallelism without DistributedDataParallel, whose buckets are a lasting copy of every gradient."""
 
 from collections import deque
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
+from itertools import compress
 from typing import NamedTuple
 
 import torch
@@ -9,11 +10,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_stable_opt.backward import streams
-from lightning_stable_opt.backward.collectors import Sink
+from lightning_stable_opt.backward.collectors import Bundle, Sink
 from lightning_stable_opt.backward.groups import RankAgreement
 from lightning_stable_opt.kernels.layout import is_dense
 from lightning_stable_opt.optim import checks
-from lightning_stable_opt.torch_private import gradient_of, set_gradient
 
 BUCKET_BYTES = 4 * 2**20  # unless the user has set `bucket_cap_mb`
 # The bytes in flight, as a multiple of the largest bucket. So while a large one is averaged, backward can go
@@ -86,47 +86,29 @@ def buckets_of(order: Iterable[Tensor], limit: int) -> list[list[Tensor]]:
     return list(completed.values())
 
 
-class _Reduction(NamedTuple):
-    work: dist.Work
-    params: list[Tensor]
-    grads: list[Tensor]
-    used: Tensor  # a flag for each parameter, summed over the ranks
-    complete: bool  # whether this rank supplied every gradient
-    size: int
-    flat: Tensor  # that holds the gradients and the flags
-    stream: torch.Stream | None
-
-
 class Reducer:
     """The collector that averages gradients over the ranks, a bucket at a time, during one backward."""
 
     def __init__(self, order: Order, group: dist.ProcessGroup | None, sink: Sink) -> None:
-        self._buckets = deque(order.buckets)
-        self._absent = order.absent
-        self._may_wait = order.may_wait
+        self.most_held = 0
+        self._buckets, self._absent, self._may_wait = deque(order.buckets), order.absent, order.may_wait
+        self._group, self._sink = group, sink
         self._unsent = {id(param) for bucket in order.buckets for param in bucket}
-        self._group = group
-        self._sink = sink
-        self._grads: dict[int, tuple[Tensor, torch.Stream | None]] = {}
+        self._taken = Bundle()  # its size also counts the buckets in flight
         self._room = _IN_FLIGHT * max(map(_bytes_of, order.buckets), default=0)  # for more buckets in flight
-        self._under_way: deque[_Reduction] = deque()
+        self._under_way: deque[tuple[dist.Work, Callable[[], None]]] = deque()  # each with what receives it
         self._ready = 0  # how many at the head of the first bucket
-        self.held_bytes = self.most_held = 0
 
     def add(self, param: Tensor) -> None:
-        grad = gradient_of(param)
-        set_gradient(param, None)
-        assert grad is not None
-        if id(param) not in self._unsent or id(param) in self._grads:
+        is_expected = id(param) in self._unsent and id(param) not in self._taken.held
+        is_sparse = self._taken.take_from(param, param.nbytes).layout is not torch.strided
+        if not is_expected:
             raise RuntimeError(
                 f"A parameter of shape {tuple(param.shape)} got a gradient from a backward nested in the "
                 "loss's, after its gradient was taken for averaging. Train without GradientRelease."
             )
-        if grad.layout is not torch.strided:
+        if is_sparse:
             raise checks.sparse_gradient(f"the parameter of shape {tuple(param.shape)}")
-        self._grads[id(param)] = grad, streams.current(grad)
-        self.held_bytes += param.nbytes
-        del grad  # so that it is freed as soon as it is in its bucket
         while self._buckets and self._first_is_ready():
             self._send()
 
@@ -135,11 +117,11 @@ class Reducer:
         while self._buckets:
             self._send()
         while self._under_way:
-            self._receive()
+            self._under_way.popleft()[1]()
 
     def _first_is_ready(self) -> bool:
         for param in self._buckets[0][self._ready :]:
-            if id(param) not in self._grads and id(param) not in self._absent:
+            if id(param) not in self._taken.held and id(param) not in self._absent:
                 return False
             self._ready += 1
         return True
@@ -147,20 +129,19 @@ class Reducer:
     @torch.no_grad()
     def _send(self) -> None:
         params, self._ready = self._buckets.popleft(), 0
-        size = _bytes_of(params)
+        size, taken = _bytes_of(params), self._taken
         while self._under_way and (
-            (self._may_wait and size > self._room) or self._under_way[0].work.is_completed()
+            (self._may_wait and size > self._room) or self._under_way[0][0].is_completed()
         ):
-            self._receive()
+            self._under_way.popleft()[1]()
         self._room -= size
-        self.most_held = max(self.most_held, self.held_bytes + size)  # with the copy that follows
-        streams.take_over(self._grads[id(param)] for param in params if id(param) in self._grads)
+        self.most_held = max(self.most_held, taken.size + size)  # with the copy that follows
         lengths = [-(-param.numel() // _ALIGNMENT) * _ALIGNMENT for param in params]
         # A copy, because a collective writes in place and autograd may still need a gradient's memory.
         flat = torch.empty(sum(lengths) + len(params), dtype=params[0].dtype, device=params[0].device)
-        *stretches, used = flat.split([*lengths, len(params)])
+        *stretches, used = flat.split([*lengths, len(params)])  # and a flag for each, summed over the ranks
         used.fill_(1)
-        grads, complete, share = [], True, 1 / dist.get_world_size(self._group)
+        grads, is_complete, share = [], True, 1 / dist.get_world_size(self._group)
         for index, (param, stretch) in enumerate(zip(params, stretches, strict=True)):
             view = stretch[: param.numel()]
             if param.numel() < lengths[index]:
@@ -168,41 +149,29 @@ class Reducer:
             view = view.as_strided(param.shape, param.stride()) if is_dense(param) else view.view(param.shape)
             grads.append(view)
             self._unsent.remove(id(param))
-            if id(param) in self._grads:
-                torch.mul(self._grads.pop(id(param))[0], share, out=view)
+            if id(param) in taken.held:
+                torch.mul(taken.hand_over([param])[0], share, out=view)
             else:
                 view.zero_()
                 used[index].zero_()
-                self.held_bytes += param.nbytes
-                complete = False
-        work = dist.all_reduce(flat, group=self._group, async_op=True)
-        self._under_way.append(
-            _Reduction(work, params, grads, used, complete, size, flat, streams.current(flat))
-        )
+                taken.size += param.nbytes
+                is_complete = False
+        work, stream = dist.all_reduce(flat, group=self._group, async_op=True), streams.current(flat)
 
-    def _receive(self) -> None:
-        reduction = self._under_way.popleft()
-        reduction.work.wait()  # under NCCL this makes the current stream wait, not the host
-        streams.take_over([(reduction.flat, reduction.stream)])
-        # A gradient that this rank supplied was used: only otherwise must the flags be read back.
-        used = [True] * len(reduction.params) if reduction.complete else reduction.used.tolist()
-        kept = [index for index, flag in enumerate(used) if flag]
-        if kept:
-            self._sink(
-                [reduction.params[index] for index in kept], [reduction.grads[index] for index in kept]
-            )
-        self.held_bytes -= reduction.size
-        self._room += reduction.size
+        def receive() -> None:
+            work.wait()  # under NCCL this makes the current stream wait, not the host
+            streams.take_over([(flat, stream)])
+            # A gradient that this rank supplied was used: only otherwise must the flags be read back.
+            if any(flags := [True] * len(params) if is_complete else used.tolist()):
+                self._sink(list(compress(params, flags)), list(compress(grads, flags)))
+            taken.size -= size
+            self._room += size
+
+        self._under_way.append((work, receive))
 
 
 def _bytes_of(bucket: list[Tensor]) -> int:
     return sum(param.nbytes for param in bucket)
-
-
-def put_back(params: list[Tensor], grads: list[Tensor]) -> None:
-    """The sink for a step that is not released."""
-    for param, grad in zip(params, grads, strict=True):
-        param.grad = grad
 
 
 @torch.no_grad()

@@ -1,7 +1,8 @@
 """What a loss's graph tells of the backward to come. Walking it costs about a microsecond a node."""
 
 from collections import Counter, defaultdict
-from collections.abc import Container
+from collections.abc import Container, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import lru_cache
 from operator import attrgetter, itemgetter
 from typing import NamedTuple
@@ -13,9 +14,11 @@ from torch.autograd.graph import Node
 from lightning_stable_opt.backward.aliasing import Extents
 from lightning_stable_opt.backward.collectors import gradient_bytes
 from lightning_stable_opt.backward.tied import TableSum, is_table
-from lightning_stable_opt.torch_private import LEAF_NODE, creation_number, saved_tensors
+from lightning_stable_opt.torch_private import LEAF_NODE, creation_number, saved_tensors, unobserved
 
 _leaf = attrgetter("variable")
+# Under any observer torch takes these derivatives by another formula, which rounds otherwise.
+_CHANGED_BY_WATCHING = ("ProdBackward", "CumprodBackward", "LinalgDetBackward", "LinalgSlogdetBackward")
 
 
 class Survey(NamedTuple):
@@ -45,20 +48,16 @@ class Survey(NamedTuple):
         return peak
 
 
-class _NodeType(NamedTuple):
-    name: str
-    is_function: bool
-    is_opaque: bool  # it keeps tensors where Python cannot see them
-
-
 @lru_cache(maxsize=1024)
-def _describe(kind: type) -> _NodeType:
+def _describe(kind: type) -> tuple[str, bool, bool]:
+    """A node's name, whether it is a custom Function, and whether it keeps tensors that Python cannot see."""
     name, is_function = kind.__name__, issubclass(kind, BackwardCFunction)
     is_opaque = is_function or name in ("CopySlices", "CppFunction") or name.startswith("Foreach")
-    return _NodeType(name, is_function, is_opaque)
+    return name, is_function, is_opaque
 
 
-def survey(loss: Tensor | None, weights: Extents) -> Survey:
+def survey(loss: Tensor | None, weights: Extents, hooks: ExitStack | None = None) -> Survey:
+    """Tied embeddings get a `TableSum` for as long as `hooks` is open."""
     # Autograd runs nodes from the last created to the first, so a leaf is done after its earliest user.
     users: dict[Node, list[Node]] = defaultdict(list)  # by the leaf's own node
     last_read: dict[int, int] = {}  # by the weight's id
@@ -96,10 +95,11 @@ def survey(loss: Tensor | None, weights: Extents) -> Survey:
     complete = {id(leaf): number for number, leaf in numbered}
     late = {weight for weight, number in last_read.items() if number < complete.get(weight, number + 1)}
     arrivals = sorted(map(_leaf, users), key=lambda leaf: complete[id(leaf)], reverse=True)
-    shared = [(_leaf(leaf), leaf, nodes) for leaf, nodes in users.items() if len(nodes) > 1]
-    tables = {id(weight): TableSum(leaf, nodes) for weight, leaf, nodes in shared if is_table(weight, nodes)}
-    if tables and len({leaf.device for leaf in arrivals}) > 1:
-        tables = {}  # autograd has a thread for each device, and another might be adding to the sum
+    tied = [leaf for leaf, nodes in users.items() if len(nodes) > 1 and is_table(_leaf(leaf), nodes)]
+    tables = {}
+    # Autograd has a thread for each device, and another one might be adding to the sum.
+    if hooks is not None and tied and len({leaf.device for leaf in arrivals}) == 1:
+        tables = {id(_leaf(leaf)): TableSum(leaf, users[leaf], hooks) for leaf in tied}
     uses, burst = [leaf for _, leaf in numbered], max(bursts, default=0)
     return Survey(arrivals, late, opaque, has_functions, reentrant, bool(bursts), burst, uses, tables)
 
@@ -113,3 +113,19 @@ def nodes_of(loss: Tensor, without: Container[tuple[Node | None, int]] = ()) -> 
             seen.add(node)
             pending += (edge[0] for edge in node.next_functions if edge not in without)
     return seen
+
+
+@contextmanager
+def keeping_formulas(loss: Tensor) -> Iterator[None]:
+    """Pause all observers in the nodes whose results they would change."""
+
+    def begin(_: object) -> None:
+        pause.enter_context(unobserved())
+
+    pause = ExitStack()
+    with ExitStack() as hooks:
+        for node in nodes_of(loss):
+            if node.name().startswith(_CHANGED_BY_WATCHING):
+                hooks.enter_context(node.register_prehook(begin))
+                hooks.enter_context(node.register_hook(lambda *_: pause.close()))
+        yield

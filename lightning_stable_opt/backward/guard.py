@@ -6,6 +6,7 @@ TorchFunctionMode this works inside backward, and costs other operations nothing
 
 import inspect
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import NamedTuple
@@ -27,8 +28,8 @@ _INDIFFERENT = (
 )
 _ZERO_GRAD = inspect.unwrap(Optimizer.zero_grad).__code__
 _guards: dict[int, "Guard"] = {}  # by the id of each parameter that is guarded now
-_users: dict[type, set["Guard"]] = {}
-_own_attributes: dict[type, dict[str, object]] = {}  # of the classes that had some before
+_users: Counter[type] = Counter()  # how many guards need each class's properties
+_own_attributes: dict[type, dict[str, object]] = {}  # that the properties have replaced, or None
 
 
 class Use(NamedTuple):
@@ -83,13 +84,11 @@ class Guard:
     def add(self, param: Tensor) -> None:
         if (kind := type(param)) not in self._kinds:
             self._kinds.add(kind)
-            if not _users.setdefault(kind, set()):
-                _own_attributes[kind] = {
-                    name: vars(kind)[name] for name in GRADIENT_ATTRIBUTES if name in vars(kind)
-                }
+            _users[kind] += 1
+            if kind not in _own_attributes:
+                _own_attributes[kind] = {name: vars(kind).get(name) for name in GRADIENT_ATTRIBUTES}
                 for name in GRADIENT_ATTRIBUTES:
                     setattr(kind, name, _reporting(inspect.getattr_static(kind, name)))
-            _users[kind].add(self)
         _guards[id(param)] = self
 
     def discard(self, params: Iterable[Tensor]) -> bool:
@@ -103,13 +102,11 @@ class Guard:
         for key in [key for key, guard in _guards.items() if guard is self]:
             del _guards[key]
         while self._kinds:
-            _users[kind := self._kinds.pop()].remove(self)
+            _users[kind := self._kinds.pop()] -= 1
             if not _users[kind]:
                 del _users[kind]
-                for name in GRADIENT_ATTRIBUTES:
-                    delattr(kind, name)
-                for name, attribute in _own_attributes.pop(kind).items():
-                    setattr(kind, name, attribute)
+                for name, own in _own_attributes.pop(kind).items():
+                    delattr(kind, name) if own is None else setattr(kind, name, own)
 
     def note(self, param: Tensor, assigns_none: bool) -> None:
         if not self._is_paused():

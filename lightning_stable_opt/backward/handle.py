@@ -3,6 +3,7 @@
 import gc
 import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 
 import torch
 import torch.distributed as dist
@@ -78,32 +79,28 @@ def is_registered(optimizer: Optimizer) -> bool:
     return any(handle._optimizer is optimizer for handle in _handles)
 
 
-class ReleaseHandle:
+class ReleaseHandle(AbstractContextManager["ReleaseHandle"]):
     """The hooks of one `register_gradient_release`."""
 
     def __init__(self, model: torch.nn.Module, optimizer: Optimizer, stepper: Stepper) -> None:
         self._sharing_a_version = aliasing.sharing_a_version(model)
         self._units = collectors.units_of(model, parameters_in(optimizer))
         self._total = sum(collectors.gradient_bytes(p) for p in parameters_in(optimizer) if p.requires_grad)
-        self._trimmer = heap.Trimmer()
-        self._optimizer = optimizer
-        self._stepper = stepper
+        self._optimizer, self._stepper, self._trimmer = optimizer, stepper, heap.Trimmer()
         self._bundler = collectors.Bundler(stepper.latest.step)
         self._checked = False
         # Autograd owns the callback, so this dies with a backward that fails.
         self._backward: Callable[[], object] = lambda: None
-        self._detach = collectors.attach(parameters_in(optimizer), self._receive)
+        self._hooks = ExitStack()
+        self._hooks.enter_context(collectors.hooked(parameters_in(optimizer), self._receive))
         _handles.add(self)
 
     def remove(self) -> None:
         """Take the hooks off. The optimizer then steps in the ordinary way."""
-        self._detach()
+        self._hooks.close()
         self._stepper.latest.abort()
         adapter.restore(self._optimizer)
         _handles.discard(self)
-
-    def __enter__(self) -> "ReleaseHandle":
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.remove()

@@ -2,13 +2,13 @@
 
 import math
 import random
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_stable_opt.backward.collectors import Bundler, collect
 from lightning_stable_opt.kernels.layout import is_dense
 from lightning_stable_opt.kernels.spec import ABS, COLUMNS, SQUARES, stats_dtype
 from lightning_stable_opt.optim.report import Report
@@ -69,27 +69,20 @@ def snapshot(
     A checkpointed block's extra forward changes its attributes and buffers, as in batch norm and spectral
     norm, and a gradient hook may draw random numbers.
     """
-    tables = [(table, dict(table)) for module in model.modules() for table in members_of(module)[:2]]
-    kept = {id(each): each for _, table in tables for each in table.values() if _may_change(each)}
-    values = [(tensor, tensor.clone()) for tensor in kept.values()]
-    accelerator = None if device.type == "cpu" else torch.get_device_module(device)
-    generator_states = [(each, each.get_state()) for each in (torch.default_generator, *generators)]
-    device_state = accelerator.get_rng_state(device) if accelerator else None
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-
-    def restore() -> None:
-        for table, before in tables:
-            table.update(before)
-        for tensor, value in values:
-            tensor.data.copy_(value)  # through .data: the second backward needs the version unchanged
-        for generator, state in generator_states:
-            generator.set_state(state)
-        if accelerator is not None:
-            accelerator.set_rng_state(device_state, device)
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-
-    return restore
+    undo, kept = ExitStack(), {}
+    for table in (table for module in model.modules() for table in members_of(module)[:2]):
+        undo.callback(table.update, dict(table))
+        kept |= {id(each): each for each in table.values() if _may_change(each)}
+    for tensor in kept.values():  # through .data: the second backward needs the version unchanged
+        undo.callback(lambda tensor, value: tensor.data.copy_(value), tensor, tensor.clone())
+    for generator in (torch.default_generator, *generators):
+        undo.callback(generator.set_state, generator.get_state())
+    if device.type != "cpu":
+        accelerator = torch.get_device_module(device)
+        undo.callback(accelerator.set_rng_state, accelerator.get_rng_state(device), device)
+    undo.callback(random.setstate, random.getstate())
+    undo.callback(np.random.set_state, np.random.get_state())
+    return undo.close
 
 
 def _may_change(value: object) -> bool:
@@ -99,32 +92,4 @@ def _may_change(value: object) -> bool:
         and not (value.requires_grad or value.is_nested or value.is_inference())
         and value.numel() <= _LARGEST_BUFFER
         and is_dense(value)
-    )
-
-
-def repeats_exactly(
-    backward: Callable[[], object],
-    params: Sequence[Tensor],
-    undo: Callable[[], None],
-    redo: Callable[[], None],
-    held: Container[int],
-) -> bool:
-    """After a backward that kept its graph, run it again and compare. The first one's gradients stay."""
-    first = [param.grad for param in params]
-    again = Measurement(None)
-    for param in params:
-        param.grad = None
-    undo()
-    try:
-        collect(backward, params, Bundler(again), held)
-    except torch.OutOfMemoryError:
-        raise
-    except RuntimeError:  # as selective checkpointing does
-        return False
-    finally:
-        redo()
-        for param, grad in zip(params, first, strict=True):
-            param.grad = grad
-    return all(
-        grad is None or again.is_norm_of(param, grad) for param, grad in zip(params, first, strict=True)
     )

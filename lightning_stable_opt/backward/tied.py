@@ -26,20 +26,16 @@ _add_up_rows = torch.ops.aten.embedding_dense_backward
 class TableSum:
     """The gradient of a weight that is looked up, and has other uses too."""
 
-    def __init__(self, leaf: Node, users: list[Node]) -> None:
+    def __init__(self, leaf: Node, users: list[Node], hooks: ExitStack) -> None:
         self.copies = 0  # the most gradients of its size that were alive beside the sum
-        self._users = dict.fromkeys(users, leaf)
         # By backward, since one graph may be run twice. None once the sum is left to autograd.
         self._sums: dict[int, Callable[[], Tensor | None] | None] = {}
         self._stream: torch.Stream | None = None
-
-    def hook(self, hooks: ExitStack) -> None:
-        """This lets go of the nodes, which would keep the graph alive after its backward."""
-        while self._users:
-            node, leaf = self._users.popitem()
+        for node in set(users):
             slots = [slot for slot, (child, _) in enumerate(node.next_functions) if child is leaf]
-            hooks.enter_context(node.register_hook(partial(self._after_use, slots)))
-            if lookup := torch_private.lookup_of(node):
+            handle = hooks.enter_context(node.register_hook(partial(self._after_use, slots)))
+            # A hook of the user's on the lookup expects its table.
+            if (lookup := torch_private.lookup_of(node)) and len(handle.hooks_dict_ref() or ()) == 1:
                 hooks.enter_context(node.register_prehook(partial(self._before_lookup, *lookup)))
             elif isinstance(node, FunctionCtx) and "linear_cross_entropy_batch_chunked" in node.name():
                 node.set_materialize_grads(False)  # or it is given a table of zeros, which it ignores

@@ -29,37 +29,29 @@ _PLAIN = (str, bytes, int, float, bool, type(None))
 
 @dataclass
 class Reach:
-    attributes: set[str] = field(
-        default_factory=set
-    )  # that it reads or writes, and texts that could name one
+    attributes: set[str] = field(default_factory=set)  # that it reads or writes, or names in a text
     calls: set[str] = field(default_factory=set)  # libraries' functions, and methods that were not found
     backward_calls: int = 0  # the most in any one function
-    edits_groups: bool = (
-        False  # it assigns to a container that it was given, in a function that has `param_groups`
-    )
     passes_false: bool = False  # the constant stands in a function that has `zero_grad`
     branches: bool = False
     raises: bool = False  # in its own body
-    reads_state: bool = False  # it names a `state` other than the Trainer's
-    has_weights: bool = False  # it names a parameter, or a layer that has some
+    # It names a parameter, a layer that has some or a `state` other than the Trainer's. Or it assigns to a
+    # container that it was given, in a function that has `param_groups`.
+    touches_step: bool = False
 
 
 def is_library(function: object) -> bool:
     """The standard library's callable objects, such as a `partial`, only pass a call on, and are not."""
     function = getattr(function, "__func__", function)
-    return _package_of(function) in (
-        _LIBRARIES if isinstance(function, FunctionType) else _TRAINING_LIBRARIES
-    )
+    libraries = _LIBRARIES if isinstance(function, FunctionType) else _TRAINING_LIBRARIES
+    return _package_of(function) in libraries
 
 
 def _package_of(function: object) -> str:
     """By where the code was written, which `functools.wraps` does not change."""
-    module = (
-        function.__globals__.get("__name__")
-        if isinstance(function, FunctionType)
-        else type(function).__module__
-    )
-    return str(module).partition(".")[0]
+    if isinstance(function, FunctionType):
+        return str(function.__globals__.get("__name__")).partition(".")[0]
+    return str(type(function).__module__).partition(".")[0]
 
 
 def reach_of(functions: Iterable[object], arguments: list[object]) -> Reach:
@@ -67,7 +59,8 @@ def reach_of(functions: Iterable[object], arguments: list[object]) -> Reach:
     walk = _Walk(arguments)
     for function in functions:
         walk.add(function, None, named=False)
-    walk.reach.raises = any(_Code(function).raises for function, _ in walk.pending)
+    steps = (step for function, _ in walk.pending for step in _instructions(function.__code__))
+    walk.reach.raises = any(step.opname == "RAISE_VARARGS" for step in steps)
     while walk.pending and len(walk.seen) < _MOST_FUNCTIONS:
         # A proxy may fail even when asked for its class. What is missed here is still guarded as it runs.
         with contextlib.suppress(Exception):
@@ -101,11 +94,8 @@ class _Walk:
                     self._add_function(method, value, named=False)
 
     def _add_function(self, function: FunctionType, owner: object, named: bool) -> None:
-        if (
-            named
-            and is_library(function)
-            and _package_of(getattr(function, "__wrapped__", function)) in _TRAINING_LIBRARIES
-        ):
+        wrapped = getattr(function, "__wrapped__", function)
+        if named and is_library(function) and _package_of(wrapped) in _TRAINING_LIBRARIES:
             self.reach.calls.add(function.__name__)
         if (key := (id(function), type(owner))) in self.seen:
             return
@@ -118,13 +108,12 @@ class _Walk:
                 self.add(inner, owner, named=False)
 
     def read(self, function: FunctionType, owner: object) -> None:
-        code = _Code(function)
-        code.add_to(self.reach)
+        code = _Code(function, self.reach)
         known = {id(each): each for each in (owner, *self._arguments)}
         pending = [*known.values()]
 
         def meet(value: object, holder: object, may_call: bool) -> None:
-            self.reach.has_weights |= (may_call or isinstance(value, torch.Tensor)) and _has_weights(value)
+            self.reach.touches_step |= (may_call or isinstance(value, torch.Tensor)) and _has_weights(value)
             if may_call or isinstance(value, property):
                 self.add(value, holder)
             if not isinstance(value, _PLAIN) and id(value) not in known:
@@ -136,11 +125,10 @@ class _Walk:
 
         for name, value in code.in_sight:
             meet(value, None, name in code.used_whole)
+        lists_modules = any(name.endswith(("modules", "children")) for name in code.names)
         while pending:
             holder = pending.pop()
-            if isinstance(holder, torch.nn.Module) and any(
-                name.endswith(("modules", "children")) for name in code.names
-            ):
+            if lists_modules and isinstance(holder, torch.nn.Module):
                 for member in _members(holder):
                     meet(member, None, False)
             for name in code.names - {"param_groups"}:  # whose use is judged by the keys that are named
@@ -157,20 +145,16 @@ class _Walk:
 class _Code:
     """What stands in one function's bytecode, and in that of the functions defined within it."""
 
-    def __init__(self, function: FunctionType) -> None:
-        self._steps = list(_instructions(function.__code__))
+    def __init__(self, function: FunctionType, reach: Reach) -> None:
+        """What can be told without looking names up is added to `reach`."""
+        self._steps, self._reach = list(_instructions(function.__code__)), reach
         self.names: set[str] = set()  # of attributes
         self.called: set[str] = set()  # those that are called as methods, or imported
         self.used_whole: set[object] = {None}  # names that are used other than to get at an attribute
         self.in_sight = [*_closure(function), *((None, value) for value in function.__defaults__ or ())]
-        self.raises = any(step.opname == "RAISE_VARARGS" for step in self._steps)
-        self._clears = self._reads_state = False
         for at, step in enumerate(self._steps):
-            name = (
-                step.argval[-1]
-                if "LOAD_FAST_" in step.opname and isinstance(step.argval, tuple)
-                else step.argval
-            )
+            loads_two = "LOAD_FAST_" in step.opname and isinstance(step.argval, tuple)
+            name = step.argval[-1] if loads_two else step.argval
             if not isinstance(name, str) or step.opname in ("LOAD_CONST", "LOAD_CLOSURE", "MAKE_CELL"):
                 continue
             if not self._steps[(at + 1) % len(self._steps)].opname.endswith(("_ATTR", "_METHOD")):
@@ -180,36 +164,33 @@ class _Code:
             elif step.opname == "IMPORT_NAME":
                 self.in_sight += ((name, sys.modules.get(each)) for each in (name, name.partition(".")[0]))
             elif step.opname.endswith(("_ATTR", "_METHOD", "IMPORT_FROM")):
-                self._add_attribute(step, self._steps[at - 1], self._steps[at - 2])
+                self._add_attribute(at)
+        self._add_to(reach)
 
-    def _add_attribute(
-        self, step: dis.Instruction, previous: dis.Instruction, earlier: dis.Instruction
-    ) -> None:
+    def _add_attribute(self, at: int) -> None:
+        earlier, previous, step = (self._steps[at - back] for back in (2, 1, 0))
         is_import = step.opname == "IMPORT_FROM"
         if step.argval == "grad":
             if is_import or previous.argval in ("autograd", "func"):
                 return  # a function, which leaves `.grad` alone
             if step.opname == "STORE_ATTR" and earlier.opname == "LOAD_CONST" and earlier.argval is None:
-                self._clears = True
+                self._reach.calls.add("zero_grad")
                 return
-        self._reads_state |= step.argval == "state" and "trainer" not in str(previous.argval)
+        self._reach.touches_step |= step.argval == "state" and "trainer" not in str(previous.argval)
         self.names.add(step.argval)
         if is_import or step.opname.endswith("_METHOD") or "NULL" in step.argrepr:
             self.called.add(step.argval)
             self.used_whole.add(step.argval)
 
-    def add_to(self, reach: Reach) -> None:
+    def _add_to(self, reach: Reach) -> None:
         names, operations = self.names, {step.opname for step in self._steps}
         constants = [step.argval for step in self._steps if step.opname == "LOAD_CONST"]
         reach.attributes |= names
-        reach.reads_state |= self._reads_state
         if self.used_whole & {"getattr", "attrgetter"} or "param_groups" in names:
             reach.attributes |= {each for each in constants if isinstance(each, str)}
-        reach.calls |= {"zero_grad"} if self._clears else set()
-        reach.backward_calls = max(
-            reach.backward_calls, sum(step.argval == "backward" for step in self._steps)
-        )
-        reach.edits_groups |= "param_groups" in names and bool(
+        backward_calls = sum(step.argval == "backward" for step in self._steps)
+        reach.backward_calls = max(reach.backward_calls, backward_calls)
+        reach.touches_step |= "param_groups" in names and bool(
             names & {"update", "fill_"} or set(self._assigned_containers()) - self._own_dictionaries()
         )
         reach.branches |= any("JUMP" in name and "IF" in name for name in operations)

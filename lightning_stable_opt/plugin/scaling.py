@@ -1,8 +1,7 @@
 """The gradient scaler of 16-mixed precision, through its public API alone."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 import torch
 from lightning.pytorch import Trainer
@@ -17,35 +16,36 @@ def scaler_of(trainer: Trainer) -> torch.amp.GradScaler | None:
     return scaler if scaler is not None and scaler.is_enabled() else None
 
 
-def unscale_factor(scaler: torch.amp.GradScaler) -> float:
-    """What `scaler.unscale_` multiplies by."""
-    return float(torch.tensor(scaler.get_scale(), dtype=torch.float64).reciprocal().float())
+def unscale_factor(trainer: Trainer) -> torch.Tensor | None:
+    """What the scaler's `unscale_` multiplies by, if there is one. This does not wait for the device."""
+    scaler, device = scaler_of(trainer), trainer.strategy.root_device
+    return (
+        None
+        if scaler is None
+        else scaler.scale(torch.ones((), dtype=torch.float32, device=device)).reciprocal()
+    )
 
 
-def unscale_on_device(scaler: torch.amp.GradScaler, device: torch.device) -> torch.Tensor:
-    """As `unscale_factor`, without waiting for the device."""
-    return scaler.scale(torch.ones((), device=device)).reciprocal()
+def scaled_by(gradients: Report, factor: torch.Tensor | None) -> Report:
+    if factor is not None and gradients.params:
+        gradients.stats[:, ABS] *= (factor := factor.to(gradients.stats))
+        gradients.stats[:, SQUARES] *= factor.square()
+    return gradients
 
 
 def unscaled(gradients: Report, trainer: Trainer) -> Report:
     """The norms of gradients that the scaler, if there is one, has not yet unscaled."""
-    if (scaler := scaler_of(trainer)) is not None and gradients.params:
-        stats = gradients.stats
-        factor = unscale_on_device(scaler, trainer.strategy.root_device).to(stats)
-        stats[:, ABS] *= factor
-        stats[:, SQUARES] *= factor.square()
-    return gradients
+    return scaled_by(gradients, unscale_factor(trainer))
 
 
-@contextmanager
-def stand_in_gradient(
-    optimizer: Optimizer, overflowed: torch.Tensor | bool, device: torch.device
-) -> Iterator[None]:
+def unscale_with(
+    run: Callable[[], object], trainer: Trainer, optimizer: Optimizer, overflowed: torch.Tensor | bool
+) -> None:
     """Show the scaler one gradient in place of those released, so that it skips and rescales as usual."""
-    param = torch.zeros(1, dtype=torch.float32, device=device)
-    param.grad = param.masked_fill(torch.as_tensor(overflowed, device=device), math.inf)
+    param = torch.zeros(1, dtype=torch.float32, device=trainer.strategy.root_device)
+    param.grad = param.masked_fill(torch.as_tensor(overflowed, device=param.device), math.inf)
     optimizer.param_groups.append({"params": [param]})
     try:
-        yield
+        run()
     finally:
         optimizer.param_groups.pop()

@@ -40,10 +40,6 @@ def refuse_unsupported(trainer: Trainer) -> None:
             )
 
 
-def is_ddp(strategy: Strategy) -> bool:
-    return isinstance(strategy, both("strategies", "DDPStrategy"))
-
-
 def has_ddp_wrapper(strategy: Strategy) -> bool:
     return isinstance(strategy.model, DistributedDataParallel)
 
@@ -116,7 +112,7 @@ class DDPReplacement(Subscriber):
         module = self._trainer.lightning_module
         others = [param for param in module.parameters() if param.requires_grad and id(param) not in held]
         if others and self._timeline.syncs:
-            collectors.drain(others, self.reducer(self.order_for(others), ddp.put_back))
+            collectors.drain(others, self.reducer(self.order_for(others), collectors.put_back))
 
     def broadcast_buffers(self) -> None:
         if self._broadcasts:

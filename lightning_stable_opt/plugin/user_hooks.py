@@ -1,6 +1,5 @@
 """Users' code around a step, and whether release could change what it sees."""
 
-from collections.abc import Iterator
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -38,14 +37,13 @@ _MODULE = _SHARED | {
     "training_step": When.BEFORE_CLEARING,
     "optimizer_zero_grad": When.BEFORE_CLEARING,
 }
-_OTHERS = {
+HOOK_NAMES = _MODULE | {
     "step": When.BEFORE_STEP,
     "zero_grad": When.BEFORE_CLEARING,
     "step_pre_hook": When.BEFORE_STEP,
     "step_post_hook": When.AFTER_STEP,
     "backward_hook": When.AFTER_STEP,  # weights that these read are found by watching the backward
 }
-HOOK_NAMES = (*_MODULE, *_OTHERS)
 
 _MODE_SWITCHES = ("no_grad", "enable_grad", "grad_enabled", "requires_grad", "retain_grad", "autograd")
 _WEIGHT_CALLS = {
@@ -75,10 +73,10 @@ class Hook(NamedTuple):
 
     @property
     def when(self) -> When:
-        return _MODULE.get(self.name) or _OTHERS[self.name]
+        return HOOK_NAMES[self.name]
 
 
-def hooks_around(trainer: Trainer, optimizer: Optimizer) -> Iterator[Hook]:
+def hooks_around(trainer: Trainer, optimizer: Optimizer) -> list[Hook]:
     """The hooks of the module, the callbacks and the optimizer that are not a library's."""
     owners = [(trainer.lightning_module, _MODULE), *((each, _SHARED) for each in callbacks_of(trainer))]
     found = [
@@ -93,19 +91,16 @@ def hooks_around(trainer: Trainer, optimizer: Optimizer) -> Iterator[Hook]:
         found.append(Hook(kind, "step", optimizer.step))
     for name, hooks in torch_private.step_hooks(optimizer).items():
         found += (Hook(kind, name, hook) for hook in hooks)
-    for hook in found:
-        if not _is_only_library(
-            hook.function,
-            type(optimizer) if hook.name == "step" and not isinstance(optimizer, FusedOptimizer) else None,
-        ):
-            yield hook
+    tried = None if isinstance(optimizer, FusedOptimizer) else type(optimizer).step
+    return [hook for hook in found if not _is_only_library(hook, tried)]
 
 
-def _is_only_library(function: object, tried: type | None) -> bool:
-    """Whether it is a library's beneath all wrappers, or there comes to the `step` of the class `tried`."""
+def _is_only_library(hook: Hook, tried: object) -> bool:
+    """Whether it is a library's beneath all wrappers, or there comes to the step that a trial has judged."""
+    function = hook.function
     while is_library(function):
         function = getattr(function, "__wrapped__", None)
-        if function is None or (tried is not None and getattr(function, "__func__", function) is tried.step):  # type: ignore[attr-defined]
+        if function is None or (hook.name == "step" and getattr(function, "__func__", function) is tried):
             return True
     return False
 
@@ -151,15 +146,8 @@ class HookChecker:
             if hook.name == "training_step":
                 functions += {type(each): each.forward for each in module.modules()}.values()
             schedulers = [each.scheduler for each in trainer.lr_scheduler_configs]
-            passed = [
-                module,
-                trainer,
-                trainer.strategy,
-                trainer.precision_plugin,
-                *trainer.optimizers,
-                *schedulers,
-            ]
-            self._reaches[key] = reach_of(functions, passed)
+            passed = [module, trainer, trainer.strategy, trainer.precision_plugin]
+            self._reaches[key] = reach_of(functions, [*passed, *trainer.optimizers, *schedulers])
         return self._reaches[key]
 
 
@@ -179,9 +167,7 @@ def _may_interfere(hook: Hook, reach: Reach) -> bool:
         or clears
         or reach.backward_calls > (hook.name == "backward")
         or reach.raises  # to keep a bad step from the weights
-        or reach.reads_state
-        or reach.edits_groups
-        or reach.has_weights
+        or reach.touches_step
         or calls & _WEIGHT_CALLS
         or "params" in reach.attributes
     )

@@ -115,7 +115,7 @@ def test_a_second_gradient_within_one_bundle_is_not_stepped_twice(monkeypatch):
 def test_a_bucket_holds_no_uninitialised_memory(sent, monkeypatch):
     monkeypatch.setattr(torch, "empty", lambda size, **options: torch.full((size,), torch.nan, **options))
     params = with_gradients(3, 9, 5)
-    reducer = ddp.Reducer(ddp.Order([params], {id(params[1])}, set()), None, ddp.put_back)
+    reducer = ddp.Reducer(ddp.Order([params], {id(params[1])}, set()), None, collectors.put_back)
     reducer.add(params[0])
     reducer.add(params[2])
     assert len(sent[0].values) == 8 + 16 + 8 + 3 and sent[0].values.isfinite().all()
@@ -123,12 +123,12 @@ def test_a_bucket_holds_no_uninitialised_memory(sent, monkeypatch):
 
 def test_buckets_in_flight_are_limited_by_their_bytes(sent):
     params = with_gradients(80, *[8] * 11, 80)
-    reducer = ddp.Reducer(ddp.Order([[param] for param in params], set(), set()), None, ddp.put_back)
+    reducer = ddp.Reducer(ddp.Order([[param] for param in params], set(), set()), None, collectors.put_back)
     in_flight = []
     for param in params:
         reducer.add(param)
         in_flight.append(sum(not bucket.awaited for bucket in sent))
-        assert reducer.held_bytes <= 2 * params[0].nbytes
+        assert reducer._taken.size <= 2 * params[0].nbytes
     assert in_flight == [*range(1, 12), 11, 11]
 
 

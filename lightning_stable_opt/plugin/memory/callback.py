@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_stable_opt._messages import explain_lack_of_memory, inform, is_lack_of_memory
-from lightning_stable_opt.backward import graph, watch
+from lightning_stable_opt.backward import graph
 from lightning_stable_opt.backward.aliasing import Extents
 from lightning_stable_opt.optim.combined import Combined
 from lightning_stable_opt.optim.parameters import innermost
@@ -139,7 +139,7 @@ class _Measurement(Subscriber):
         if self._survey.compiled:  # such code shows its activations only through the graph
             self._trace.note_saved([each for node in graph.nodes_of(loss) for each in saved_tensors(node)])
         start = self._trace.now
-        with watch.keeping_formulas(loss), self._recording():
+        with graph.keeping_formulas(loss), self._recording():
             run()
         self._trace.end_backward(start)
 

@@ -13,11 +13,12 @@ from torch.optim import Optimizer
 from lightning_stable_opt._messages import explain_lack_of_memory, is_lack_of_memory, warn
 from lightning_stable_opt.optim import checks
 from lightning_stable_opt.optim.checkpoint import HALF_DONE_WARNING
+from lightning_stable_opt.optim.parameters import unwrapped
 from lightning_stable_opt.plugin import restoring, strategies, user_hooks
 from lightning_stable_opt.plugin.compat import Callback, callbacks_of, plain_attributes, set_callbacks
 from lightning_stable_opt.plugin.monitor.callback import GradNormMonitor
 from lightning_stable_opt.plugin.release.context import Options
-from lightning_stable_opt.plugin.release.session import Session, marking
+from lightning_stable_opt.plugin.release.session import Session, marks
 from lightning_stable_opt.plugin.release.status import ReleaseStatus
 
 _KEY = "lightning_stable_opt_release"  # in a checkpoint
@@ -98,8 +99,11 @@ class GradientRelease(Callback):
 
         Without the callback, or with an optimizer that cannot release, this does nothing.
         """
-        with marking(optimizer):
+        marks.append(unwrapped(optimizer))
+        try:
             yield
+        finally:
+            marks.pop()
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage != "fit":
@@ -119,12 +123,6 @@ class GradientRelease(Callback):
         if self._session is not None:
             self._session.start()
 
-    def on_before_optimizer_step(
-        self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
-    ) -> None:
-        if self._session is not None:
-            self._session.before_optimizer_step(optimizer)
-
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, *args: object, **kwargs: object
     ) -> None:
@@ -132,8 +130,8 @@ class GradientRelease(Callback):
             self._session.end_batch()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._session is not None:
-            self._session.end_training()
+        if self._session is not None and self._session.ddp is not None:
+            self._session.ddp.broadcast_buffers()
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from lightning_stable_opt.backward import collectors, ddp
 from lightning_stable_opt.backward.guard import Guard, Use
 from lightning_stable_opt.backward.heap import Trimmer
-from lightning_stable_opt.kernels.spec import ABS, SQUARES
+from lightning_stable_opt.kernels.spec import SQUARES
 from lightning_stable_opt.optim.compressed import GradientStore
 from lightning_stable_opt.optim.norms import clip_factor
 from lightning_stable_opt.optim.parameters import innermost, parameters_in
@@ -199,9 +199,8 @@ class Compression(Subscriber):
         if not (stored := self._stored(stored)):
             return run()
         report = self.store.report(stored)
-        for factor in (edit.factor.to(report.stats) for edit in edits if edit.factor is not None):
-            report.stats[:, ABS] *= factor
-            report.stats[:, SQUARES] *= factor.square()
+        for edit in edits:
+            scaling.scaled_by(report, edit.factor)
         return Report.join([report, others]) if (others := run()).params else report
 
     def around_unscale(self, run: Run, optimizer: Optimizer) -> None:
@@ -209,12 +208,9 @@ class Compression(Subscriber):
             run()
             return
         trainer = self._contexts[optimizer].trainer
-        scaler, device = scaling.scaler_of(trainer), trainer.strategy.root_device
-        assert scaler is not None
         overflowed = ~self.store.report(stored).stats[:, SQUARES].sum().isfinite()
-        with scaling.stand_in_gradient(optimizer, overflowed, device):
-            run()
-        self._edit(stored, _Edit(scaling.unscale_on_device(scaler, device), unscales=True))
+        scaling.unscale_with(run, trainer, optimizer, overflowed)
+        self._edit(stored, _Edit(scaling.unscale_factor(trainer), unscales=True))
 
     @torch.no_grad()
     def around_clip(self, run: Run, optimizer: Optimizer, algorithm: str, limit: float) -> None:

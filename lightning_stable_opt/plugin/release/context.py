@@ -165,7 +165,7 @@ class StepContext:
 
     @cached_property
     def hooks(self) -> list[user_hooks.Hook]:
-        return list(user_hooks.hooks_around(self.trainer, self.optimizer))
+        return user_hooks.hooks_around(self.trainer, self.optimizer)
 
     def unvouched(self, *names: str) -> list[user_hooks.Hook]:
         """The user's hooks of these names that are not declared harmless."""

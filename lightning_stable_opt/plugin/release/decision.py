@@ -15,7 +15,7 @@ from lightning_stable_opt.backward.collectors import (
 )
 from lightning_stable_opt.optim import shards
 from lightning_stable_opt.optim.parameters import innermost
-from lightning_stable_opt.plugin import strategies, user_hooks
+from lightning_stable_opt.plugin import compat, strategies, user_hooks
 from lightning_stable_opt.plugin.release.context import StepContext
 from lightning_stable_opt.plugin.release.observations import Problem
 from lightning_stable_opt.torch_private import is_compiled
@@ -42,8 +42,6 @@ class Decision(NamedTuple):
 class Cause(NamedTuple):
     applies: Callable[[StepContext], object]  # true, or a text for the {} in `message`
     message: str  # the cause, then the remedy; {inexact} stands for `inexact_remedy`
-    stops_release: bool = True
-    stops_compression: bool = False  # most do not, since no weight then moves before the step
 
 
 def _name(thing: object) -> str:
@@ -83,8 +81,8 @@ def calls_closure(c: StepContext) -> str:
 def arrives_at_once(c: StepContext) -> str:
     """Why nearly all gradients of a backward are alive together, whatever is done with them then."""
     if c.graph and c.graph.burst_bytes > MOST * c.gradient_bytes:
-        or_cut = ", or lower DDPStrategy's bucket_cap_mb" if strategies.is_ddp(c.trainer.strategy) else ""
-        remedy = f"Compile each block instead{or_cut}."
+        is_ddp = isinstance(c.trainer.strategy, compat.both("strategies", "DDPStrategy"))
+        remedy = "Compile each block instead" + (", or lower DDPStrategy's bucket_cap_mb." if is_ddp else ".")
         return f"torch.compile of the whole model delivers all gradients at once. {remedy}"
     if c.observations.units and any(map(_is_hybrid, c.params)):
         return "HSDP holds gradients until backward ends. Use FSDP2 on a 1-D mesh."
@@ -113,9 +111,36 @@ BYPASSED = (
 STILL_WRAPPED = Cause(
     lambda c: False,  # given only where no other cause is left to explain it
     "DDP's wrapper is still in place, because another cause held at the start. Call fit again.",
-    stops_compression=True,
 )
-CAUSES = (
+_STOP_BOTH = (
+    Cause(
+        lambda c: not strategies.is_supported(c.trainer.strategy) and _name(c.trainer.strategy),
+        'the strategy ({}) is unknown to it. Use one device, strategy="ddp" or ModelParallelStrategy.',
+    ),
+    Cause(
+        lambda c: user_hooks.is_custom_precision(plugin := c.trainer.precision_plugin) and _name(plugin),
+        "the precision plugin ({}) has its own backward, clipping or step. Use Trainer(precision=...).",
+    ),
+    Cause(
+        lambda c: strategies.needs_ddp_wrapper(c.trainer.strategy),
+        "DDP has a communication hook (ddp_comm_hook), ignored parameters or mixed precision of its own. "
+        "Use DDP without them.",
+    ),
+    Cause(
+        lambda c: _wrapped(c) and sparse_embedding(c.trainer.lightning_module, c.optimizer) is not None,
+        "only DDP's wrapper can average sparse gradients. Build the embeddings with sparse=False.",
+    ),
+    Cause(
+        lambda c: _wrapped(c) and c.training_step_names("no_sync"),
+        "training_step calls no_sync() on DDP's wrapper. Use self.trainer.strategy.block_backward_sync().",
+    ),
+    Cause(lambda c: c.sharded and arrives_too_late(c.trainable), LATE_ARRIVAL),
+    Cause(lambda c: c.observations.problems.get(Problem.UNKNOWN_FSDP), UNKNOWN_FSDP),
+    STILL_WRAPPED,
+)
+_STOP_COMPRESSION = (Cause(lambda c: c.may_compress and not c.accumulates and arrives_at_once(c), "{}"),)
+# These leave compression possible, since no weight then moves before the step.
+_STOP_RELEASE = (
     Cause(
         lambda c: c.stepper.obstacle and f"{_name(c.optimizer)} {c.stepper.obstacle}",
         "the optimizer {}. {inexact}",
@@ -124,42 +149,6 @@ CAUSES = (
         lambda c: is_compiled(innermost(c.optimizer).step),
         "optimizer.step is compiled, and release would step uncompiled, which rounds otherwise. Leave the "
         "step uncompiled; torch's optimizers take fused=True in its place.",
-    ),
-    Cause(
-        lambda c: not strategies.is_supported(c.trainer.strategy) and _name(c.trainer.strategy),
-        'the strategy ({}) is unknown to it. Use one device, strategy="ddp" or ModelParallelStrategy.',
-        stops_compression=True,
-    ),
-    Cause(
-        lambda c: (
-            user_hooks.is_custom_precision(c.trainer.precision_plugin) and _name(c.trainer.precision_plugin)
-        ),
-        "the precision plugin ({}) has its own backward, clipping or step. Use Trainer(precision=...).",
-        stops_compression=True,
-    ),
-    Cause(
-        lambda c: strategies.needs_ddp_wrapper(c.trainer.strategy),
-        "DDP has a communication hook (ddp_comm_hook), ignored parameters or mixed precision of its own. "
-        "Use DDP without them.",
-        stops_compression=True,
-    ),
-    Cause(
-        lambda c: _wrapped(c) and sparse_embedding(c.trainer.lightning_module, c.optimizer) is not None,
-        "only DDP's wrapper can average sparse gradients. Build the embeddings with sparse=False.",
-        stops_compression=True,
-    ),
-    Cause(
-        lambda c: _wrapped(c) and c.training_step_names("no_sync"),
-        "training_step calls no_sync() on DDP's wrapper. Use self.trainer.strategy.block_backward_sync().",
-        stops_compression=True,
-    ),
-    Cause(lambda c: c.sharded and arrives_too_late(c.trainable), LATE_ARRIVAL, stops_compression=True),
-    Cause(lambda c: c.observations.problems.get(Problem.UNKNOWN_FSDP), UNKNOWN_FSDP, stops_compression=True),
-    Cause(
-        lambda c: c.may_compress and not c.accumulates and arrives_at_once(c),
-        "{}",
-        stops_release=False,
-        stops_compression=True,
     ),
     UNMARKED,
     Cause(
@@ -219,8 +208,8 @@ CAUSES = (
         "reentrant activation checkpointing may deliver a shared weight's gradient in parts. Pass "
         "use_reentrant=False to checkpoint().",
     ),
-    STILL_WRAPPED,
 )
+CAUSES = _STOP_BOTH + _STOP_COMPRESSION + _STOP_RELEASE
 
 
 def flags(context: StepContext) -> list[int]:
@@ -231,9 +220,9 @@ def flags(context: StepContext) -> list[int]:
 def decide(context: StepContext, flags: list[int]) -> Decision:
     """`flags` are those of all ranks."""
     found = [cause for flag, cause in zip(flags, CAUSES, strict=True) if flag]
-    causes = [cause for cause in found if cause.stops_release]
+    causes = [cause for cause in found if cause not in _STOP_COMPRESSION]
     if context.must_compress or (causes and context.may_compress):
-        causes = [cause for cause in found if cause.stops_compression]
+        causes = [cause for cause in found if cause not in _STOP_RELEASE]
         if not causes:
             return Decision(Kind.COMPRESSED)
     if causes:

@@ -3,7 +3,6 @@
 from collections.abc import Container
 from operator import is_
 
-from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from lightning_stable_opt._messages import warn
@@ -18,14 +17,12 @@ class OnePasses:
         self._has_warned = False
         self._names: dict[Optimizer, list[str]] = {}
         self._by_optimizer: dict[Optimizer, OnePass] = {}
-        self._saved: dict[str, list[float]] = {}  # by parameter name, since groups may change on resume
+        self.saved: dict[str, list[float]] = {}  # by parameter name, since groups may change on resume
 
     def begin(self, context: StepContext, reached: Container[int]) -> OnePass:
         trainer, one_pass = context.trainer, self._for(context)
         limit = context.clip[1] if context.clip and context.clips_by_norm else None
-        unscale = None
-        if (scaler := scaling.scaler_of(trainer)) is not None:
-            unscale = scaling.unscale_on_device(scaler, trainer.strategy.root_device)
+        if (unscale := scaling.unscale_factor(trainer)) is not None:
             context.stepper.skips.expect()
         may_wait = trainer.strategy.root_device.type == "cpu" or compat.writes_row(trainer)
         if context.accumulates and context.clip and limit is None and context.options.compress is None:
@@ -48,17 +45,16 @@ class OnePasses:
 
     def _for(self, context: StepContext) -> OnePass:
         """It is made anew when a callback adds parameters."""
-        params = [param for param in context.params if not is_lazy(param)]
-        found = self._by_optimizer.get(context.optimizer)
+        params, found = context.sized, self._by_optimizer.get(context.optimizer)
         if found is None or len(found.params) != len(params) or not all(map(is_, found.params, params)):
-            self._saved = self.state()
+            self.saved = self.state()
             # Not from the model: during a step, FSDP2 has put other tensors in the parameters' places.
             names = self._names[context.optimizer] = list(map(context.stepper.names.of, params))
-            found = self._by_optimizer[context.optimizer] = OnePass(
-                params,
-                getattr(context.optimizer, "backend", "auto") if context.stepper.reports_updates else "auto",
+            backend = (
+                getattr(context.optimizer, "backend", "auto") if context.stepper.reports_updates else "auto"
             )
-            found.load([self._saved.get(name) for name in names])
+            found = self._by_optimizer[context.optimizer] = OnePass(params, backend)
+            found.load([self.saved.get(name) for name in names])
         return found
 
     @property
@@ -71,12 +67,9 @@ class OnePasses:
             each.window = None
 
     def state(self) -> dict[str, list[float]]:
-        return self._saved | {
+        return self.saved | {
             name: row
             for optimizer, each in self._by_optimizer.items()
             for name, row in zip(self._names[optimizer], each.state(), strict=True)
             if name
         }
-
-    def load(self, saved: dict[str, list[float]]) -> None:
-        self._saved = saved

@@ -45,6 +45,10 @@ class Observations:
         self.problems.setdefault(problem, detail)
         return is_new
 
+    def note_gradient_use(self, place: str) -> bool:
+        self.note(Problem.READS_LAST_GRADIENTS, place)
+        return self.note(Problem.GRADIENT_USE, place)
+
     def note_parameters(self, model: torch.nn.Module, params: list[Tensor]) -> None:
         self.sharing_a_version = sharing_a_version(model)
         try:
@@ -72,23 +76,19 @@ class Observations:
             self._extents[purpose] = addresses, Extents(tensors)
         return self._extents[purpose][1]
 
-    def note_mark(self) -> None:
-        self.has_marks = True
-
     def record(self, model: torch.nn.Module, mode: str) -> dict[str, object]:
         """A run that compresses because of a problem must go on so, or its resume would have other bits."""
         problems = self.problems if mode == "compressed" else {}
         return {
-            "read_late": [name for name, param in _named(model) if id(param) in self.read_late],
+            "read_late": [
+                plain_name(name) for name, p in model.named_parameters() if id(p) in self.read_late
+            ],
             "keeps_old_rule": self.keeps_old_rule,
             "problems": {problem.name: detail for problem, detail in problems.items()},
         }
 
     def resume(self, model: torch.nn.Module, record: dict) -> None:
-        self.read_late.update(id(param) for name, param in _named(model) if name in record["read_late"])
+        named = model.named_parameters()
+        self.read_late |= {id(param) for name, param in named if plain_name(name) in record["read_late"]}
         self.had_all_gradients, self.keeps_old_rule = not record["active"], record["keeps_old_rule"]
         self.problems |= {Problem[name]: detail for name, detail in record["problems"].items()}
-
-
-def _named(model: torch.nn.Module) -> list[tuple[str, Tensor]]:
-    return [(plain_name(name), param) for name, param in model.named_parameters()]

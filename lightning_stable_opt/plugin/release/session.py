@@ -1,7 +1,7 @@
 """Gradient release for one fit: for each backward it has a mode decided, and hands it the step's events."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from operator import sub
 from typing import TypeVar
@@ -15,16 +15,16 @@ from lightning_stable_opt.backward.aliasing import Extents
 from lightning_stable_opt.backward.guard import Guard, Use
 from lightning_stable_opt.backward.heap import Trimmer
 from lightning_stable_opt.optim import adapter
-from lightning_stable_opt.optim.parameters import parameters_in, unwrapped
+from lightning_stable_opt.optim.parameters import parameters_in
 from lightning_stable_opt.optim.update import Stepper, is_releasing, stepper_of
-from lightning_stable_opt.plugin import compat, strategies
+from lightning_stable_opt.plugin import compat, scaling, strategies
 from lightning_stable_opt.plugin.release import decision
 from lightning_stable_opt.plugin.release.compressed import Compression
 from lightning_stable_opt.plugin.release.context import Options, StepContext
 from lightning_stable_opt.plugin.release.decision import Decision, Kind
 from lightning_stable_opt.plugin.release.inexact import OnePasses
 from lightning_stable_opt.plugin.release.interrupts import InterruptHold
-from lightning_stable_opt.plugin.release.mode import Compressed, Mode, Resources, Route
+from lightning_stable_opt.plugin.release.mode import Compressed, Mode
 from lightning_stable_opt.plugin.release.observations import Observations, Problem
 from lightning_stable_opt.plugin.release.released import Released
 from lightning_stable_opt.plugin.release.status import Reporter
@@ -42,16 +42,7 @@ _MODES = {
     Kind.TWO_PASS: TwoPass,
     Kind.COMPRESSED: Compressed,
 }
-_marks: list[Optimizer] = []  # of the `releasing` blocks that are open
-
-
-@contextmanager
-def marking(optimizer: Optimizer) -> Iterator[None]:
-    _marks.append(unwrapped(optimizer))
-    try:
-        yield
-    finally:
-        _marks.pop()
+marks: list[Optimizer] = []  # of the `releasing` blocks that are open
 
 
 class Session(Subscriber):
@@ -59,25 +50,23 @@ class Session(Subscriber):
 
     def __init__(self, trainer: Trainer, options: Options, owner: object) -> None:
         self._trainer, self._options, self._owner = trainer, options, owner
-        self._timeline = Timeline.of(trainer)
+        self.timeline = Timeline.of(trainer)
         self._observations = Observations()
-        self.reporter = Reporter(options.strict, self._observations)
+        self.reporter = Reporter(options.strict)
         self._checker = HookChecker(trainer, options.harmless_hooks)
-        self._one_passes, self._interrupts = OnePasses(), InterruptHold()
-        self._released = Guard(self._released_gradient_used, self._timeline.is_stepping)
-        self._cleared = Guard(self._cleared_gradient_used, self._timeline.is_stepping)
-        self._compression = Compression(self._timeline)
-        shared = self.reporter, self._released, Trimmer(), self._one_passes, self._compression
-        self._resources = Resources(self._timeline, *shared, self._hold_interrupts)
+        self.one_passes, self.trimmer, self._interrupts = OnePasses(), Trimmer(), InterruptHold()
+        self.released = Guard(self._released_gradient_used, self.timeline.is_stepping)
+        self._cleared = Guard(self._cleared_gradient_used, self.timeline.is_stepping)
+        self.compression = Compression(self.timeline)
         self._modes: dict[Optimizer, Mode] = {}  # from each one's backward until its step
         self._steppers: dict[Optimizer, Stepper] = {}
         self._prepared: set[int] = set()
-        self._ddp: strategies.DDPReplacement | None = None
+        self.ddp: strategies.DDPReplacement | None = None
         self._flags_elsewhere = [0] * len(decision.CAUSES)  # that only other ranks had at the start
         self._batches = 0
         self._has_tables = True  # in the latest graph that was walked
-        self._timeline.subscribe(self)
-        self._timeline.subscribe(self._compression)
+        self.timeline.subscribe(self)
+        self.timeline.subscribe(self.compression)
 
     def start(self) -> None:
         """Once the optimizers exist: find what is known already, and take over from DDP's wrapper."""
@@ -93,17 +82,16 @@ class Session(Subscriber):
             self._flags_elsewhere = list(map(sub, flags, own))
             decided = decision.decide(context, flags)
             if decided.kind is Kind.ORDINARY:
-                self.reporter.deferred(context, decided.reasons)
+                self.reporter.note(context, decided)
             else:
-                likely.append((context, decided.kind is Kind.COMPRESSED))
+                likely.append((context, decided))
         if likely and strategies.has_ddp_wrapper(trainer.strategy):
-            self._ddp = strategies.DDPReplacement(trainer)
-            self._timeline.subscribe(self._ddp)
-        for context, compresses in likely[:1]:
-            if compresses or not context.manual:
-                self.reporter.released(context, self._ddp, compresses)
-            else:
-                self.reporter.deferred(context, (decision.UNMARKED.message,))
+            self.ddp = strategies.DDPReplacement(trainer)
+            self.timeline.subscribe(self.ddp)
+        for context, decided in likely[:1]:
+            if context.manual and decided.kind is not Kind.COMPRESSED:
+                decided = Decision(Kind.ORDINARY, (decision.UNMARKED.message,))
+            self.reporter.note(context, decided, self.ddp)
 
     def batch_start(self, batch: object) -> None:
         self._batches += 1
@@ -112,7 +100,7 @@ class Session(Subscriber):
 
     def around_forward(self, run: Callable[[], _T]) -> _T:
         trainer = self._trainer
-        begins_window = self._timeline.batch_idx % trainer.accumulate_grad_batches == 0
+        begins_window = self.timeline.batch_idx % trainer.accumulate_grad_batches == 0
         mode = self.reporter.status.mode
         # Under accumulation the codes are there in every other forward, so clearing them early gains nothing.
         holds = mode == "ordinary" or (mode == "compressed" and trainer.accumulate_grad_batches == 1)
@@ -127,80 +115,77 @@ class Session(Subscriber):
 
     def around_backward(self, run: Run, loss: Tensor | None) -> None:
         optimizers = self._optimizers_to_take()
-        inside_step = self._timeline.in_step or compat.is_accumulating(self._trainer)
+        inside_step = self.timeline.in_step or compat.is_accumulating(self._trainer)
         contexts = [self._context(each, inside_step) for each in optimizers]
         waiting = [mode for optimizer, mode in self._modes.items() if optimizer not in optimizers]
         weights = next((each.weights for each in contexts if self._decides(each)), None)
         walked = loss if weights or waiting or self._has_tables else None
-        survey = graph.survey(walked, weights or Extents(()))
-        self._has_tables = self._has_tables if walked is None else bool(survey.tables)
-        for mode in waiting:
-            mode.another_backward(survey)
-        for context in contexts:
-            run = partial(self._backward, context, survey, run, loss)
         with ExitStack() as hooks:
-            for table in survey.tables.values():
-                table.hook(hooks)
+            survey = graph.survey(walked, weights or Extents(()), hooks)
+            self._has_tables = self._has_tables if walked is None else bool(survey.tables)
+            for mode in waiting:
+                mode.another_backward(survey)
+            for context in contexts:
+                run = partial(self._backward, context, survey, run, loss)
             run()
-        if self._ddp is not None and not compat.is_accumulating(self._trainer):
-            self._ddp.average_others([param for each in optimizers for param in parameters_in(each)])
+        if self.ddp is not None and not compat.is_accumulating(self._trainer):
+            self.ddp.average_others([param for each in optimizers for param in parameters_in(each)])
 
     def close_window(self) -> None:
         """The earlier micro-batches must still be averaged, or stepped from the state."""
         automatic = self._trainer.lightning_module.automatic_optimization
-        if automatic and (self._ddp is not None or self._one_passes.inside_window):
+        if automatic and (self.ddp is not None or self.one_passes.inside_window):
             self.around_backward(lambda: None, None)
 
     def around_unscale(self, run: Run, optimizer: Optimizer) -> None:
-        self._modes[optimizer].unscale(run) if optimizer in self._modes else run()
+        if (mode := self._modes.get(optimizer)) is None or mode.overflowed is None:
+            run()
+        else:
+            overflowed, mode.overflowed = mode.overflowed, None
+            scaling.unscale_with(run, self._trainer, optimizer, overflowed)
 
     def around_clip(self, run: Run, optimizer: Optimizer, algorithm: str, limit: float) -> None:
         self._modes[optimizer].clip(run, algorithm, limit) if optimizer in self._modes else run()
 
     def before_scaled_step(self, optimizer: Optimizer) -> None:
-        if optimizer in self._modes:
-            self._modes[optimizer].before_scaled_step()
+        mode, scaler = self._modes.get(optimizer), scaling.scaler_of(self._trainer)
+        if mode is not None and mode.overflowed is not None and scaler is not None:
+            scaler.unscale_(optimizer)  # which Lightning leaves out for a fused optimizer
 
-    def before_optimizer_step(self, optimizer: Optimizer) -> None:
+    def step_accepted(self, optimizer: Optimizer, gradients: object) -> None:
         """Under manual optimization, notice a step that no marked backward came before."""
         if optimizer in self._modes or self._trainer.lightning_module.automatic_optimization:
             return
         if not (context := self._context(optimizer)).must_compress:
             causes = (each for each in decision.CAUSES if each is decision.UNMARKED or each.applies(context))
             self.reporter.defer(context, decision.explain(causes, context))
-            self.reporter.saw_gradients_on(context.params)
+            self.reporter.saw(collectors.bytes_on(context.params))
 
-    def before_arithmetic(self, optimizer: Optimizer) -> None:
+    def before_arithmetic(self, optimizer: Optimizer, steps: bool = True) -> None:
         if (mode := self._modes.pop(optimizer, None)) is not None:
-            mode.before_step(steps=True)
+            mode.watching.close()
+            mode.before_step(steps)
 
     def step_end(self, optimizer: Optimizer) -> None:
-        if (mode := self._modes.pop(optimizer, None)) is not None:
-            mode.before_step(steps=False)
+        self.before_arithmetic(optimizer, steps=False)
 
     def end_batch(self) -> None:
         self._interrupts.end(deliver=True)
-        if self._batches == 1 and not self._trainer.lightning_module.automatic_optimization:
-            self._report_bypassing()
-
-    def _report_bypassing(self) -> None:
-        """A manual loop may pass Lightning's backward or its step by, and so would never be told."""
+        if self._batches != 1 or self._trainer.lightning_module.automatic_optimization:
+            return
+        # A manual loop may pass Lightning's backward or its step by, and so would never be told.
         context = self._context(self._trainer.optimizers[0])
         if context.training_step_names("backward") and not context.training_step_names("manual_backward"):
             self.reporter.defer(context, (decision.BYPASSED,))
         elif not (self.reporter.status.active or context.training_step_names("releasing")):
             self.reporter.speak(context)
 
-    def end_training(self) -> None:
-        if self._ddp is not None:
-            self._ddp.broadcast_buffers()
-
     def loop_end(self) -> None:
-        self._released.close()
+        self.released.close()
         self._cleared.close()
         self._interrupts.end(deliver=False)
         while self._modes:
-            self._modes.popitem()[1].abort()
+            self._modes.popitem()[1].watching.close()
         for optimizer, stepper in self._steppers.items():
             stepper.latest.abort()
             adapter.restore(optimizer)
@@ -209,8 +194,8 @@ class Session(Subscriber):
     fit_end = loop_end
 
     def close(self) -> None:
-        for subscriber in filter(None, (self, self._compression, self._ddp)):
-            self._timeline.unsubscribe(subscriber)
+        for subscriber in filter(None, (self, self.compression, self.ddp)):
+            self.timeline.unsubscribe(subscriber)
         self.fit_end()
 
     def record(self) -> dict[str, object]:
@@ -221,13 +206,13 @@ class Session(Subscriber):
             "half_done": any(
                 each.latest.half_done and not each.reports_updates for each in self._steppers.values()
             ),
-            "inside_window": self._one_passes.inside_window,
-            "one_pass": self._one_passes.state(),
+            "inside_window": self.one_passes.inside_window,
+            "one_pass": self.one_passes.state(),
             **self._observations.record(self._trainer.lightning_module, self.reporter.status.mode),
         }
 
     def resume(self, record: dict) -> None:
-        self._one_passes.load(record["one_pass"])
+        self.one_passes.saved = record["one_pass"]
         self._observations.resume(self._trainer.lightning_module, record)
 
     def _context(self, optimizer: Optimizer, inside_step: bool = True) -> StepContext:
@@ -250,7 +235,7 @@ class Session(Subscriber):
         optimizers = self._trainer.optimizers
         if self._trainer.lightning_module.automatic_optimization:
             return optimizers[:1]
-        marked = [each for each in optimizers if each in _marks]
+        marked = [each for each in optimizers if each in marks]
         if len(marked) > 1:
             raise RuntimeError("A backward can release for one optimizer only: do not nest releasing().")
         if marked and type(self._modes.get(marked[0])) in (Watched, Released):
@@ -258,8 +243,7 @@ class Session(Subscriber):
                 "A marked backward has already stepped this optimizer, and optimizer.step() has not been "
                 "called since. Mark only the last backward before each step."
             )
-        if marked:
-            self._observations.note_mark()
+        self._observations.has_marks |= bool(marked)
         takes_all = not self._options.exact and self._context(optimizers[0]).must_compress
         if takes_all:  # but for those that `toggle_optimizer` has frozen
             return [each for each in optimizers if any(param.requires_grad for param in parameters_in(each))]
@@ -271,71 +255,67 @@ class Session(Subscriber):
         return context.last or ((context.frees_micro_batches or context.may_compress) and not goes_on)
 
     def _backward(self, context: StepContext, survey: graph.Survey, run: Run, loss: Tensor | None) -> None:
-        self._end_last_step(context, context.manual or (loss is not None and self._timeline.window.kept == 1))
+        self._end_last_step(context, context.manual or (loss is not None and self.timeline.window.kept == 1))
         before, keeps = collectors.bytes_on(context.params), False
         if self._decides(context):
             context = context.with_graph(survey)
-            decided, route = self._decide(context, survey)
+            decided, order = self._decide(context, survey)
             if decided.kind is not Kind.COMPRESSED:
-                self._compression.restore(context.params)
-            mode = _MODES[decided.kind](context, decided, route, self._resources)
+                self.compression.restore(context.params)
+            mode = _MODES[decided.kind](context, decided, order, self)
             self._modes[context.optimizer], keeps = mode, decided.kind is Kind.ORDINARY
             mode.backward(run, loss)
             if not context.last:
                 del self._modes[context.optimizer]
         elif context.must_compress:
-            self.reporter.saw(self._compression.collect(context, run, self._resources.trimmer))
+            self.reporter.saw(self.compression.collect(context, run, self.trimmer))
         else:
             keeps = True
             run()
         made = survey.peak_bytes(context.ids, keeps and not before)
-        self.reporter.saw(before + self._compression.store.nbytes + made)
+        self.reporter.saw(before + self.compression.store.nbytes + made)
 
-    def _decide(self, context: StepContext, survey: graph.Survey) -> tuple[Decision, Route]:
+    def _decide(self, context: StepContext, survey: graph.Survey) -> tuple[Decision, ddp.Order | None]:
         if not context.must_compress and self._observations.needs_watching(context.optimizer, survey):
             self._checker.find_backward_hooks(again=self.reporter.status.mode == "released")
         if context.frees_micro_batches and (hook := decision.calls_closure(context)):
             self._observations.note(Problem.CALLS_CLOSURE, hook)  # which only a step's last micro-batch shows
-        flags, route = self._agree(context, survey)
+        flags, order = self._agree(context, survey)
         decided = decision.decide(context, flags)
         if decided.kind is not Kind.ORDINARY:
-            self.reporter.released(context, self._ddp, decided.kind is Kind.COMPRESSED)
+            self.reporter.note(context, decided, self.ddp)
             if context.sharded:
                 self._observations.note_watched(context.optimizer, survey)
-        return decided, route
+        return decided, order
 
     def _end_last_step(self, context: StepContext, begins_window: bool) -> None:
         if (mode := self._modes.pop(context.optimizer, None)) is not None:  # its step never came
-            mode.abort()
+            mode.watching.close()
         if is_releasing(context.optimizer):
             context.stepper.latest.finish()
         self._cleared.discard(context.params)
-        if not (self._released.discard(context.params) and begins_window and mode is None):
+        if not (self.released.discard(context.params) and begins_window and mode is None):
             return
         # The ordinary run would add this step's gradients to the last one's.
         what = "The last step's gradients were not cleared, and gradient release had freed them."
-        if self._timeline.batch_idx % self._trainer.accumulate_grad_batches:
+        if self.timeline.batch_idx % self._trainer.accumulate_grad_batches:
             self.reporter.too_late(what, "change accumulate_grad_batches only at a multiple of the new value")
         elif self._observations.note(Problem.GRADIENT_USE, "a loop with no zero_grad between its steps"):
             self.reporter.too_late(what)
 
-    def _agree(self, context: StepContext, survey: graph.Survey) -> tuple[list[int], Route]:
+    def _agree(self, context: StepContext, survey: graph.Survey) -> tuple[list[int], ddp.Order | None]:
         """Ranks that disagreed would run different collectives, so they decide together."""
         flags = decision.flags(context)
-        if self._ddp is not None:
+        if self.ddp is not None:
             own_code = survey.has_functions or bool(self._checker.backward_hooks)
             facts = survey.arrivals, context.held, own_code, survey.compiled
-            flags, order = ddp.agree(flags, context.params, self._ddp.ranks, self._ddp.bucket_bytes, *facts)
-            return flags, Route(partial(self._ddp.reducer, order), order.reached, self._ddp)
+            return ddp.agree(flags, context.params, self.ddp.ranks, self.ddp.bucket_bytes, *facts)
         if strategies.has_ddp_wrapper(self._trainer.strategy):
             flags = list(map(max, flags, self._flags_elsewhere))
             if decision.decide(context, flags).kind is not Kind.ORDINARY:
                 flags[decision.CAUSES.index(decision.STILL_WRAPPED)] = 1
-        else:
-            flags = strategies.on_any_rank(self._trainer, flags)
-        bundler = partial(collectors.Bundler, units=self._observations.units, total=context.gradient_bytes)
-        reached = context.params if context.sharded else survey.arrivals  # a graph hides shards
-        return flags, Route(bundler, set(map(id, reached)), None)
+            return flags, None
+        return strategies.on_any_rank(self._trainer, flags), None
 
     def _clear_last_gradients(self, context: StepContext) -> None:
         """Lightning clears them only after the forward, when memory is at its peak."""
@@ -346,23 +326,24 @@ class Session(Subscriber):
         ):
             return
         held = [param for param in context.params if gradient_of(param) is not None]
-        for param in held + self._compression.clear(context.params):
+        for param in held + self.compression.clear(context.params):
             set_gradient(param, None)
             self._cleared.add(param)
 
-    def _hold_interrupts(self) -> None:
+    def hold_interrupts(self) -> None:
         if self._owner in compat.callbacks_of(self._trainer):  # else no batch end would hand one on
             self._interrupts.begin()
 
     def _released_gradient_used(self, use: Use) -> None:
         if use.moves:
             return
-        self._released.discard(use.params)
+        self.released.discard(use.params)
         # Before the step, clearing a gradient would have cancelled its update.
         is_due = any(id(use.param) in mode.context.ids for mode in self._modes.values())
-        is_due |= self._one_passes.inside_window
-        if gradient_of(use.param) is None and (is_due or not use.clears):
-            self.reporter.used_freed_gradient(use.place)
+        is_due |= self.one_passes.inside_window
+        is_missed = gradient_of(use.param) is None and (is_due or not use.clears)
+        if is_missed and self._observations.note_gradient_use(place := use.place):
+            self.reporter.too_late(f"Code in {place} reached for a gradient that gradient release had freed.")
 
     def _cleared_gradient_used(self, use: Use) -> None:
         if not use.moves:

@@ -1,18 +1,13 @@
 """What the user is told about release: one message once a step has shown how things stand, and `status`."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
-
-from torch import Tensor
 
 from lightning_stable_opt._messages import inform, warn
-from lightning_stable_opt.backward.collectors import bundle_bytes, bytes_on, gradient_bytes
+from lightning_stable_opt.backward.collectors import bundle_bytes, gradient_bytes
 from lightning_stable_opt.optim.compressed import stored_bytes
 from lightning_stable_opt.plugin.release.context import StepContext
-from lightning_stable_opt.plugin.release.decision import MOST, arrives_at_once, inexact_remedy
-from lightning_stable_opt.plugin.release.observations import Observations, Problem
+from lightning_stable_opt.plugin.release.decision import MOST, Decision, Kind, arrives_at_once, inexact_remedy
 from lightning_stable_opt.plugin.strategies import DDPReplacement
-from lightning_stable_opt.plugin.timeline import Timeline
 
 _NOT_STARTED = "training has not started."
 
@@ -36,19 +31,13 @@ class ReleaseStatus:
         vars(self).update({"mode": mode, "reasons": reasons} | saved)
 
 
-class _Estimate(NamedTuple):
-    total: int
-    at_once: int  # gradient bytes that are alive together under release
-    obstacles: tuple[str, ...]  # why nothing is saved, each with its remedy
-
-
 class Reporter:
-    def __init__(self, strict: bool, observations: Observations) -> None:
-        self._strict, self._observations = strict, observations
+    def __init__(self, strict: bool) -> None:
         self.status = ReleaseStatus()
+        self._strict = strict
         self._said: set[str] = set()
         self._estimated_for: tuple = ()
-        self._estimate = _Estimate(0, 0, ())
+        self._estimate: tuple[int, tuple[str, ...]] = 0, ()
 
     def too_late(self, what: str, then: str = "from now on gradients are kept until the step") -> None:
         if self._strict:
@@ -57,47 +46,27 @@ class Reporter:
             self._said.add(what)
             warn(f"{what} This one step differs from an ordinary one; {then}.", on_any_rank=True)
 
-    def used_freed_gradient(self, place: str) -> None:
-        self._observations.note(Problem.READS_LAST_GRADIENTS, place)
-        if self._observations.note(Problem.GRADIENT_USE, place):
-            self.too_late(f"Code in {place} reached for a gradient that gradient release had freed.")
-
     def defer(self, context: StepContext, causes: tuple[str, ...]) -> None:
-        self.deferred(context, causes)
+        self.note(context, Decision(Kind.ORDINARY, causes))
         self.speak(context)
 
-    def deferred(self, context: StepContext, causes: tuple[str, ...]) -> None:
-        total, _, obstacles = self._estimated(context, None, False)
-        self._set(context, "ordinary", tuple(dict.fromkeys(causes + obstacles)), total, 0)
-
-    def released(self, context: StepContext, ddp: DDPReplacement | None, compresses: bool) -> None:
-        total, at_once, obstacles = self._estimated(context, ddp.bucket_bytes if ddp else None, compresses)
-        saved = total - at_once + (total if ddp is not None and ddp.had_second_copy else 0)
-        self._set(context, "compressed" if compresses else "released", obstacles, total, saved)
-        if context.graph is not None:
-            self.saw(context.graph.burst_bytes)  # hooks meet these one by one, but they were made together
-
-    def _estimated(self, context: StepContext, bucket_bytes: int | None, compresses: bool) -> _Estimate:
-        graph = context.graph  # lazy modules have their sizes once there is one
-        facts = (
-            context.accumulates,
-            context.obstacle_to_accumulating,
-            graph and graph.burst_bytes,
-            list(map(id, context.trainable)),
-            context.held,
-            bucket_bytes,
-            compresses,
-        )
+    def note(self, context: StepContext, decision: Decision, ddp: DDPReplacement | None = None) -> None:
+        """Put a decision into `status`. Nothing is said yet."""
+        active, compresses = decision.kind is not Kind.ORDINARY, decision.kind is Kind.COMPRESSED
+        graph, total = context.graph, context.gradient_bytes  # with a graph, lazy modules have their sizes
+        way = ddp.bucket_bytes if ddp else None, compresses
+        model = graph and graph.burst_bytes, list(map(id, context.trainable)), context.held
+        facts = context.accumulates, context.obstacle_to_accumulating, model, way
         if facts != self._estimated_for:  # an estimate walks the whole model
-            self._estimated_for, self._estimate = facts, _estimate(context, bucket_bytes, compresses)
-        return self._estimate
-
-    def _set(self, context: StepContext, mode: str, reasons: tuple[str, ...], total: int, saved: int) -> None:
+            self._estimated_for, self._estimate = facts, _estimate(context, *way)
+        at_once, obstacles = self._estimate
+        saved = total - at_once + (total if ddp and ddp.had_second_copy else 0) if active else 0
+        reasons = tuple(dict.fromkeys(decision.reasons + obstacles))
+        mode = "compressed" if compresses else "released" if active else "ordinary"
         backend = self.status.backend or context.stepper.backend_name()
-        peak = self.status.peak_gradient_bytes
-        first = next(iter(reasons), None)
-        status = ReleaseStatus(mode != "ordinary", first, backend, total, saved, peak, reasons, mode)
-        self.status = _within_peak(status)
+        first, peak = next(iter(reasons), None), self.status.peak_gradient_bytes
+        self.status = ReleaseStatus(active, first, backend, total, saved, peak, reasons, mode)
+        self.saw(graph.burst_bytes if graph else 0)  # hooks meet these one by one, but they are made together
 
     def speak(self, context: StepContext) -> None:
         """Say how things stand, if that is news. Call this only once a step has shown it."""
@@ -106,24 +75,17 @@ class Reporter:
             self._warn(inexact_remedy(context))
             return
         compresses = status.mode == "compressed"
-        ways: tuple[str, ...] = (
-            ("gradients kept in 8 bits until the step",) if compresses else context.approximations
-        )
+        ways = ["gradients kept in 8 bits until the step"] if compresses else [*context.approximations]
         if compresses and status.peak_gradient_bytes > MOST * status.gradient_bytes:
-            ways += (
-                "but nearly all are whole at some point, so this lowers only a peak that activations set",
-            )
+            ways += [
+                "but nearly all are whole at some point, so this lowers only a peak that activations set"
+            ]
         if (how := f" With exact=False: {', '.join(ways)}." if ways else "") not in self._said:
             self._said.add(how)
             scope = " for marked backwards" if context.manual and not compresses else ""
             means = " back end" if context.stepper.reports_updates else "'s own step"
             saving = f"about {_human(status.saved_bytes)} of gradients are no longer held"
             inform(f"Gradient release is on{scope} ({status.backend}{means}): {saving}.{how}")
-            if Timeline.of(context.trainer).judges_gradients and not (compresses or context.needs_two_passes):
-                inform(
-                    "Under release, SkipSpikes leaves out bad losses and NaN gradients, but not a gradient "
-                    "that spikes. GradientRelease(exact=False, compress=True) lets it do that too."
-                )
 
     def _warn(self, remedy: str) -> None:
         """Several reasons may share this `remedy`, which is spelt out once."""
@@ -141,18 +103,12 @@ class Reporter:
             warn(f"Gradient release is {outcome}:{listed}")
 
     def saw(self, live_bytes: int) -> None:
-        if live_bytes > self.status.peak_gradient_bytes:
-            self.status = _within_peak(replace(self.status, peak_gradient_bytes=live_bytes))
-
-    def saw_gradients_on(self, params: list[Tensor]) -> None:
-        self.saw(bytes_on(params))
-
-
-def _within_peak(status: ReleaseStatus) -> ReleaseStatus:
-    """The estimate cannot know how many compressed gradients the user's code or the optimizer decodes."""
-    if status.mode == "compressed" and status.peak_gradient_bytes > MOST * status.gradient_bytes:
-        return replace(status, saved_bytes=max(status.gradient_bytes - status.peak_gradient_bytes, 0))
-    return status
+        peak, total = max(live_bytes, self.status.peak_gradient_bytes), self.status.gradient_bytes
+        if self.status.mode == "compressed" and peak > MOST * total:
+            # The estimate cannot know how many gradients the user's code or the optimizer decodes.
+            self.status = replace(self.status, peak_gradient_bytes=peak, saved_bytes=max(total - peak, 0))
+        elif peak > self.status.peak_gradient_bytes:
+            self.status = replace(self.status, peak_gradient_bytes=peak)
 
 
 def _human(size: int) -> str:
@@ -160,15 +116,17 @@ def _human(size: int) -> str:
     return f"{size} bytes" if unit == 0 else f"{size / 1024**unit:.1f} {' KMG'[unit]}iB"
 
 
-def _estimate(context: StepContext, bucket_bytes: int | None, compresses: bool) -> _Estimate:
-    """`bucket_bytes` is None unless gradients are averaged in buckets."""
+def _estimate(
+    context: StepContext, bucket_bytes: int | None, compresses: bool
+) -> tuple[int, tuple[str, ...]]:
+    """The gradient bytes that are alive together, and why nothing is saved. Only DDP has `bucket_bytes`."""
     params, total = context.trainable, context.gradient_bytes
     obstacles = () if compresses and context.accumulates else tuple(filter(None, [arrives_at_once(context)]))
     if context.accumulates and not (context.frees_micro_batches or context.may_compress):
         persist = "with gradient accumulation, gradients must persist between micro-batches."
         obstacles = (f"{persist} {inexact_remedy(context)}", *obstacles)
     if obstacles or not params:
-        return _Estimate(total, total, obstacles)
+        return total, obstacles
     at_once = max(*map(gradient_bytes, params), context.unit_bytes)
     if context.graph is not None:
         at_once = max(at_once, context.graph.burst_bytes, context.graph.peak_bytes(context.ids, keeps=False))
@@ -180,4 +138,4 @@ def _estimate(context: StepContext, bucket_bytes: int | None, compresses: bool) 
         at_once += sum(map(stored_bytes, params))
     else:
         at_once += sum(gradient_bytes(param) for param in params if id(param) in context.held)
-    return _Estimate(total, min(at_once, total), ())
+    return min(at_once, total), ()

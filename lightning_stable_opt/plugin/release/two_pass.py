@@ -20,19 +20,19 @@ from lightning_stable_opt.plugin.timeline import Run
 class TwoPass(Released):
     def _step_in(self, run: Run, loss: Tensor | None) -> None:
         assert loss is not None, "only accumulation leaves a window to close"
-        context, scaler = self.context, scaling.scaler_of(self.context.trainer)
-        unscale = None if scaler is None else scaling.unscale_factor(scaler)
-        self._first = Measurement(unscale, with_report=self._resources.timeline.judges_gradients)
+        context = self.context
+        unscale = None if (factor := scaling.unscale_factor(context.trainer)) is None else float(factor)
+        self._first = Measurement(unscale, with_report=self._session.timeline.judges_gradients)
         trainable = [param for param in context.sized if param.requires_grad]
         undo_side_effects = context.snapshot()
         measure = partial(torch.autograd.backward, loss, retain_graph=True, inputs=trainable)
-        collectors.collect(measure, trainable, self._route.new_collector(self._first), context.held)
+        collectors.collect(measure, trainable, self._collector(self._first), context.held)
         norm, clipping = self._first.norm(trainable), self._by_value() or Clipping()
         if unscale is not None:
-            self._overflowed = self._first.overflowed()
+            self.overflowed = self._first.overflowed()
             clipping = clipping._replace(unscale=unscale)
         # Without a second pass, the first one's side effects stand for those of the ordinary backward.
-        if self._overflowed:
+        if self.overflowed:
             context.stepper.begin_update()
         elif not self._is_left_out(norm):
             undo_side_effects()
@@ -42,7 +42,7 @@ class TwoPass(Released):
             _check_repeated(float(norm), float(context.stepper.latest.report().norms()[1]))
 
     def _is_left_out(self, norm: Tensor) -> bool:
-        context, timeline = self.context, self._resources.timeline
+        context, timeline = self.context, self._session.timeline
         spreads_nan = bool(norm.isnan()) and context.clips_by_norm and not context.stepper.skips_nonfinite
         if spreads_nan and not timeline.judges_gradients:
             warn(
@@ -61,7 +61,7 @@ class TwoPass(Released):
             for param, grad in zip(params, grads, strict=True):
                 if not self._first.is_norm_of(param, grad) and observations.note(Problem.UNREPEATABLE, ""):
                     name = self.context.stepper.names.describe(param)
-                    self._resources.reporter.too_late(
+                    self._session.reporter.too_late(
                         f"With two_pass=True, a hook gave {name} two different gradients."
                     )
             step(params, grads)
