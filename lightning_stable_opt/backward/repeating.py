@@ -69,7 +69,7 @@ def snapshot(
     A checkpointed block's extra forward changes its attributes and buffers, as in batch norm and spectral
     norm, and a gradient hook may draw random numbers.
     """
-    undo, kept = ExitStack(), {}
+    undo, kept = ExitStack(), dict[int, Tensor]()
     for table in (table for module in model.modules() for table in members_of(module)[:2]):
         undo.callback(table.update, dict(table))
         kept |= {id(each): each for each in table.values() if _may_change(each)}

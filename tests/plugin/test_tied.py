@@ -56,6 +56,12 @@ def shared_with_a_sibling(m, x):
     return F.linear(F.embedding(x, m.table), m.table + twin).square().mean()
 
 
+def hooked_lookup(m, x):
+    hidden = F.embedding(x, m.table)
+    hidden.grad_fn.register_hook(lambda tables, _: (tables[0].mul_(2),))
+    return with_head(m, hidden, x)
+
+
 # Each loss, and how many tables its backward holds at most.
 LOSSES = {
     "repeated tokens": (plain, 1),
@@ -73,6 +79,7 @@ LOSSES = {
     "checkpointing": (partial(in_checkpoint, reentrant=False), 1),
     "reentrant checkpointing": (partial(in_checkpoint, reentrant=True), 1),
     "a lookup in a checkpoint": (lambda m, x: checkpoint(plain, m, x, use_reentrant=False), 2),
+    "a hook on the lookup": (hooked_lookup, 2),
     "a gradient with another user": (shared_with_a_sibling, 3),
     "an expanded gradient": (lambda m, x: plain(m, x) + m.table.sum(), 3),
     "no lookup": (lambda m, x: with_head(m, F.linear(m.table.new_ones(2, 6, ROWS) / 9, m.table.T), x), 3),
