@@ -28,6 +28,7 @@ class Case:
     defers: str | None = None  # a pattern for the warning
     saves_nothing: str | None = None  # likewise, where it releases all the same
     alive: int = 1  # gradients at once, when it releases and saves
+    called_twice: bool = False  # every gradient then waits in autograd for the earlier call's
     stepless_backward: bool = False  # whether there is a backward that no step follows, which keeps them all
 
 
@@ -256,6 +257,8 @@ def check(case, optimizer):
         assert (released.most_alive > alive) == case.stepless_backward
         if case.model.get("tied"):  # the head's gradient waits, while autograd adds up two of a block's
             assert 0 < status.peak_gradient_bytes <= (1 + 3) * released.model.head.weight.nbytes
+        elif case.called_twice:
+            assert status.peak_gradient_bytes > status.gradient_bytes and status.saved_bytes == 0
         else:
             assert 0 < status.peak_gradient_bytes < status.gradient_bytes / 2
     if case.defers:

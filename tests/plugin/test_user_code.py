@@ -102,7 +102,8 @@ HARMLESS = {
 
 @pytest.mark.parametrize("name", HARMLESS)
 def test_code_that_leaves_gradients_alone_needs_no_declaration(name):
-    check(Case({"schedule": None}, methods=HARMLESS[name], alive=2 if "penalty" in name else 1), ADAMW)
+    alive, twice = 2 if "penalty" in name else 1, with_an_edge_loss in HARMLESS[name].values()
+    check(Case({"schedule": None}, methods=HARMLESS[name], alive=alive, called_twice=twice), ADAMW)
 
 
 def later(action):
