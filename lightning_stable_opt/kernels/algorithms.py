@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_stable_opt.kernels import spec
-from lightning_stable_opt.kernels.spec import Algorithm, Encoding, MicroBatch, Options, Scalars, Slot
+from lightning_stable_opt.kernels.spec import Algorithm, Encoding, MicroBatch, Options, Slot
 from lightning_stable_opt.kernels.values import Values
 
 _TINY = torch.finfo(torch.float32).tiny
@@ -95,13 +95,12 @@ class _StableAdamW(Algorithm[AdamScalars]):
     def for_micro_batch(self, micro: MicroBatch) -> Algorithm:
         return CLOSING if micro.last else self
 
-    def micro_batch_scalars(self, options: Options, step: int, fresh: bool, micro: MicroBatch) -> Scalars:
+    def micro_batch_scalars(self, scalars: AdamScalars, micro: MicroBatch) -> AdamScalars:
         """Both moments decay once in a step, and take in each of its k gradients. That is exact for m.
 
         The square of their sum also has cross terms, for which v takes in (1 − 1/k)·m² at the end.
         The RMS adds up the same terms, each divided by the v of its moment.
         """
-        scalars = self.scalars(options, step, fresh)
         if micro.earlier:
             scalars = scalars._replace(beta1=1.0, beta2=1.0)
         if micro.last:
@@ -222,13 +221,12 @@ class _Lars(Algorithm[LarsScalars]):
     def obstacle_to_accumulating(self, options: Options) -> str | None:
         return obstacle_for_momentum(options)
 
-    def micro_batch_scalars(self, options: Options, step: int, fresh: bool, micro: MicroBatch) -> Scalars:
+    def micro_batch_scalars(self, scalars: LarsScalars, micro: MicroBatch) -> LarsScalars:
         """The buffer decays once in a step, and takes in each gradient's direction. For SGD that is exact.
 
         LARS needs the norm of the whole gradient, and takes size·coherence·‖g‖ for it. So each micro-batch is
         scaled by its own norm, and a bad one can move the weight by no more than 1/size of a step.
         """
-        scalars = self.scalars(options, step, fresh)
         scalars = scalars._replace(
             keep=1.0 if micro.earlier else scalars.keep, lr=scalars.lr if micro.last else 0.0
         )
@@ -274,6 +272,17 @@ class _Measurement(Algorithm):
 
     def __init__(self, name: str, *measured: str) -> None:
         self.name, self.measured = name, measured
+
+    def gradient(self, x: Values) -> Tensor:
+        """Where there is a sum of gradients, this adds to it or else writes it out, and gives that sum."""
+        if "sum" not in self.measured:
+            return x["grad"]
+        adds = "grad" in self.measured
+        total = x["grad"] + x["sum"] if adds else x["sum"]
+        if x.weight_dtype is torch.float16:  # the norms must show that it will not fit
+            total = (total * math.inf).where(abs(total) > 65504, total)
+        x["sum" if adds else "weight"] = total
+        return total
 
 
 NORMS = _Measurement("norms", "grad")  # of gradients that no step of ours will read

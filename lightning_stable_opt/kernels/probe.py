@@ -12,8 +12,7 @@ from torch import Tensor
 
 from lightning_stable_opt.kernels import spec
 from lightning_stable_opt.kernels.spec import COMPENSATION, Backend, Batch, Item, Kind, noise_seed
-from lightning_stable_opt.kernels.torch_backend import TorchBackend
-from lightning_stable_opt.kernels.torch_backend.pieces import Piece
+from lightning_stable_opt.kernels.torch_backend import Piece, TorchBackend
 
 CLIPPING = spec.Clipping(unscale=0.5, factor=0.7, limit=0.6)
 RAGGED = 2048 + 77  # a full block and the start of another

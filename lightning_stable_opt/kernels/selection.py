@@ -15,8 +15,7 @@ import torch.distributed as dist
 from lightning_stable_opt._messages import inform, warn
 from lightning_stable_opt.kernels import probe
 from lightning_stable_opt.kernels.spec import Backend, Kind
-from lightning_stable_opt.kernels.torch_backend import TorchBackend
-from lightning_stable_opt.kernels.torch_backend.norms import NormsBackend
+from lightning_stable_opt.kernels.torch_backend import NormsBackend, TorchBackend
 from lightning_stable_opt.torch_private import default_store
 
 NAMES = ("auto", "torch", "numba", "triton")
@@ -56,7 +55,7 @@ def choose(requested: str, kind: Kind, largest: int = 0) -> Backend:
             "in layout or dtype; plain contiguous tensors avoid this"
         )
         verb = "stepped" if kind.algorithm.updates else "read"
-        _warn_once(f"Some tensors are {verb} by the slower torch back end: {cause}.")
+        warn_once(f"Some tensors are {verb} by the slower torch back end: {cause}.")
     return backend or TorchBackend(kind)
 
 
@@ -72,7 +71,7 @@ def _agreed(name: str, kind: Kind, found: Backend | _Failure) -> Backend:
     subject = f"{name}/{kind.algorithm.name}/{[slot.encoding for slot in kind.tensors]}"
     problem = _problem_on_any_rank(subject, own)
     if problem:
-        _warn_once(f"The slower torch back end is used. {own or problem}", key=name, on_any_rank=bool(own))
+        warn_once(f"The slower torch back end is used. {own or problem}", key=name, on_any_rank=bool(own))
         return TorchBackend(kind)
     if isinstance(found, _Failure):
         raise RuntimeError(
@@ -171,7 +170,7 @@ def usable_threads() -> int:
     return 1 if _forked.is_set() else threads
 
 
-def _warn_once(message: str, key: str | None = None, on_any_rank: bool = True) -> None:
+def warn_once(message: str, key: str | None = None, on_any_rank: bool = True) -> None:
     if (key or message) not in _said:
         _said.add(key or message)
         warn(message, on_any_rank)

@@ -148,8 +148,9 @@ class MicroBatch(NamedTuple):
 class Algorithm(Generic[_S]):
     """An update rule. Nothing outside its own file asks which one it is.
 
-    `own_sum`, `decide` and `update` are its formulas: see `formulas`. They get the scalars `s`, an element of
-    each tensor in `x`, and the clipped gradient `g`.
+    Its formulas are written for one element, and every back end runs them: torch on tensors, and Numba and
+    Triton once, while compiling, on `Traced` numbers. They get the scalars `s`, the item's tensors `x`, and
+    the clipped gradient `g`.
     """
 
     name: str
@@ -168,6 +169,10 @@ class Algorithm(Generic[_S]):
         """The numbers for a tensor's `step`-th step. `fresh` says that its slots have just been created."""
         return ()
 
+    def gradient(self, x: "Values") -> Tensor:
+        """What the measure pass takes the norms of."""
+        return x["grad"]
+
     def own_sum(self, s: _S, x: "Values", g: Tensor) -> Tensor:
         """An element's term of OWN_SUM."""
         return g.new_full((), 0)
@@ -175,6 +180,12 @@ class Algorithm(Generic[_S]):
     def decide(self, s: _S, squares: Tensor, own: Tensor, total: float) -> tuple[Tensor, ...]:
         """From a tensor's Σu², own sum and size: the two factors for `update`, RATIO and CLIPPED."""
         raise NotImplementedError
+
+    def verdict(self, s: _S, squares: Tensor, own: Tensor, total: float) -> tuple[Tensor, ...]:
+        """What `decide` gives, and then SKIPPED."""
+        *numbers, clipped = self.decide(s, squares, own, total)
+        skipped = ~(squares + own).isfinite() & (s.skip_nonfinite > 0)  # type: ignore[attr-defined]
+        return *numbers, clipped & ~skipped, skipped
 
     def update(self, s: _S, x: "Values", g: Tensor, w: Tensor, first: Tensor, second: Tensor, /) -> Tensor:
         """Store the new state, and return the change of the weight `w`."""
@@ -192,7 +203,7 @@ class Algorithm(Generic[_S]):
         """The algorithm that takes this micro-batch, over the same slots."""
         return self
 
-    def micro_batch_scalars(self, options: Options, step: int, fresh: bool, micro: MicroBatch) -> Scalars:
+    def micro_batch_scalars(self, scalars: _S, micro: MicroBatch) -> _S:
         raise NotImplementedError
 
     def adjust_sums(self, stats: Tensor, earlier: Tensor, coherence: Tensor) -> None:
@@ -225,6 +236,11 @@ class Kind(NamedTuple):
         return bool(self.slots) and not self.algorithm.updates
 
     @property
+    def record(self) -> tuple[str, ...]:
+        """The names of an item's numbers in `Batch.records`."""
+        return "clips", *Clipping._fields, *self.algorithm.fields
+
+    @property
     def has_blocks(self) -> bool:
         return bool(self.slots) and self.slots[-1].per == "block"
 
@@ -244,6 +260,9 @@ class Clipping(NamedTuple):
     unscale: float = 1.0
     factor: float = 1.0
     limit: float = math.inf
+
+
+NO_CLIPPING = Clipping()
 
 
 class Item(NamedTuple):
@@ -305,8 +324,9 @@ class Batch(NamedTuple):
             for place, numbers in enumerate(zip(self.scalars, self.seeds, self.extents.totals, strict=True))
         ]
 
-    def packed_scalars(self, typecode: Literal["f", "d"], before: Scalars = ()) -> tuple[array, array]:
-        """The scalars end to end, each set with `before` ahead of it, and where each item's set begins."""
+    def records(self, typecode: Literal["f", "d"]) -> tuple[array, array]:
+        """The records end to end, and where each item's begins. The caller puts in the `factors`."""
+        before = self.clipping is not None or self.factors is not None, *(self.clipping or NO_CLIPPING)
         if self.factors is None and self.scalars.count(self.scalars[0]) == len(self.scalars):
             return array(typecode, before + self.scalars[0]), _ZERO * len(self.scalars)
         numbers, starts, latest, start = array(typecode), array("q"), None, 0

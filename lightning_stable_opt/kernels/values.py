@@ -1,7 +1,4 @@
-"""How formulas load and store an item's tensors, and the 8-bit encodings that `spec` describes.
-
-All back ends share this code, as they do `formulas`.
-"""
+"""How formulas load and store an item's tensors, in the encodings of `spec`. All back ends run this."""
 
 import math
 from abc import ABC, abstractmethod
@@ -11,7 +8,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from lightning_stable_opt.kernels.spec import COMPENSATION, Int8, SignedRoots, Slot
+from lightning_stable_opt.kernels.spec import COMPENSATION, Clipping, Int8, SignedRoots, Slot
 
 _T = TypeVar("_T", bound="Traced")
 
@@ -76,20 +73,12 @@ class Values(ABC):
         """Floats, or signed codes, as they are stored."""
 
     @abstractmethod
-    def read_unsigned(self, key: str) -> Tensor:
-        """Codes, as int32."""
-
-    @abstractmethod
     def weight_if(self, wanted: bool) -> Tensor:
         """The weight, or else zeros at no memory traffic."""
 
     @abstractmethod
     def write(self, key: str, value: Tensor, stochastic: bool) -> Tensor:
         """Round floats, else to the nearest with ties to even, and return what was stored."""
-
-    @abstractmethod
-    def write_codes(self, key: str, bits: Tensor, shift: int) -> None:
-        """The codes are the eight bits from `shift` up."""
 
     @abstractmethod
     def noise(self, slot: Slot) -> Tensor:
@@ -102,6 +91,13 @@ class Values(ABC):
     @abstractmethod
     def spread(self, slot: Slot, scales: Tensor) -> Tensor:
         """Each block's number, for each of its elements."""
+
+    def read_unsigned(self, key: str) -> Tensor:
+        return self.read(key).int() & 255
+
+    def write_codes(self, key: str, bits: Tensor, shift: int) -> None:
+        """The codes are the eight bits from `shift` up."""
+        self.write(key, bits >> shift if shift else bits, stochastic=False)
 
     def summed(self, terms: Tensor) -> Tensor:
         """What a back end keeps of terms that it will add up."""
@@ -133,15 +129,23 @@ class Values(ABC):
         else:
             self.write(key, value, stochastic=True)
 
-    def store_nearest_weight(self, value: Tensor) -> Tensor:
-        self.pending["weight"] = self.write("weight", value, stochastic=False)
-        return self.pending["weight"].to(self.dtype)
+    def move_weight(self, w: Tensor, change: Tensor, sizes: bool) -> tuple[Tensor, ...]:
+        """Add `change` to the weight. With `sizes`, gives the terms of WEIGHT_SQUARES and UPDATE_SQUARES."""
+        compensated = COMPENSATION.key in self.slots
+        old = self[COMPENSATION.key] if compensated else w
+        new = old + change
+        # Not `change`, whose square may be a slow subnormal, and whose second use would undo a fusion.
+        terms = (self.summed(w * w), self.summed((new - old).square())) if sizes else ()
+        if compensated:
+            nearest = self.pending["weight"] = self.write("weight", w + new, stochastic=False)
+            self[COMPENSATION.key] = (w - nearest.to(self.dtype)) + new
+        else:
+            self["weight"] = new
+        return terms
 
     def flush(self) -> None:
-        """A slot is encoded relative to its bound, so it is written after that, and whenever that is."""
-        bounded = [key for key, slot in self.slots.items() if slot.bound in self.pending]
-        self.pending |= {key: self[key] for key in bounded if key not in self.pending}
-        for key in sorted(self.pending.keys() - {"weight"}, key=lambda key: (key in bounded, key)):
+        """A slot is encoded relative to its bound, so a formula must store both, and the bound goes first."""
+        for key in sorted(self.pending.keys() - {"weight"}, key=lambda key: (self.slots[key].bound, key)):
             self.encode(self.slots[key], self.pending.pop(key))
         self._new_roots.clear()
 
@@ -212,6 +216,13 @@ class Values(ABC):
         weight = self.pending["weight"] if "weight" in self.pending else self.read("weight")
         bits = weight.float().view(torch.int32) & Int8.INFINITY
         return bits.clamp_min(Int8.least_power(self.weight_dtype))
+
+
+def clip(clipping: Clipping, grad: Tensor) -> tuple[Tensor, Tensor]:
+    """The unscaled gradient, before and after clipping. The second is yet to be rounded."""
+    grad = grad * clipping.unscale
+    used, dropped = (grad * clipping.factor).clamp(-clipping.limit, clipping.limit), clipping.factor < 0
+    return grad, used if dropped is False else used.masked_fill(dropped, 0)  # type: ignore[call-overload]
 
 
 def _real(bits: Tensor) -> Tensor:

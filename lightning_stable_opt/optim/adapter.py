@@ -9,15 +9,13 @@ from torch.optim import Optimizer
 
 from lightning_stable_opt import torch_private
 from lightning_stable_opt.kernels.algorithms import obstacle_for_momentum
-from lightning_stable_opt.kernels.spec import Clipping, MicroBatch
+from lightning_stable_opt.kernels.spec import NO_CLIPPING, Clipping, MicroBatch
 from lightning_stable_opt.optim import norms, trial
 from lightning_stable_opt.optim.checks import Group
 from lightning_stable_opt.optim.combined import Combined
 from lightning_stable_opt.optim.parameters import Places, innermost
 from lightning_stable_opt.optim.report import Report
 from lightning_stable_opt.optim.update import Policy, Stepper, Update, stepper_of
-
-_NO_CLIPPING = Clipping()
 
 
 def adapt(optimizer: Optimizer, in_trainer: bool) -> Stepper:
@@ -223,6 +221,6 @@ def _merged(shown: dict[tuple, Group], options: Iterable[str]) -> list[Group]:
 def _clipped(grad: Tensor, clipping: Clipping) -> Tensor:
     """A copy, by the operations of torch's unscaling and clipping."""
     grad = grad * clipping.unscale
-    if clipping.factor != _NO_CLIPPING.factor:
+    if clipping.factor != NO_CLIPPING.factor:
         grad.mul_(clipping.factor)
-    return grad if clipping.limit == _NO_CLIPPING.limit else grad.clamp_(-clipping.limit, clipping.limit)
+    return grad if clipping.limit == NO_CLIPPING.limit else grad.clamp_(-clipping.limit, clipping.limit)

@@ -94,10 +94,8 @@ class FusedOptimizer(Optimizer):
                 raise ValueError("step() takes a closure or a param, not both")
             self._stepper.step(param)
             return None
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
         if self._expects_hooks and not self._stepper.has_had_hooks:
             self._expects_hooks = False
             warn(

@@ -87,10 +87,8 @@ class Combined(Optimizer):
         return self._stepper.skips.read()
 
     def step(self, closure: Callable[[], _Loss] | None = None) -> _Loss | None:  # type: ignore[override]
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
         self._stepper.step()
         return loss
 
@@ -170,10 +168,7 @@ class _States(MutableMapping[Tensor, State]):
         return any(param in part.state for part in self._parts.values())
 
     def get(self, param: Tensor, default: State | None = None) -> State | None:  # type: ignore[override]
-        # The inherited method would create a missing entry.
-        return (
-            self._parts[self._owners[param]].state.get(param, default) if param in self._owners else default
-        )
+        return super().get(param) if param in self else default  # which alone would create the entry
 
     def __getitem__(self, param: Tensor) -> State:
         return self._parts[self._owners[param]].state[param]

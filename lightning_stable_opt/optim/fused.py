@@ -133,9 +133,8 @@ class FusedStepper(Stepper):
         return coming / max(gradients, 1)
 
     def obstacle_to_accumulating(self) -> str | None:
-        return next(
-            filter(None, map(self._algorithm.obstacle_to_accumulating, self._optimizer.param_groups)), None
-        )
+        obstacles = map(self._algorithm.obstacle_to_accumulating, self._optimizer.param_groups)
+        return next(filter(None, obstacles), None)
 
     def ratio_name(self) -> str | None:
         return next(filter(None, map(self._algorithm.ratio_name, self._optimizer.param_groups)), None)

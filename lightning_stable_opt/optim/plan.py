@@ -54,9 +54,8 @@ class Settings(dict[int, Scalars]):
 
     def for_step(self, taken: int, fresh: bool) -> Scalars:
         step = checks.step_count("A tensor's step count", taken) + 1
-        if self.micro_batch is not None:
-            return self.algorithm.micro_batch_scalars(self.options, step, fresh, self.micro_batch)
-        return self.algorithm.scalars(self.options, step, fresh)
+        scalars, micro = self.algorithm.scalars(self.options, step, fresh), self.micro_batch
+        return scalars if micro is None else self.algorithm.micro_batch_scalars(scalars, micro)
 
 
 class Work(NamedTuple):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_stable_opt.kernels import layout, spec
 from lightning_stable_opt.kernels.spec import COMPENSATION, Algorithm, Floats, Int8, Item, Options, Slot
-from lightning_stable_opt.kernels.torch_backend.pieces import Piece, pieces
+from lightning_stable_opt.kernels.torch_backend import Piece, pieces
 from lightning_stable_opt.optim import shards
 from lightning_stable_opt.torch_private import has_own_memory, local_shard
 

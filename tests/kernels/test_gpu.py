@@ -17,7 +17,7 @@ import lightning_stable_opt
 from lightning_stable_opt import LARS, StableAdamW
 from lightning_stable_opt.kernels import spec
 from lightning_stable_opt.kernels.spec import ABS, SQUARES, Batch, Item
-from lightning_stable_opt.kernels.torch_backend.pieces import Piece
+from lightning_stable_opt.kernels.torch_backend import Piece
 from tests.kernels import kinds
 from tests.kernels.kinds import DEVICE
 from tests.support import assert_same, peek, train

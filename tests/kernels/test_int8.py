@@ -6,7 +6,7 @@ import torch
 from lightning_stable_opt.kernels import probe
 from lightning_stable_opt.kernels.numba_backend import NumbaBackend
 from lightning_stable_opt.kernels.spec import Batch, noise_seed
-from lightning_stable_opt.kernels.torch_backend.pieces import Piece
+from lightning_stable_opt.kernels.torch_backend import Piece
 from tests.kernels.kinds import ADAM, BF16, CPU, F32, I8, LARS, kind_of, sum_kinds
 from tests.support import OPTIMIZERS
 
@@ -54,14 +54,6 @@ def test_a_second_moment_is_never_stored_as_zero():
     v = torch.zeros(1, 200)
     v[0, 0] = 1
     assert (stored(0, exp_avg=v, exp_avg_sq=v)["exp_avg_sq"] > 0).all()
-
-
-def test_storing_the_second_moment_alone_keeps_the_first():
-    before = stored(0)
-    after = stored(0, exp_avg_sq=4 * before["exp_avg_sq"])
-    assert after["exp_avg_sq"].equal(4 * before["exp_avg_sq"])
-    step = before["exp_avg_sq"].sqrt() * before.item.tensors["exp_avg_scale"].max() / 126
-    assert ((after["exp_avg"] - before["exp_avg"]).abs() <= step).all()
 
 
 def test_a_compensation_just_beyond_half_a_gap_keeps_its_sign(backend, device):

@@ -8,7 +8,7 @@ import torch
 from lightning_stable_opt.kernels.algorithms import NORMS
 from lightning_stable_opt.kernels.numba_backend import NumbaBackend
 from lightning_stable_opt.kernels.spec import ABS, SQUARES, Batch, Clipping, Item, Kind
-from lightning_stable_opt.kernels.torch_backend.norms import NormsBackend
+from lightning_stable_opt.kernels.torch_backend import NormsBackend
 from tests.kernels.kinds import BF16, CPU, F16, F32
 from tests.kernels.test_torch_backend import LargestTemporary
 from tests.support import assert_same, parameters, run_python

@@ -61,7 +61,7 @@ print("hits:", sum(_compiled_schedule().stats.cache_hits.values()))
 """
     assert "hits: 0" in run_python("-c", STEP + script, cwd=tmp_path)
     assert "hits: 1" in run_python("-c", STEP + script, cwd=tmp_path)
-    with (tmp_path / "lightning_stable_opt/kernels/formulas.py").open("a") as source:
+    with (tmp_path / "lightning_stable_opt/kernels/values.py").open("a") as source:
         source.write("# changed\n")
     assert "hits: 0" in run_python("-c", STEP + script, cwd=tmp_path)
 

@@ -1,14 +1,11 @@
 """The torch back end works in pieces, so its temporaries do not grow with a tensor."""
 
-from importlib import import_module
-
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from lightning_stable_opt.kernels import torch_backend
 from tests.support import OPTIMIZERS, assert_same, give_gradients, parameters, train
-
-pieces = import_module("lightning_stable_opt.kernels.torch_backend.pieces")  # a function hides its name
 
 
 class LargestTemporary(TorchDispatchMode):
@@ -35,7 +32,7 @@ def test_pieces_bound_the_temporaries_and_leave_the_result_as_it_is(name, dtype,
     options = {"update_clipping": False} if name == "stableadamw" else {"adapt": False, "lr": 0.1}
     whole, cut = (OPTIMIZERS[name](awkward(dtype), backend="torch", **options) for _ in range(2))
     expected = train(whole, [0, 1])
-    monkeypatch.setattr(pieces, "MOST_ON_CPU", 1024)
+    monkeypatch.setattr(torch_backend, "MOST_ON_CPU", 1024)
     give_gradients(params := train(cut, [0]), 1)
     with LargestTemporary() as largest:
         cut.step()
@@ -47,7 +44,7 @@ def test_pieces_bound_the_temporaries_and_leave_the_result_as_it_is(name, dtype,
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_the_scale_is_that_of_the_whole_tensor(name, monkeypatch):
-    monkeypatch.setattr(pieces, "MOST_ON_CPU", 1024)
+    monkeypatch.setattr(torch_backend, "MOST_ON_CPU", 1024)
     cut, fused = (
         train(OPTIMIZERS[name](parameters([(3, 1500)], torch.float64), backend=backend), [0, 1, 6])
         for backend in ("torch", "numba")

@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import threading
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import TypeVar
@@ -17,17 +17,16 @@ from numba.core.ccallback import CFunc
 from numba.extending import intrinsic
 from torch import Tensor
 
-from lightning_stable_opt._messages import warn
 from lightning_stable_opt.kernels.numba_backend import block, lanes, schedule
-from lightning_stable_opt.kernels.selection import usable_threads
-from lightning_stable_opt.kernels.spec import Backend, Batch, Clipping, Kind, blank_stats, cache_name
+from lightning_stable_opt.kernels.selection import usable_threads, warn_once
+from lightning_stable_opt.kernels.spec import Backend, Batch, Kind, blank_stats, cache_name
 
 # Numba's fallback thread pool aborts the process if two threads enter it.
 _pool_lock = threading.Lock()
 _MOST_THREADS = numba.config.NUMBA_NUM_THREADS
 _kinds: dict[str, Kind] = {}
 _T = TypeVar("_T")
-_EIGHT_INTEGERS = types.void(*[types.int64] * 8)
+_SEVEN_INTEGERS = types.void(*[types.int64] * 7)
 
 
 class NumbaBackend(Backend):
@@ -56,11 +55,14 @@ class NumbaBackend(Backend):
     def _run(self, passes: int, batch: Batch, stats: Tensor) -> Tensor:
         if batch.sizes and passes & schedule.APPLY:
             passes |= schedule.SIZES
-        numbers, starts = batch.packed_scalars("d")
+        numbers, starts = batch.records("d")
+        if batch.factors is not None:  # each item then has a record of its own, with the factor at 2
+            factors, length = batch.factors.tolist(), len(numbers) // len(starts)
+            numbers[2::length] = array("d", factors)
+            numbers[::length] = array("d", [batch.clipping is not None or each != 1 for each in factors])
         lengths, totals, rows = batch.extents
         table = lengths + totals + batch.seeds + starts + batch.addresses + rows
-        clipping = array("d", _clipping_of_each(batch))  # an empty array's address is 0
-        addresses = table.buffer_info()[0], numbers.buffer_info()[0], clipping.buffer_info()[0]
+        addresses = table.buffer_info()[0], numbers.buffer_info()[0]
         threads = 1 if sum(lengths) < schedule.PARALLEL_FROM else min(usable_threads(), _MOST_THREADS)
         arguments = self._address, passes, threads, len(starts), *addresses, stats.data_ptr()
         if threads == 1:  # also after a fork, which may have copied the lock while it was held
@@ -69,16 +71,6 @@ class NumbaBackend(Backend):
             with _pool_lock:
                 self._schedule(*arguments)
         return stats
-
-
-def _clipping_of_each(batch: Batch) -> Sequence[float]:
-    if batch.factors is None:
-        return batch.clipping * len(batch.seeds) if batch.clipping else ()
-    factors = batch.factors.tolist()
-    if batch.clipping is None and factors.count(1) == len(factors):
-        return ()
-    unscale, _, limit = batch.clipping or Clipping()
-    return [number for factor in factors for number in (unscale, factor, limit)]
 
 
 @cache
@@ -99,10 +91,8 @@ def _compiled_block(kind: Kind) -> CFunc:
     name = f"{kind.algorithm.name}_{cache_name(kind.tensors, kind.algorithm.fields, kind.algorithm.measured)}"
     _kinds[name] = kind
 
-    def function(
-        phase: int, cell: int, items: int, scalars: int, clipping: int, out: int, factors: int, start: int
-    ) -> None:
-        _emit(name, (phase, cell, items, scalars, clipping, out, factors, start))
+    def function(phase: int, cell: int, items: int, scalars: int, out: int, factors: int, start: int) -> None:
+        _emit(name, (phase, cell, items, scalars, out, factors, start))
 
     return _compiled(function, name, numba.cfunc)
 
@@ -125,12 +115,16 @@ def _compiled(function: Callable[..., None], name: str, compiler: Callable[..., 
         if not _seal(folder, name).exists():
             for path in _files(folder, name):
                 path.unlink(missing_ok=True)
-        result = compiler(_EIGHT_INTEGERS, cache=True)(function)
+        result = compiler(_SEVEN_INTEGERS, cache=True)(function)
         if not (seal := _seal(folder, name)).exists():
             seal.touch()
     except (RuntimeError, OSError):
-        _warn_of_no_cache()
-        return compiler(_EIGHT_INTEGERS)(function)
+        warn_once(
+            "Numba's cache cannot be written, so every process spends some seconds compiling the optimizer's "
+            "kernels. Set NUMBA_CACHE_DIR to a writable folder with free space.",
+            on_any_rank=False,
+        )
+        return compiler(_SEVEN_INTEGERS)(function)
     return result
 
 
@@ -145,11 +139,3 @@ def _seal(folder: Path, name: str) -> Path:
         with contextlib.suppress(FileNotFoundError):  # another rank is clearing the same cache
             checksum.update(path.read_bytes())
     return folder / f"{name}.{checksum.hexdigest()[:16]}.whole"
-
-
-@cache
-def _warn_of_no_cache() -> None:
-    warn(
-        "Numba's cache cannot be written, so every process spends some seconds compiling the optimizer's "
-        "kernels. Set NUMBA_CACHE_DIR to a writable folder with free space."
-    )

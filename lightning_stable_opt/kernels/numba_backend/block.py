@@ -1,6 +1,6 @@
 """The machine code for one kind: a function that measures a block, decides for a tensor, or updates a block.
 
-It is put together from `formulas`. `decide` works in float64, and the others in the weights' precision.
+It is made of the algorithm's formulas. `decide` works in float64, and the others in the weights' precision.
 """
 
 # `Lanes` and `Numbers` stand wherever a formula has a Tensor or scalars.
@@ -13,12 +13,11 @@ import torch
 from llvmlite import ir
 from numba.core import cgutils
 
-from lightning_stable_opt.kernels import formulas, spec
+from lightning_stable_opt.kernels import spec
 from lightning_stable_opt.kernels.numba_backend import schedule
-from lightning_stable_opt.kernels.numba_backend.lanes import ELEMENTS, F64, I8, I32, I64, Lanes
-from lightning_stable_opt.kernels.numba_backend.turn import Turn
+from lightning_stable_opt.kernels.numba_backend.lanes import ELEMENTS, F64, I8, I32, I64, Lanes, Turn
 from lightning_stable_opt.kernels.spec import SCALED, STRIDE, Kind
-from lightning_stable_opt.kernels.values import Numbers
+from lightning_stable_opt.kernels.values import Numbers, clip
 
 _WIDTH = 16  # a cache line of float32; LLVM splits it to suit the processor
 _Body = Callable[[Numbers, Turn], tuple]  # returns terms to add up
@@ -30,7 +29,7 @@ class Emitter:
     def __init__(self, kind: Kind, builder: ir.IRBuilder, arguments: list[ir.Value]) -> None:
         self._kind, self._builder = kind, builder
         self._real = torch.promote_types(kind.weight_dtype, torch.float32)
-        self._phase, cell, items, numbers, self._clipping, self._out, self._factors, self._start = arguments
+        self._phase, cell, items, numbers, self._out, self._factors, self._start = arguments
         self._slots = {slot.key: slot for slot in kind.tensors}
         # With scales, the table ends with the elements and the scaled blocks in one row of the tensor.
         names = *schedule.HEADER, *self._slots, *(("width", "columns") if kind.has_blocks else ())
@@ -39,7 +38,7 @@ class Emitter:
             for column, name in enumerate(names)
         }
         record = builder.add(numbers, builder.mul(self._row["scalars"], I64(8)))
-        self._scalars = self._read(record, kind.algorithm.fields)
+        self._scalars = self._read(record, kind.record)
 
     def emit(self) -> None:
         builder = self._builder
@@ -73,13 +72,13 @@ class Emitter:
         self._row["used"] = builder.sub(builder.ptrtoint(room, I64), before)
 
         def body(s: Numbers, x: Turn) -> tuple:
-            g, used = formulas.clip(s, x["grad"])
+            g, used = clip(s, x["grad"])
             x.write("used", used, stochastic=False)
             return abs(g), g * g
 
-        self._clips = builder.icmp_signed("!=", self._clipping, I64(0))
+        self._clips = builder.fcmp_ordered("!=", self._scalars["clips"], F64(0))
         with builder.if_then(self._clips):
-            sums = self._over_block(body, ("grad", "used"), self._read(self._clipping, spec.Clipping._fields))
+            sums = self._over_block(body, ("grad", "used"), self._scalars)
             self._write(self._out, dict(zip((spec.ABS, spec.SQUARES), sums, strict=True)))
         self._row["grad"] = builder.select(self._clips, self._row["used"], self._row["grad"])
 
@@ -87,7 +86,7 @@ class Emitter:
         algorithm = self._kind.algorithm
 
         def body(s: Numbers, x: Turn) -> tuple:
-            g = formulas.pass_over_sum(algorithm, x) if self._kind.keeps_sum else x["grad"]
+            g = algorithm.gradient(x)
             return abs(g), g * g, algorithm.own_sum(s, x, g)
 
         absolute, squares, own = self._over_block(body, algorithm.measured, self._scalars)
@@ -100,7 +99,7 @@ class Emitter:
         values = self._read(self._out, ("abs", "squares", "used_squares", "own_sum")) | self._scalars
         values["total"] = builder.sitofp(self._row["total"], F64)
         s = Numbers({name: Lanes.splat(builder, x, 1, fuses=False) for name, x in values.items()})
-        decided = formulas.decide(self._kind.algorithm, s, s.used_squares, s.own_sum, s.total.clamp_min(1))
+        decided = self._kind.algorithm.verdict(s, s.used_squares, s.own_sum, s.total.clamp_min(1))
         first, second, *results = (each.to(torch.float64).first() for each in decided)
         self._write(self._factors, {0: first, 1: second})
         self._write(self._out, dict(enumerate(results, spec.RATIO)))
@@ -108,9 +107,7 @@ class Emitter:
     def _update(self, sizes: bool) -> None:
         def body(s: Numbers, x: Turn) -> tuple:
             g, w = x["grad"], x["weight"]
-            return formulas.move_weight(
-                x, w, self._kind.algorithm.update(s, x, g, w, s.first, s.second), sizes
-            )
+            return x.move_weight(w, self._kind.algorithm.update(s, x, g, w, s.first, s.second), sizes)
 
         keys = [slot.key for slot in self._kind.tensors if slot.per == "element"]
         sums = self._over_block(body, keys, self._scalars | self._read(self._factors, ("first", "second")))

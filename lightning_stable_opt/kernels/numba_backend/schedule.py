@@ -14,14 +14,13 @@ from llvmlite import ir
 from numba import carray, njit, prange, types
 from numba.extending import intrinsic
 
-from lightning_stable_opt.kernels.spec import COLUMNS, SKIPPED, SUMS, UPDATE_SQUARES, WEIGHT_SQUARES, Clipping
+from lightning_stable_opt.kernels.spec import COLUMNS, SKIPPED, SUMS, UPDATE_SQUARES, WEIGHT_SQUARES
 
 MEASURE, APPLY, DECIDE, SIZES = 1, 2, 4, 8
 HEADER = ("length", "total", "seed", "scalars")  # the last is where the item's begin among the batch's
 BLOCK = 4096  # elements; few enough that float32 sums over a block stay within 1e-6
 PARALLEL_FROM = 32 * 1024  # elements; below this, waking a thread costs more than it saves
 _BUNDLE_PER_THREAD = 128 * 1024  # elements; what measure reads of these is still in the cache for apply
-_CLIPPING_BYTES = 8 * len(Clipping._fields)  # of each item
 _RUN = 16  # blocks
 
 # No reference counting, whose atomic updates the threads would fight over; so these cannot allocate.
@@ -33,7 +32,7 @@ _set_num_threads = types.ExternalFunction("set_num_threads", types.void(types.in
 
 @intrinsic
 def call(_: object, function: types.Type, arguments: types.BaseTuple) -> tuple[object, object]:
-    """`function(phase, cell, items, scalars, clipping, out, factors, start)`, with addresses as integers.
+    """`function(phase, cell, items, scalars, out, factors, start)`, with addresses as integers.
 
     `cell` is the item's in the table's first row, and `out` its row of stats or a block's row of sums.
     """
@@ -58,7 +57,6 @@ class _Bundle(NamedTuple):
     function: int
     table: int
     scalars: int
-    clipping: int
     stats: np.ndarray
     factors: np.ndarray
     owners: np.ndarray  # of each block
@@ -70,8 +68,7 @@ class _Bundle(NamedTuple):
 def _call(phase: int, bundle: _Bundle, owner: int, out: np.ndarray, start: int) -> None:
     cell, items = bundle.table + 8 * owner, len(bundle.stats)
     addresses = np.int64(out.ctypes.data), np.int64(bundle.factors[owner].ctypes.data)
-    clipping = bundle.clipping + _CLIPPING_BYTES * owner if bundle.clipping else 0
-    call(bundle.function, (phase, cell, items, bundle.scalars, clipping, *addresses, start))
+    call(bundle.function, (phase, cell, items, bundle.scalars, *addresses, start))
 
 
 @_inner
@@ -103,10 +100,8 @@ def _run_pass(phase: int, threads: int, bundle: _Bundle) -> None:
         _run_share(phase, np.int64(0), len(bundle.owners), bundle)
 
 
-def run(
-    function: int, passes: int, threads: int, items: int, table: int, scalars: int, clipping: int, out: int
-) -> None:
-    """Run the `passes` that are set. The last four are addresses; `clipping` is 0 where there is none."""
+def run(function: int, passes: int, threads: int, items: int, table: int, scalars: int, out: int) -> None:
+    """Run the `passes` that are set. The last three are addresses."""
     lengths = carray(_pointer(table), items, np.int64)
     stats = carray(_pointer(out), (items, COLUMNS), np.float64)
     factors = np.empty((items, 2))
@@ -124,7 +119,7 @@ def run(
             for start in range(0, lengths[owner], BLOCK):
                 owners[block], starts[block] = owner, start
                 block += 1
-        bundle = _Bundle(function, table, scalars, clipping, stats, factors, owners, starts, sums)
+        bundle = _Bundle(function, table, scalars, stats, factors, owners, starts, sums)
         team = threads if elements >= PARALLEL_FROM else 1
 
         if passes & MEASURE:

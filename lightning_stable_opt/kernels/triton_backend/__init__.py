@@ -13,7 +13,8 @@ from torch import Tensor
 from triton.compiler import CompiledKernel
 
 from lightning_stable_opt.kernels.spec import COLUMNS, SUMS, WEIGHT_SQUARES, Backend, Batch, Kind
-from lightning_stable_opt.kernels.triton_backend import block, source, table
+from lightning_stable_opt.kernels.triton_backend import block, table
+from lightning_stable_opt.kernels.triton_backend.source import Functions, for_apply, for_measure
 from lightning_stable_opt.kernels.triton_backend.table import Table, upload
 
 # TRITON_INTERPRET=1 was set when the kernels were defined. They then run on the host, which cannot follow
@@ -27,9 +28,7 @@ WEIGHT_DTYPES = torch.float32, torch.bfloat16, torch.float16
 class Variant:
     """A kernel with everything that selects its machine code, for one device."""
 
-    def __init__(
-        self, kernel: triton.JITFunction, constants: tuple[source.Functions, ...], warps: int
-    ) -> None:
+    def __init__(self, kernel: triton.JITFunction, constants: tuple[Functions, ...], warps: int) -> None:
         self.kernel, self.constants, self.warps = kernel, constants, warps
         self._compiled: CompiledKernel | None = None  # Triton's interpreter never gives one
 
@@ -54,10 +53,10 @@ class TritonBackend(Backend):
 
     def __init__(self, kind: Kind) -> None:
         super().__init__(kind)
-        self._measure = Variant(block.measure, (source.for_measure(kind),), 4)
+        self._measure = Variant(block.measure, (for_measure(kind),), 4)
         self._reduce = Variant(block.reduce, (), _WARPS)
         if kind.algorithm.updates:
-            self._apply = Variant(block.apply, (source.for_apply(kind),), _WARPS)
+            self._apply = Variant(block.apply, (for_apply(kind),), _WARPS)
 
     @classmethod
     def takes(cls, kind: Kind) -> bool:

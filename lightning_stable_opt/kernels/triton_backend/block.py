@@ -132,30 +132,21 @@ def apply(table: tl.tensor, items: tl.tensor, stats: tl.tensor, KIND: tl.constex
         tl.store(out + 6, skipped.to(tl.float64))
     if skipped == 0:
         if is_wide(row, start, count, KIND):
-            _update(row, record, start + tl.arange(0, BLOCK), None, first, second, KIND)
+            getattr(KIND, "update")(row, record, start + tl.arange(0, BLOCK), None, first, second)
         elif getattr(KIND, "has_blocks"):
             index, inside = elements(row, start, count, KIND)
-            _update(row, record, index, inside, first, second, KIND)
+            getattr(KIND, "update")(row, record, index, inside, first, second)
         else:
             done = count * 0
             while done < count:
                 lanes = done + tl.arange(0, _PIECE)
-                _update(row, record, start + lanes, lanes < count, first, second, KIND)
+                getattr(KIND, "update")(row, record, start + lanes, lanes < count, first, second)
                 done += _PIECE
 
 
 @triton.jit
-def _update(
-    row: tl.tensor,
-    record: tl.tensor,
-    index: tl.tensor,
-    mask: tl.tensor,
-    first: tl.tensor,
-    second: tl.tensor,
-    KIND: tl.constexpr,
-) -> None:
-    """This adds the sizes to the block's row of the partial sums that the table names, if it names any."""
-    weights, changes = getattr(KIND, "update")(row, record, index, mask, first, second)
+def add_sizes(row: tl.tensor, mask: tl.tensor, weights: tl.tensor, changes: tl.tensor) -> None:
+    """Add these squares to the block's row of the partial sums that the table names, if it names any."""
     partials = tl.load(row + 13)
     if partials != 0:
         out = partials.to(tl.pointer_type(tl.float32)) + tl.program_id(0).to(tl.int64) * 4

@@ -9,15 +9,14 @@ The lines may use any name of `block`.
 
 import linecache
 from collections.abc import Callable, Iterable
-from functools import partialmethod
+from functools import cache, partialmethod
 
 import torch
 
-from lightning_stable_opt.kernels import formulas
-from lightning_stable_opt.kernels.spec import Clipping, Kind, Slot, cache_name
+from lightning_stable_opt.kernels.spec import Kind, Slot, cache_name
 from lightning_stable_opt.kernels.triton_backend import block
 from lightning_stable_opt.kernels.triton_backend.table import FIRST_ADDRESS
-from lightning_stable_opt.kernels.values import Numbers, Traced, Values
+from lightning_stable_opt.kernels.values import Numbers, Traced, Values, clip
 
 
 class Functions:
@@ -32,11 +31,8 @@ class Functions:
     def __repr__(self) -> str:
         return self._name  # which Triton puts in its cache's key and in the names of functions
 
-    def __hash__(self) -> int:
-        return hash(self._name)
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Functions) and self._name == other._name
+_functions = cache(Functions)  # kinds with the same source share their machine code
 
 
 def _text(value: object) -> str:
@@ -82,31 +78,28 @@ class Function(Values):
         self._used_columns = 0
         for key in loaded:
             self.read(key)
-        names = "clips", *Clipping._fields, *kind.algorithm.fields
-        self.scalars = Numbers({name: self.let(f"tl.load(record + {at})") for at, name in enumerate(names)})
+        self.scalars = Numbers((n, self.let(f"tl.load(record + {at})")) for at, n in enumerate(kind.record))
 
     def let(self, template: str, *operands: object) -> Term:
         term = Term(self, f"t{len(self._lines)}")
         self._lines.append(f"{term} = {template.format(*map(_text, operands))}")
         return term
 
-    def source(self, signature: str, *results: object) -> str:
-        lines = *self._lines, f"return {', '.join(map(_text, results))}"
-        return f"@triton.jit\ndef {signature}:\n" + "".join(f"    {line}\n" for line in lines)
+    def source(self, signature: str, last: str) -> str:
+        return f"@triton.jit\ndef {signature}:\n" + "".join(f"    {line}\n" for line in (*self._lines, last))
 
     def facts(self) -> str:
         """What a kernel needs to know to tell whether a block is wide."""
         return f"used_columns, has_blocks = {self._used_columns}, {self._kind.has_blocks}\n"
 
-    def gradient(self) -> tuple[Term, Term]:
+    def clipped(self, grad: Term) -> tuple[Term, Term]:
         """The unscaled gradient, before and after clipping.
 
         A branch, not a variant: one compiled kernel then serves both cases, and so sums both in one order.
         """
-        grad = self["grad"]
         self._lines += [f"g, u = {grad}, {grad}", f"if {self.scalars.clips} != 0:"]
         start = len(self._lines)
-        g, u = formulas.clip(self.scalars, grad)
+        g, u = clip(self.scalars, grad)
         self._lines.append(f"g, u = {g}, {_nearest(u, self.weight_dtype)}")
         self._lines[start:] = [f"    {line}" for line in self._lines[start:]]
         return Term(self, "g"), Term(self, "u")
@@ -125,7 +118,8 @@ class Function(Values):
 
     def _load(self, key: str, address: Term) -> Term:
         dtype = self.slots[key].encoding.dtype
-        raw = self.let("read({}, {}, {})", address, self._place(key), _STORED.get(dtype, dtype))
+        stored = torch.int16 if dtype is torch.bfloat16 else dtype
+        raw = self.let("read({}, {}, {})", address, self._place(key), stored)
         if dtype is torch.bfloat16:
             return (raw.int() << 16).view(torch.float32)
         return raw.float() if dtype.is_floating_point else raw.int()
@@ -134,9 +128,6 @@ class Function(Values):
         if key not in self._loaded:
             self._loaded[key] = self._load(key, self._address(key))
         return self._loaded[key]
-
-    def read_unsigned(self, key: str) -> Term:
-        return self.read(key) & 255
 
     def weight_if(self, wanted: Term) -> Term:
         """If it is not wanted, a second load of the gradient stands in, and hits the cache."""
@@ -149,14 +140,9 @@ class Function(Values):
             self._lines.append("tl.debug_barrier()")  # many threads read a scale, and one writes it
         else:
             value = self.rounded(key, value) if stochastic else _nearest(value, dtype)
-        raw = (value.view(torch.int32) >> 16 if dtype is torch.bfloat16 else value).to(
-            _STORED.get(dtype, dtype)
-        )
+        raw = (value.view(torch.int32) >> 16).to(torch.int16) if dtype is torch.bfloat16 else value.to(dtype)
         self._lines.append(f"write({self._address(key)}, {self._place(key)}, {raw})")
         return value
-
-    def write_codes(self, key: str, bits: Term, shift: int) -> None:
-        self.write(key, bits >> shift, stochastic=False)
 
     def noise(self, slot: Slot) -> Term:
         """The compiler narrows the arithmetic to the bits that are kept."""
@@ -166,12 +152,8 @@ class Function(Values):
         return self.let("tl.max(tl.reshape(masked({}, mask), (BLOCK // SCALED, SCALED)), 1)", bits)
 
     def spread(self, slot: Slot, scales: Term) -> Term:
-        return self.let(
-            "tl.reshape(tl.broadcast_to({}[:, None], (BLOCK // SCALED, SCALED)), (BLOCK,))", scales
-        )
-
-
-_STORED = {torch.bfloat16: torch.int16}
+        blocks = self.let("tl.broadcast_to({}[:, None], (BLOCK // SCALED, SCALED))", scales)
+        return self.let("tl.reshape({}, (BLOCK,))", blocks)
 
 
 def _nearest(value: Term, dtype: torch.dtype) -> Term:
@@ -184,25 +166,23 @@ def _nearest(value: Term, dtype: torch.dtype) -> Term:
 
 def for_measure(kind: Kind) -> Functions:
     x = Function(kind, () if kind.keeps_sum else kind.algorithm.measured)
-    if kind.keeps_sum:
-        g = u = formulas.pass_over_sum(kind.algorithm, x)
-        x.flush()
-    else:
-        g, u = x.gradient()
+    g = kind.algorithm.gradient(x)
+    x.flush()
+    g, u = (g, g) if kind.keeps_sum else x.clipped(g)
     own = kind.algorithm.own_sum(x.scalars, x, u)
-    return Functions(x.source("terms(row, record, index, mask)", g, u, own) + x.facts())
+    return _functions(x.source("terms(row, record, index, mask)", f"return {g}, {u}, {own}") + x.facts())
 
 
 def for_apply(kind: Kind) -> Functions:
     x = Function(kind)
     sums = (Term(x, name) for name in ("squares", "own", "total"))
-    decide = x.source(
-        "decide(record, squares, own, total)", *formulas.decide(kind.algorithm, x.scalars, *sums)
-    )
+    results = ", ".join(map(str, kind.algorithm.verdict(x.scalars, *sums)))
+    decide = x.source("decide(record, squares, own, total)", f"return {results}")
     x = Function(kind, [slot.key for slot in kind.tensors])
-    w = x["weight"]
-    change = kind.algorithm.update(x.scalars, x, x.gradient()[1], w, Term(x, "first"), Term(x, "second"))
+    w, (_, u) = x["weight"], x.clipped(x["grad"])
+    change = kind.algorithm.update(x.scalars, x, u, w, Term(x, "first"), Term(x, "second"))
     x.flush()
-    sizes = formulas.move_weight(x, w, change, sizes=True)
+    sizes = x.move_weight(w, change, sizes=True)
     x.flush()
-    return Functions(decide + x.source("update(row, record, index, mask, first, second)", *sizes) + x.facts())
+    last = f"add_sizes(row, mask, {sizes[0]}, {sizes[1]})"
+    return _functions(decide + x.source("update(row, record, index, mask, first, second)", last) + x.facts())

@@ -8,8 +8,7 @@ It starts with a row of 16 int64 for each item:
 13 is the address of the blocks' partial sums for `Batch.sizes`, or 0. Where the state has scales, 1 counts
 every scaled block as full, and 14 and 15 hold the elements and the scaled blocks in one row of the tensor.
 
-Then comes a record of float32 for each distinct set of scalars: whether there is clipping, the fields of
-`Clipping`, and the scalars. Each item is cut into blocks from its own start, and a program takes one block.
+Then come `Batch.records`, as float32. Each item is cut into blocks from its own start, one for each program.
 
 Fixed offsets are literals beside the name they load. Triton would compare every global that a kernel uses
 on every launch.
@@ -26,12 +25,12 @@ import triton.language as tl
 from torch import Tensor
 
 from lightning_stable_opt.kernels import spec
-from lightning_stable_opt.kernels.spec import Batch, Clipping
+from lightning_stable_opt.kernels.spec import Batch
 
 BLOCK = tl.constexpr(2048)
 ROW, FIRST_ADDRESS, END_OF_ADDRESSES = 16, 5, 13
 _pack_row = struct.Struct(f"{ROW}q").pack
-_HOST, _NO_CLIPPING = torch.device("cpu"), Clipping()
+_HOST = torch.device("cpu")
 
 
 class Table(NamedTuple):
@@ -44,8 +43,7 @@ class Table(NamedTuple):
 def upload(batch: Batch) -> Table:
     """Describe `batch` on its device, without waiting for the device."""
     count, block, device = len(batch.seeds), BLOCK.value, batch.kind.device
-    clips = batch.clipping is not None or batch.factors is not None
-    records, starts = batch.packed_scalars("f", (clips, *(batch.clipping or _NO_CLIPPING)))
+    records, starts = batch.records("f")
     lengths, totals, shapes = batch.extents
     # An empty item needs a program too, to write its stats.
     *firsts, blocks = accumulate([(length + block - 1) // block or 1 for length in lengths], initial=0)
