@@ -29,6 +29,13 @@ def innermost(optimizer: Optimizer) -> Optimizer:
     return optimizer
 
 
+def parts_of(optimizers: Iterable[Optimizer]) -> list[Optimizer]:
+    """Those that do the work, also inside a wrapper or a `Combined`."""
+    return [
+        part for each in map(innermost, optimizers) for part in vars(each).get("parts", {0: each}).values()
+    ]
+
+
 def needs_closure(optimizer: Optimizer) -> bool:
     """Such an optimizer runs the model again in its step."""
     closure = inspect.signature(optimizer.step).parameters.get("closure")

@@ -88,6 +88,11 @@ class ResNet(Subject):
         return self.blocks(self.stem(images)).mean((2, 3)).square().mean()
 
 
+class TwoViews(ResNet):
+    def training_step(self, images):
+        return super().training_step(images) * super().training_step(images.flip(2))
+
+
 def fit(model, callbacks=(), batch_size=2, steps=2, **options):
     rows = batch_size * steps * options.get("accumulate_grad_batches", 1)
     trainer = pl.Trainer(**QUIET | {"max_epochs": 1, "callbacks": list(callbacks)} | options)

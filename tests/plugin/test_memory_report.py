@@ -20,7 +20,7 @@ from lightning_stable_opt.plot.figure import draw
 from lightning_stable_opt.plot.logs import latest_run
 from lightning_stable_opt.plugin.memory import summary
 from tests.plugin.harness import QUIET, Model, loader
-from tests.plugin.memory_subjects import NAMES, Language, ResNet, allocators_peak, fit
+from tests.plugin.memory_subjects import NAMES, Language, ResNet, TwoViews, allocators_peak, fit
 
 KINDS = ("weights", "state", "gradients", "activations", "other")
 OURS, CODES = "StableAdamW(self.parameters())", "StableAdamW(self.parameters(), state_dtype=torch.int8)"
@@ -118,6 +118,7 @@ ADVICE = {
     "kahan": ("kahan_sum=False", Language, {"optimizer": OURS}, {"precision": "bf16-true"}),
     "checkpoint": ("checkpoint", Language, LONG, WINDOW),
     "checkpoint, resnet": ("checkpoint", ResNet, {}, {"batch_size": 8}),
+    "checkpoint, two views": ("checkpoint", TwoViews, {}, {"batch_size": 8}),
     "loss": pytest.param("linear_cross_entropy", Language, WORDY, WINDOW, marks=has_chunked_loss),
     "bfloat16": ("bf16-true", Language, {}, {}),
     "bfloat16, 8 bits": ("bf16-true", Language, {"optimizer": CODES}, released()),
@@ -240,6 +241,26 @@ def test_under_manual_optimization_it_waits_for_every_optimizer():
     model = Alternates(depth=2)
     model.automatic_optimization = False
     assert measured(model, steps=7).state == pytest.approx(2 * bytes_of(model.parameters()), rel=0.001)
+
+
+def test_a_second_forward_of_a_manual_step_holds_activations():
+    class Twice(ResNet):
+        def training_step(self, batch):
+            for rows in batch[:1], batch:
+                self.manual_backward(super().training_step(rows))
+                self.optimizers().step()
+
+    model = Twice()
+    model.automatic_optimization = False
+    result = measured(model, batch_size=8)
+    assert result.activations > 0.8 * result.peak
+
+
+@pytest.mark.filterwarnings("ignore:.*returned `None`")
+@pytest.mark.parametrize("optimizer", ["None", "torch.optim.LBFGS(self.parameters(), max_iter=2)"])
+def test_an_unusual_optimizer_is_reported_too(optimizer):
+    result = measured(model := ResNet(optimizer, depth=2))
+    assert result.peak > result.weights >= bytes_of(model.parameters())
 
 
 class RunsOut(Language):

@@ -1,7 +1,7 @@
 """Changes that would lower the peak. Each one's saving comes from replaying the trace as it would be."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from itertools import groupby
 from typing import NamedTuple
 
 import torch
@@ -83,10 +83,8 @@ def _is_temporary(each: Allocation) -> bool:
 def _release(step: Step) -> Changes:
     trace = step.trace
     gradients = [each for each in trace.allocations if each.kind == GRADIENTS]
-    largest, total = (
-        max((each.size for each in gradients), default=1),
-        trace.bytes_over_time(each.span() for each in gradients)[-1],
-    )
+    largest = max((each.size for each in gradients), default=1)
+    total = trace.bytes_over_time(each.span() for each in gradients)[-1]
     temporaries = trace.bytes_over_time(each.span() for each in filter(_is_temporary, trace.allocations))
     in_step = 1 + min(temporaries.max() / largest, 2)  # a gradient, and the copies that stepping it takes
 
@@ -181,18 +179,18 @@ def _hugging_face_models(step: Step) -> list[str]:
 
 
 def _checkpointing(step: Step) -> Changes:
-    model, allocations = step.trainer.lightning_module, step.trace.allocations
-    stacks, calls = list(stacks_in(model)), defaultdict(list)
-    for each in allocations:
-        if each.kind == ACTIVATIONS and (block := block_of(each.module, stacks)):
-            calls[block, each.micro_batch].append(each)
+    trace, stacks = step.trace, list(stacks_in(step.trainer.lightning_module))
+    activations = (each for each in trace.allocations if each.kind == ACTIVATIONS)
+    runs = groupby(activations, lambda each: block_of(each.module, stacks))
+    calls = [(block[0], list(made)) for block, made in runs if block]
     # A block that runs in backward is checkpointed already.
-    done = {stack for ((stack, _), _), made in calls.items() if made[-1].phase is Phase.BACKWARD}
-    backward_at = {each.micro_batch: each.start for each in allocations[::-1] if each.phase is Phase.BACKWARD}
+    done = {stack for stack, made in calls if made[-1].phase is Phase.BACKWARD}
     changed: dict[Allocation, list[Span]] = {}
     lines: dict[str, str] = {}
-    for ((stack, _), micro_batch), (*inner, output) in calls.items():
-        saved = [each for each in inner if each.end > backward_at.get(micro_batch, step.trace.now)]
+    for stack, (*inner, output) in calls:
+        saved = [
+            each for each in inner if each.end > trace.now or trace.phases[each.end] is not Phase.FORWARD
+        ]
         if saved and stack not in done:
             left, again = output.start + 1, min(each.end for each in saved) - 1
             changed |= {each: [(each.size, each.start, left), (each.size, again, each.end)] for each in saved}
@@ -204,7 +202,7 @@ def _checkpointing(step: Step) -> Changes:
     text = (
         f"checkpoint each block in {', '.join(lines)}. It then runs twice, batch norm too. End __init__ with:"
     )
-    spans = (span for each in allocations for span in changed.get(each, [each.span()]))
+    spans = (span for each in trace.allocations for span in changed.get(each, [each.span()]))
     yield "\n".join([text, *dict.fromkeys(lines.values())]), spans
 
 

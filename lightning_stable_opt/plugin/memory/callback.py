@@ -1,7 +1,7 @@
 """The callback that measures one step's memory."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from typing import TypeVar
 
 import torch
@@ -12,21 +12,20 @@ from torch.optim import Optimizer
 from lightning_stable_opt._messages import explain_lack_of_memory, inform, is_lack_of_memory
 from lightning_stable_opt.backward import graph
 from lightning_stable_opt.backward.aliasing import Extents
-from lightning_stable_opt.optim.combined import Combined
-from lightning_stable_opt.optim.parameters import innermost
+from lightning_stable_opt.optim.parameters import parts_of
 from lightning_stable_opt.plugin import compat, strategies
 from lightning_stable_opt.plugin.compat import Callback, plain_attributes
 from lightning_stable_opt.plugin.log_folders import LogFolders
 from lightning_stable_opt.plugin.memory import summary
 from lightning_stable_opt.plugin.memory.advice import Step, mib
 from lightning_stable_opt.plugin.memory.summary import MemoryUse
-from lightning_stable_opt.plugin.memory.trace import Trace
+from lightning_stable_opt.plugin.memory.trace import KINDS, Trace
 from lightning_stable_opt.plugin.release import forecast
-from lightning_stable_opt.plugin.timeline import Role, Run, Subscriber, Timeline
+from lightning_stable_opt.plugin.timeline import Phase, Role, Run, Subscriber, Timeline
 from lightning_stable_opt.torch_private import OperatorRecorder, saved_tensors, tensors_in
 
 _T = TypeVar("_T")
-_MOST_BATCHES = 32  # for each of a step's micro-batches; a gradient scaler may skip the first 16 steps
+_MOST_STEPS = 32  # to wait for a typical one; a gradient scaler may skip the first 16 steps
 
 
 class MemoryReport(Callback):
@@ -67,10 +66,14 @@ class MemoryReport(Callback):
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if is_lack_of_memory(exception):
-            if self._measurement is not None:
-                self._finish("This is the step up to the error, with the state and gradients still to come.")
             weights = mib(sum(each.nbytes for each in tensors_in(list(pl_module.parameters()))))
-            explain_lack_of_memory(exception, self._text or f"No step has run. The weights take {weights}.")
+            text = f"No step has been measured. The weights take {weights}."
+            if self._measurement is not None:
+                with suppress(MemoryError, RuntimeError):  # there may be no room even for the report
+                    text = self._finish("This is the step up to the error, and the state still to come.")
+            elif self._text:
+                text = f"An earlier step did fit. Was this a longer batch, or validation?\n{self._text}"
+            explain_lack_of_memory(exception, text)
         self._measurement = None
 
     def _finish(self, caveat: str = "") -> str:
@@ -92,12 +95,10 @@ class _Measurement(Subscriber):
     def __init__(self, trainer: Trainer) -> None:
         self._trainer, self._timeline = trainer, Timeline.of(trainer)
         self._folders = LogFolders(trainer)
-        self._trace = Trace(
-            trainer.lightning_module, trainer.strategy.root_device, lambda: self._timeline.phase
-        )
+        self._trace = Trace(trainer.lightning_module, trainer.strategy.root_device, self._phase)
         self._survey: graph.Survey | None = None  # of the latest loss
         self._stepped: set[Optimizer] = set()  # since the trace was restarted
-        self._restarts = self._batches = self._batch_size = 0
+        self._restarts = self._batches = self._batch_size = 0  # `_batches` too counts from the restart
         self._is_recording = False
         self._timeline.subscribe(self)
 
@@ -105,9 +106,8 @@ class _Measurement(Subscriber):
         trainer = self._trainer
         if self._stepped.issuperset(trainer.optimizers):
             self._trace.restart()
-            self._stepped, self._restarts = set(), self._restarts + 1
-        self._trace.take_stock(self._optimizers())
-        self._trace.micro_batch += 1
+            self._stepped, self._batches, self._restarts = set(), 0, self._restarts + 1
+        self._trace.take_stock(parts_of(trainer.optimizers))
         self._batches += 1
         rows = next((len(each) for each in tensors_in(batch) if each.ndim > 1), 0)
         self._batch_size = getattr(trainer.train_dataloader, "batch_size", None) or rows
@@ -115,45 +115,39 @@ class _Measurement(Subscriber):
     def end_batch(self) -> bool:
         """Returns whether the measurement is over."""
         trainer, window = self._trainer, self._trainer.accumulate_grad_batches
-        is_whole = self._trace.micro_batch >= min(window, trainer.num_training_batches)
+        is_whole = self._batches >= min(window, trainer.num_training_batches)
         is_typical = self._restarts and is_whole and self._stepped.issuperset(trainer.optimizers)
-        return bool(is_typical) or self._batches >= _MOST_BATCHES * window
+        return bool(is_typical) or max(self._restarts, self._batches / window) >= _MOST_STEPS
 
-    @contextmanager
-    def _recording(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            if not self._is_recording:
-                self._is_recording = True
-                stack.callback(setattr, self, "_is_recording", False)
-                stack.enter_context(OperatorRecorder(self._trace.record))
-            yield
+    def _phase(self) -> Phase:
+        """Under manual optimization, a batch may have another forward after a backward or a step."""
+        is_manual, phase = not self._trainer.lightning_module.automatic_optimization, self._timeline.phase
+        return Phase.FORWARD if is_manual and phase not in (Phase.BACKWARD, Phase.STEPPING) else phase
 
     def around_step(self, run: Callable[[], _T]) -> _T:
-        with self._recording():
-            return run()
+        was, self._is_recording = self._is_recording, True
+        try:
+            with nullcontext() if was else OperatorRecorder(self._trace.record):
+                return run()
+        finally:
+            self._is_recording = was
 
     around_forward = around_step
 
     def around_backward(self, run: Run, loss: Tensor) -> None:
         self._survey = graph.survey(loss, Extents([]))
         if self._survey.compiled:  # such code shows its activations only through the graph
-            self._trace.note_saved([each for node in graph.nodes_of(loss) for each in saved_tensors(node)])
+            self._trace.record("", [list(saved_tensors(node)) for node in graph.nodes_of(loss)], ())
         start = self._trace.now
-        with graph.keeping_formulas(loss), self._recording():
-            run()
+        with graph.keeping_formulas(loss):
+            self.around_step(run)
         self._trace.end_backward(start)
 
     def after_arithmetic(self, optimizer: Optimizer) -> None:
         self._stepped.add(optimizer)
 
-    def _optimizers(self) -> list[Optimizer]:
-        inner = list(map(innermost, self._trainer.optimizers))
-        return [
-            part for each in inner for part in (each.parts.values() if isinstance(each, Combined) else [each])
-        ]
-
     def finish(self, caveat: str) -> tuple[MemoryUse, str]:
-        trainer, trace, optimizers = self._trainer, self._trace, self._optimizers()
+        trainer, trace, optimizers = self._trainer, self._trace, parts_of(self._trainer.optimizers)
         self._timeline.unsubscribe(self)
         trace.take_stock(optimizers)
         present, *others = forecast.for_each_setting(trainer, self._survey)
@@ -161,11 +155,9 @@ class _Measurement(Subscriber):
             trace.add_missing(forecast.state_to_come(optimizers), gradients=present.mode == "ordinary")
         step = Step(trainer, trace, optimizers, self._batch_size, others)
         result, text = summary.describe(step, caveat, bool(self._survey and self._survey.compiled))
-        self._folders.write("memory.json", summary.curves(trace), "w")
-        compat.log_now(
-            trainer,
-            {f"memory/{name}": float(size) for name, size in zip(result._fields, result[:6], strict=False)},
-        )
+        if trainer.is_global_zero:
+            self._folders.write("memory.json", summary.curves(trace), "w")
+            compat.log_now(trainer, {f"memory/{name}": getattr(result, name) for name in ("peak", *KINDS)})
         return result, text
 
 

@@ -2,26 +2,22 @@
 
 import sys
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from lightning_stable_opt import torch_private
 from lightning_stable_opt.optim.parameters import parameters_in, plain_name
 from lightning_stable_opt.plugin.timeline import Phase
+from lightning_stable_opt.torch_private import tensors_in
 
-WEIGHTS, STATE, GRADIENTS, ACTIVATIONS, OTHER = KINDS = (
-    "weights",
-    "state",
-    "gradients",
-    "activations",
-    "other",
-)
+KINDS = "weights", "state", "gradients", "activations", "other"
+WEIGHTS, STATE, GRADIENTS, ACTIVATIONS, OTHER = KINDS
 _PASS_GRADIENTS_ON = ("add", "clone", "_to_copy")
 
 Span = tuple[float, int, int]  # so many bytes, from one operator's number up to another's
@@ -38,7 +34,6 @@ class Allocation:
     phase: Phase = Phase.BETWEEN_STEPS  # STEPPING also for a step inside backward
     operator: str = ""  # for the optimizer's state, its key
     columns: int = 0  # the length of the last dimension
-    micro_batch: int = 0
     arrived: int | None = None  # when a gradient reached its parameter
     sources: tuple["Allocation", ...] = ()  # of a sum or a copy in backward
     optimizer: Optimizer | None = None  # whose state it is
@@ -53,10 +48,9 @@ class Trace:
     def __init__(self, model: nn.Module, device: torch.device, phase: Callable[[], Phase]) -> None:
         self.allocations: list[Allocation] = []
         self.phases: list[Phase] = [Phase.BETWEEN_STEPS]  # of each operator
-        self.micro_batch = 0  # counted from 1
         self._model, self._device, self._phase = model, device, phase
         self._alive: dict[int, tuple[Allocation, weakref.ref]] = {}  # by the storage's id
-        self._gathered: set[int] = set()  # weights that FSDP2 will shrink to nothing, with no operator
+        self._gathered: dict[int, torch.UntypedStorage] = {}  # which FSDP2 empties with no operator
         self._names: dict[int, str] = {}  # of modules, and of each parameter's module
 
     @property
@@ -65,15 +59,13 @@ class Trace:
 
     def bytes_over_time(self, spans: Iterable[Span]) -> np.ndarray:
         sizes, *times = np.array([(0, 0, 0), *spans], float).T
-        starts, ends = (
-            np.bincount(each.clip(0, self.now + 1).astype(int), sizes, self.now + 2) for each in times
-        )
-        return (starts - ends).cumsum()[:-1]
+        length = self.now + 2
+        taken, freed = (np.bincount(each.clip(0, length - 1).astype(int), sizes, length) for each in times)
+        return (taken - freed).cumsum()[:-1]
 
     def restart(self) -> None:
         """Forget all but what is alive."""
         self.allocations, self.phases = [each for each, _ in self._alive.values()], self.phases[:1]
-        self.micro_batch = 0
         for each in self.allocations:
             each.start, each.arrived, each.sources, each.phase = 0, 0, (), Phase.BETWEEN_STEPS
             each.kind = OTHER if each.kind == ACTIVATIONS else each.kind
@@ -87,51 +79,41 @@ class Trace:
         for optimizer in optimizers:
             for param, state in optimizer.state.items():
                 for key, value in state.items() if isinstance(state, dict) else ():
-                    for each in self._hold(value, STATE, self._names.get(id(param), "")):
-                        each.operator, each.optimizer = key, optimizer
+                    self._hold(value, STATE, self._names.get(id(param), ""), key, optimizer)
 
-    def _hold(self, value: object, kind: str, module: str) -> list[Allocation]:
-        held = [self._find(each, kind, "", whole=True) for each in torch_private.tensors_in(value)]
-        for each in filter(None, held):
-            each.kind, each.module, each.start, each.phase = kind, module, 0, Phase.BETWEEN_STEPS
-        return list(filter(None, held))
+    def _hold(
+        self, value: object, kind: str, module: str, key: str = "", by: Optimizer | None = None
+    ) -> None:
+        for each in self._find(value, kind, whole=True):
+            each.kind, each.module, each.operator, each.optimizer = kind, module, key, by
+            each.start, each.phase = 0, Phase.BETWEEN_STEPS
 
     def add_missing(self, state: Iterable[tuple[Optimizer, float]], gradients: bool) -> None:
         """What a first step that failed had yet to allocate. `state` is in bytes for each of a weight's."""
         for optimizer, share in state:
             for param in filter(lambda each: each.requires_grad, parameters_in(optimizer)):
                 size, module = torch_private.local_shard(param).nbytes, self._names.get(id(param), "")
-                self.allocations += [
-                    Allocation(int(share * size), param.dtype, STATE, module, optimizer=optimizer)
-                ]
+                missing = [Allocation(int(share * size), param.dtype, STATE, module, optimizer=optimizer)]
                 if gradients and torch_private.gradient_of(param) is None:
-                    self.allocations += [
-                        Allocation(size, param.dtype, GRADIENTS, module, self.now, arrived=self.now)
-                    ]
-
-    def note_saved(self, tensors: list[Tensor | None]) -> None:
-        for tensor in torch_private.tensors_in(tensors):
-            self._find(tensor, ACTIVATIONS, "")
+                    missing += [Allocation(size, param.dtype, GRADIENTS, module, self.now, arrived=self.now)]
+                self.allocations += missing
 
     def record(self, operator: str, inputs: object, outputs: object) -> None:
         """Inputs count too, since compiled code and extensions allocate without an operator."""
-        for key in [key for key in self._gathered if not _size_of(self._alive[key][1]())]:
-            self._end(key)
+        for key in list(self._gathered):
+            if (storage := self._gathered.get(key)) is not None and not storage.nbytes():
+                self._end(key)
         node = torch_private.running_node()
         param = node.variable if type(node) is torch_private.LEAF_NODE else None  # type: ignore[union-attr]
         self.phases.append(phase := self._phase() if param is None else Phase.STEPPING)
         kind = ACTIVATIONS if phase in (Phase.FORWARD, Phase.BACKWARD) else OTHER
-        first_met = kind if param is None else ACTIVATIONS
-        given = [
-            each for tensor in torch_private.tensors_in(inputs) if (each := self._find(tensor, first_met, ""))
-        ]
+        given = list(self._find(inputs, kind if param is None else ACTIVATIONS))
         if operator == "_to_copy" and given and given[0].kind == WEIGHTS:
             kind = OTHER  # autocast's copy, which does not grow with the batch
         elif operator == "empty_like" and phase is Phase.STEPPING and given and given[0].kind == WEIGHTS:
             kind = GRADIENTS  # decoded from 8 bits
-        for tensor in torch_private.tensors_in(outputs):
-            made = self._find(tensor, kind, operator)
-            if made and made.start == self.now and phase is Phase.BACKWARD and operator in _PASS_GRADIENTS_ON:
+        for made in self._find(outputs, kind, operator):
+            if made.start == self.now and phase is Phase.BACKWARD and operator in _PASS_GRADIENTS_ON:
                 made.sources = tuple(given)
         for each in given if param is not None else ():
             if each.kind == ACTIVATIONS:
@@ -144,34 +126,28 @@ class Trace:
             if each.start > start and each.kind in (ACTIVATIONS, OTHER):
                 each.kind, each.arrived = GRADIENTS, each.start
 
-    def _find(self, tensor: Tensor, kind: str, operator: str, whole: bool = False) -> Allocation | None:
-        """The tensor's allocation, which is noted if it is new. A slice of a data set is passed over."""
-        if tensor.device.type != self._device.type:
-            return None
-        storage = tensor.untyped_storage()
-        key, size = id(storage), storage.nbytes()
-        found = self._alive[key][0] if key in self._alive else None
-        if found is None or found.size != size:
-            if not size or not (whole or found or 2 * tensor.nbytes >= size):
-                return None
-            self._end(key)
-            found = Allocation(
-                size, tensor.dtype, kind, self._running_module(), self.now, phase=self.phases[-1]
-            )
-            found.operator, found.columns, found.micro_batch = (
-                operator,
-                (*tensor.shape[-1:], 1)[0],
-                self.micro_batch,
-            )
-            self.allocations.append(found)
-            self._alive[key] = found, weakref.ref(storage, partial(self._end, key))
-        if isinstance(tensor, nn.Parameter) and id(tensor) not in self._names:
-            found.kind = WEIGHTS
-            self._gathered.add(key)
-        return found
+    def _find(
+        self, value: object, kind: str, operator: str = "", whole: bool = False
+    ) -> Iterator[Allocation]:
+        """Its tensors' allocations, which are noted if they are new. A slice of a data set is passed over."""
+        for tensor in (each for each in tensors_in(value) if each.device.type == self._device.type):
+            storage = tensor.untyped_storage()
+            key, size = id(storage), storage.nbytes()
+            if key in self._alive and self._alive[key][0].size != size:
+                self._end(key)
+            if key not in self._alive:
+                if not size or not (whole or 2 * tensor.nbytes >= size):
+                    continue
+                new = Allocation(size, tensor.dtype, kind, self._running_module(), self.now)
+                new.phase, new.operator, new.columns = self.phases[-1], operator, (*tensor.shape[-1:], 1)[0]
+                self.allocations.append(new)
+                self._alive[key] = new, weakref.ref(storage, partial(self._end, key))
+            if isinstance(tensor, nn.Parameter) and id(tensor) not in self._names:
+                self._alive[key][0].kind, self._gathered[key] = WEIGHTS, weakref.proxy(storage)
+            yield self._alive[key][0]
 
     def _end(self, key: int, _: object = None) -> None:
-        self._gathered.discard(key)
+        self._gathered.pop(key, None)
         if key in self._alive:
             self._alive.pop(key)[0].end = self.now + 1
 
@@ -179,10 +155,6 @@ class Trace:
         """From the call stack, since hooks on the modules would change what torch.compile compiles."""
         names = (self._names.get(id(module)) for module in torch_private.running_modules())
         return next(filter(None, names), "")
-
-
-def _size_of(storage: torch.UntypedStorage | None) -> int:
-    return 0 if storage is None else storage.nbytes()
 
 
 def _mark_gradient(allocation: Allocation, module: str) -> None:
