@@ -34,6 +34,7 @@ benchmark: .venv/.installed-dev
 	$(BIN)/python -m benchmarks.step_time
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.memory --transformer
+	$(BIN)/python -m benchmarks.checkpoints
 
 # With the Python at hand: a machine with a GPU has a torch that suits it, and may have no network.
 gpu-check:
