@@ -271,7 +271,7 @@ class OperatorObserver(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, observe: Callable[[object], None]) -> None:
+    def __init__(self, observe: Callable[..., None]) -> None:
         super().__init__()
         self._observe = observe
 
@@ -285,17 +285,8 @@ class OperatorObserver(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-class OperatorRecorder(TorchDispatchMode):
-    """While it is entered, `record` gets each operator's name, arguments and results.
-
-    torch.compile compiles as it does without it.
-    """
-
-    supports_higher_order_operators = True
-
-    def __init__(self, record: Callable[[str, object, object], None]) -> None:
-        super().__init__()
-        self._record = record
+class OperatorRecorder(OperatorObserver):
+    """Here it gets each operator's name, arguments and results, and torch.compile compiles as without it."""
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -309,7 +300,7 @@ class OperatorRecorder(TorchDispatchMode):
         self, func: Callable[..., object], types: object, args: tuple = (), kwargs: dict | None = None
     ) -> object:
         results = func(*args, **(kwargs or {}))
-        self._record(func.__name__.partition(".")[0], (args, kwargs), results)
+        self._observe(func.__name__.partition(".")[0], (args, kwargs), results)
         return results
 
 

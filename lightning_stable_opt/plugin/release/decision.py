@@ -1,8 +1,7 @@
 """How a step is taken: its mode, and every cause that keeps it from release. Nothing here has an effect."""
 
 from collections.abc import Callable, Iterable
-from enum import Enum, auto
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from torch import Tensor
 
@@ -24,16 +23,8 @@ SMALL = 16 * 2**20  # bytes of gradients that any run has room for
 MOST = 0.75  # where this share of the gradients arrives at once, the saving counts as lost
 
 
-class Kind(Enum):
-    ORDINARY = auto()
-    WATCHED = auto()
-    RELEASED = auto()
-    TWO_PASS = auto()
-    COMPRESSED = auto()
-
-
 class Decision(NamedTuple):
-    kind: Kind
+    mode: Literal["ordinary", "released", "compressed"]
     reasons: tuple[str, ...] = ()  # for an ordinary step, each with its remedy
     watches: bool = False  # whether every operator of the backward is watched
     has_room: bool = False  # for all of a watched backward's gradients
@@ -224,17 +215,14 @@ def decide(context: StepContext, flags: list[int]) -> Decision:
     if context.must_compress or (causes and context.may_compress):
         causes = [cause for cause in found if cause not in _STOP_RELEASE]
         if not causes:
-            return Decision(Kind.COMPRESSED)
+            return Decision("compressed")
     if causes:
-        return Decision(Kind.ORDINARY, explain(causes, context))
-    kind = Kind.TWO_PASS if context.needs_two_passes else Kind.RELEASED
+        return Decision("ordinary", explain(causes, context))
     # Shards are stepped with collectives, so no rank can wait and see by itself.
     graph = None if context.sharded else context.graph
     if graph is None or not context.observations.needs_watching(context.optimizer, graph):
-        return Decision(kind)
-    has_room = may_hold_gradients(context)
-    is_exact = not (context.frees_micro_batches or context.approximations)
-    return Decision(Kind.WATCHED if has_room and is_exact else kind, (), True, has_room)
+        return Decision("released")
+    return Decision("released", watches=True, has_room=may_hold_gradients(context))
 
 
 def may_hold_gradients(context: StepContext) -> bool:

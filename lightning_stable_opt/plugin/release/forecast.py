@@ -14,7 +14,6 @@ from lightning_stable_opt.plugin.compat import callbacks_of
 from lightning_stable_opt.plugin.release import decision
 from lightning_stable_opt.plugin.release.callback import GradientRelease
 from lightning_stable_opt.plugin.release.context import Options, StepContext
-from lightning_stable_opt.plugin.release.decision import Kind
 from lightning_stable_opt.plugin.release.observations import Observations
 from lightning_stable_opt.plugin.user_hooks import HookChecker
 
@@ -47,14 +46,11 @@ def for_each_setting(trainer: Trainer, survey: Survey | None) -> list[Forecast]:
     def forecast(exact: bool) -> Forecast:
         options, optimizer = Options(False, False, False, (), exact), trainer.optimizers[0]
         with _stepper(optimizer) as stepper:
-            context = StepContext(
-                trainer, optimizer, stepper, options, HookChecker(trainer, ()), Observations(), graph=survey
-            )
-            kind = decision.decide(context, decision.flags(context)).kind
-            if kind is Kind.COMPRESSED:
-                return Forecast(exact, "compressed")
-            persist = kind is Kind.ORDINARY or (context.accumulates and not context.frees_micro_batches)
-            return Forecast(exact, "ordinary" if persist else "released")
+            checker = HookChecker(trainer, ())
+            context = StepContext(trainer, optimizer, stepper, options, checker, Observations(), graph=survey)
+            mode = decision.decide(context, decision.flags(context)).mode
+            persist = mode == "released" and context.accumulates and not context.frees_micro_batches
+            return Forecast(exact, "ordinary" if persist else mode)
 
     if callback is None:
         return [Forecast(True, "ordinary"), forecast(True), forecast(False)]

@@ -21,7 +21,7 @@ from lightning_stable_opt.plugin import compat, scaling, strategies
 from lightning_stable_opt.plugin.release import decision
 from lightning_stable_opt.plugin.release.compressed import Compression
 from lightning_stable_opt.plugin.release.context import Options, StepContext
-from lightning_stable_opt.plugin.release.decision import Decision, Kind
+from lightning_stable_opt.plugin.release.decision import Decision
 from lightning_stable_opt.plugin.release.inexact import OnePasses
 from lightning_stable_opt.plugin.release.interrupts import InterruptHold
 from lightning_stable_opt.plugin.release.mode import Compressed, Mode
@@ -35,14 +35,15 @@ from lightning_stable_opt.plugin.user_hooks import HookChecker, When
 from lightning_stable_opt.torch_private import gradient_of, set_gradient
 
 _T = TypeVar("_T")
-_MODES = {
-    Kind.ORDINARY: Mode,
-    Kind.WATCHED: Watched,
-    Kind.RELEASED: Released,
-    Kind.TWO_PASS: TwoPass,
-    Kind.COMPRESSED: Compressed,
-}
 marks: list[Optimizer] = []  # of the `releasing` blocks that are open
+
+
+def _mode_for(context: StepContext, decided: Decision) -> type[Mode]:
+    if decided.mode != "released":
+        return Compressed if decided.mode == "compressed" else Mode
+    if decided.has_room and not (context.frees_micro_batches or context.approximations):
+        return Watched
+    return TwoPass if context.needs_two_passes else Released
 
 
 class Session(Subscriber):
@@ -81,7 +82,7 @@ class Session(Subscriber):
             flags = strategies.on_any_rank(self._trainer, own := decision.flags(context))
             self._flags_elsewhere = list(map(sub, flags, own))
             decided = decision.decide(context, flags)
-            if decided.kind is Kind.ORDINARY:
+            if decided.mode == "ordinary":
                 self.reporter.note(context, decided)
             else:
                 likely.append((context, decided))
@@ -89,8 +90,8 @@ class Session(Subscriber):
             self.ddp = strategies.DDPReplacement(trainer)
             self.timeline.subscribe(self.ddp)
         for context, decided in likely[:1]:
-            if context.manual and decided.kind is not Kind.COMPRESSED:
-                decided = Decision(Kind.ORDINARY, (decision.UNMARKED.message,))
+            if context.manual and decided.mode != "compressed":
+                decided = Decision("ordinary", (decision.UNMARKED.message,))
             self.reporter.note(context, decided, self.ddp)
 
     def batch_start(self, batch: object) -> None:
@@ -260,10 +261,10 @@ class Session(Subscriber):
         if self._decides(context):
             context = context.with_graph(survey)
             decided, order = self._decide(context, survey)
-            if decided.kind is not Kind.COMPRESSED:
+            if decided.mode != "compressed":
                 self.compression.restore(context.params)
-            mode = _MODES[decided.kind](context, decided, order, self)
-            self._modes[context.optimizer], keeps = mode, decided.kind is Kind.ORDINARY
+            mode = _mode_for(context, decided)(context, decided, order, self)
+            self._modes[context.optimizer], keeps = mode, decided.mode == "ordinary"
             mode.backward(run, loss)
             if not context.last:
                 del self._modes[context.optimizer]
@@ -282,7 +283,7 @@ class Session(Subscriber):
             self._observations.note(Problem.CALLS_CLOSURE, hook)  # which only a step's last micro-batch shows
         flags, order = self._agree(context, survey)
         decided = decision.decide(context, flags)
-        if decided.kind is not Kind.ORDINARY:
+        if decided.mode != "ordinary":
             self.reporter.note(context, decided, self.ddp)
             if context.sharded:
                 self._observations.note_watched(context.optimizer, survey)
@@ -312,7 +313,7 @@ class Session(Subscriber):
             return ddp.agree(flags, context.params, self.ddp.ranks, self.ddp.bucket_bytes, *facts)
         if strategies.has_ddp_wrapper(self._trainer.strategy):
             flags = list(map(max, flags, self._flags_elsewhere))
-            if decision.decide(context, flags).kind is not Kind.ORDINARY:
+            if decision.decide(context, flags).mode != "ordinary":
                 flags[decision.CAUSES.index(decision.STILL_WRAPPED)] = 1
             return flags, None
         return strategies.on_any_rank(self._trainer, flags), None

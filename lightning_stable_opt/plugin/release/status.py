@@ -6,7 +6,7 @@ from lightning_stable_opt._messages import inform, warn
 from lightning_stable_opt.backward.collectors import bundle_bytes, gradient_bytes
 from lightning_stable_opt.optim.compressed import stored_bytes
 from lightning_stable_opt.plugin.release.context import StepContext
-from lightning_stable_opt.plugin.release.decision import MOST, Decision, Kind, arrives_at_once, inexact_remedy
+from lightning_stable_opt.plugin.release.decision import MOST, Decision, arrives_at_once, inexact_remedy
 from lightning_stable_opt.plugin.strategies import DDPReplacement
 
 _NOT_STARTED = "training has not started."
@@ -47,14 +47,14 @@ class Reporter:
             warn(f"{what} This one step differs from an ordinary one; {then}.", on_any_rank=True)
 
     def defer(self, context: StepContext, causes: tuple[str, ...]) -> None:
-        self.note(context, Decision(Kind.ORDINARY, causes))
+        self.note(context, Decision("ordinary", causes))
         self.speak(context)
 
     def note(self, context: StepContext, decision: Decision, ddp: DDPReplacement | None = None) -> None:
         """Put a decision into `status`. Nothing is said yet."""
-        active, compresses = decision.kind is not Kind.ORDINARY, decision.kind is Kind.COMPRESSED
+        mode, active = decision.mode, decision.mode != "ordinary"
         graph, total = context.graph, context.gradient_bytes  # with a graph, lazy modules have their sizes
-        way = ddp.bucket_bytes if ddp else None, compresses
+        way = ddp.bucket_bytes if ddp else None, mode == "compressed"
         model = graph and graph.burst_bytes, list(map(id, context.trainable)), context.held
         facts = context.accumulates, context.obstacle_to_accumulating, model, way
         if facts != self._estimated_for:  # an estimate walks the whole model
@@ -62,7 +62,6 @@ class Reporter:
         at_once, obstacles = self._estimate
         saved = total - at_once + (total if ddp and ddp.had_second_copy else 0) if active else 0
         reasons = tuple(dict.fromkeys(decision.reasons + obstacles))
-        mode = "compressed" if compresses else "released" if active else "ordinary"
         backend = self.status.backend or context.stepper.backend_name()
         first, peak = next(iter(reasons), None), self.status.peak_gradient_bytes
         self.status = ReleaseStatus(active, first, backend, total, saved, peak, reasons, mode)

@@ -98,7 +98,7 @@ class Watched(Mode):
         # Without the graph, since the gradients that are now on the parameters are this step's own.
         context, reporter = self.context.with_graph(None), self._session.reporter
         decided = decision.decide(context, decision.flags(context))
-        if decided.kind in (decision.Kind.ORDINARY, decision.Kind.COMPRESSED):
+        if decided.mode != "released":
             # Compression has no reason to give, and begins with the next step.
             if decided.reasons:
                 reporter.saw(collectors.bytes_on(context.params))
