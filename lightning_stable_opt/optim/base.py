@@ -17,6 +17,7 @@ from lightning_stable_opt.optim.checks import Group
 from lightning_stable_opt.optim.fused import FusedStepper
 from lightning_stable_opt.optim.parameters import parameters_in
 from lightning_stable_opt.optim.state import State
+from lightning_stable_opt.torch_private import tensors_in
 
 SETTINGS = ("backend", "return_norms", "gradient_release")  # of a run, so not of a group or a checkpoint
 _Loss = TypeVar("_Loss")
@@ -46,8 +47,8 @@ class FusedOptimizer(Optimizer):
     def _checked(self, group: Group) -> Group:
         """The options as plain values. A tensor stays, since its owner may change it in place."""
         plain = checks.checked(group, self._CHECKS)
-        tensors = {key: group[key] for key in plain if checks.tensors_in(group[key])}
-        if any(not tensor.is_cpu for value in tensors.values() for tensor in checks.tensors_in(value)):
+        tensors = {key: group[key] for key in plain if list(tensors_in(group[key]))}
+        if any(not tensor.is_cpu for tensor in tensors_in(tensors)):
             warn(f"Reading {' and '.join(tensors)} makes every step wait for the device. Keep it on the CPU.")
         return plain | tensors
 

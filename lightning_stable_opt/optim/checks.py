@@ -97,12 +97,6 @@ def checked(group: Group, checks: Checks) -> Group:
     return {key: check(key, group[key]) for key, check in checks.items()}
 
 
-def tensors_in(value: object) -> list[Tensor]:
-    return [
-        each for each in (value if isinstance(value, tuple | list) else [value]) if isinstance(each, Tensor)
-    ]
-
-
 def parameter(param: Tensor, describe: Callable[[Tensor], str], stepped: bool) -> None:
     """`stepped` is False for a frozen parameter, which may have any dtype."""
     if param.layout is not torch.strided:

@@ -52,7 +52,7 @@ def test_a_sum_of_gradients_that_is_not_written_is_caught(which, key):
 
 
 def test_a_kernel_that_misses_its_last_block_is_caught(triton_backend, monkeypatch):
-    assert triton_backend.table.BLOCK.value < probe.RAGGED
+    assert triton_backend.block.BLOCK.value < probe.RAGGED
     update = triton_backend.TritonBackend._update
     monkeypatch.setattr(
         triton_backend.TritonBackend,

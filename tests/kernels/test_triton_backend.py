@@ -24,9 +24,9 @@ from tests.kernels.kinds import ADAM, BF16, CPU, DEVICE, F16, F32, I8, LARS, kin
 
 pytest.importorskip("triton")
 
-from lightning_stable_opt.kernels.triton_backend import TritonBackend, Variant, block, table
+from lightning_stable_opt.kernels.triton_backend import TritonBackend, Variant, block, upload
 
-BLOCK = table.BLOCK.value
+BLOCK = block.BLOCK.value
 TRITON, TORCH = TritonBackend, TorchBackend
 SGD = LARS._replace(adapt=False)
 
@@ -225,7 +225,7 @@ def test_block_sums_of_a_huge_tensor_are_added_in_float64():
     huge = small._replace(
         tensors=small.tensors | {"weight": small.tensors["weight"].expand(blocks * BLOCK - 1)}
     )
-    words = table.upload(Batch.of(kind, [small, huge, small], None)).words
+    words = upload(Batch.of(kind, [small, huge, small], None)).words
     partials = torch.rand(blocks + 2, SUMS, generator=torch.Generator().manual_seed(0)).to(DEVICE)
     stats = torch.full((3, COLUMNS), math.nan, dtype=torch.float64, device=DEVICE)
     Variant(block.reduce, (), 4).launch(3, words, partials, stats)

@@ -169,7 +169,7 @@ def compile_all(target):
         assembly = build.asm["ptx" if vendor == "cuda" else "amdgcn"]
         name = recorder.kernel.fn.__name__
         kernel = f"{kind.algorithm.name if kind.algorithm.updates and name != 'reduce' else 'block'}_{name}"
-        per_thread = triton_backend.table.BLOCK.value // (variant.warps * warp_size)
+        per_thread = triton_backend.block.BLOCK.value // (variant.warps * warp_size)
         counts = {name: len(re.findall(pattern, assembly)) for name, pattern in PATTERNS[vendor].items()}
         wide = [counts["wide_loads"], counts["wide_stores"]]
         if vendor == "hip":

@@ -1,10 +1,14 @@
 """The Triton back end, for CUDA and ROCm: three launches for a batch, however many tensors it has.
 
-`table` describes the batch to the kernels, which are `measure`, `reduce` and `apply` in `block`. They call
+`upload` describes the batch to the kernels, which are `measure`, `reduce` and `apply` in `block`. They call
 functions that `source` writes. This file compiles them for a kind and launches them.
 """
 
+import ctypes
+import struct
 from contextlib import AbstractContextManager
+from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,9 +17,8 @@ from torch import Tensor
 from triton.compiler import CompiledKernel
 
 from lightning_stable_opt.kernels.spec import COLUMNS, SUMS, WEIGHT_SQUARES, Backend, Batch, Kind
-from lightning_stable_opt.kernels.triton_backend import block, table
+from lightning_stable_opt.kernels.triton_backend import block
 from lightning_stable_opt.kernels.triton_backend.source import Functions, for_apply, for_measure
-from lightning_stable_opt.kernels.triton_backend.table import Table, upload
 
 # TRITON_INTERPRET=1 was set when the kernels were defined. They then run on the host, which cannot follow
 # a GPU's addresses.
@@ -23,6 +26,45 @@ _INTERPRETED = not isinstance(block.reduce, triton.JITFunction)
 # Eight elements a thread are the fewest that fill 16 bytes. AMD's warps have 64 threads, not 32.
 _WARPS = 8 if torch.version.hip is None else 4
 WEIGHT_DTYPES = torch.float32, torch.bfloat16, torch.float16
+_MOST_TENSORS = block.END_OF_ADDRESSES - block.FIRST_ADDRESS
+_pack_row = struct.Struct(f"{block.ROW}q").pack
+_HOST = torch.device("cpu")
+
+
+class Table(NamedTuple):
+    words: Tensor  # on the batch's device
+    items: int
+    blocks: int
+    sizes: Tensor | None  # a row of partial sums for each block
+
+
+def upload(batch: Batch) -> Table:
+    """Describe `batch` on its device, without waiting for the device."""
+    count, size, device = len(batch.seeds), block.BLOCK.value, batch.kind.device
+    records, starts = batch.records("f")
+    lengths, totals, shapes = batch.extents
+    # An empty item needs a program too, to write its stats.
+    *firsts, blocks = accumulate([(length + size - 1) // size or 1 for length in lengths], initial=0)
+    sizes = torch.zeros(blocks, SUMS, dtype=torch.float32, device=device) if batch.sizes else None
+    first_record, addresses = 2 * block.ROW * count, batch.addresses
+    unused = [0] * (_MOST_TENSORS - len(addresses) // count)
+    sizes_at = 0 if sizes is None else sizes.data_ptr()
+    rows = [
+        _pack_row(
+            firsts[at], lengths[at], totals[at], batch.seeds[at], first_record + starts[at],
+            *addresses[at::count], *unused, sizes_at, *(shapes[at::count] or (0, 0)),
+        )
+        for at in range(count)
+    ]  # fmt: skip
+    data = b"".join([*rows, records])
+
+    # A new pinned buffer each time: torch's host allocator hands it out again only once the copy has run.
+    host = torch.empty((len(data) + 7) // 8, dtype=torch.int64, device=_HOST, pin_memory=device != _HOST)
+    ctypes.memmove(host.data_ptr(), data, len(data))
+    table = host.to(device, non_blocking=True)
+    if batch.factors is not None:  # each item then has a record of its own, with the factor at 2
+        table.view(torch.float32)[first_record + 2 :: len(records) // count][:count] = batch.factors
+    return Table(table, count, blocks, sizes)
 
 
 class Variant:
@@ -65,7 +107,7 @@ class TritonBackend(Backend):
             and kind.device.type == ("cpu" if _INTERPRETED else "cuda")
             and kind.weight_dtype in WEIGHT_DTYPES
             and all(slot.encoding.dtype in (torch.float32, torch.bfloat16, torch.int8) for slot in kind.slots)
-            and len(kind.tensors) <= table.END_OF_ADDRESSES - table.FIRST_ADDRESS
+            and len(kind.tensors) <= _MOST_TENSORS
         )
 
     def measure(self, batch: Batch) -> Tensor:

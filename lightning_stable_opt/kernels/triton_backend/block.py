@@ -1,5 +1,18 @@
 """The kernels. Each program takes a block of elements to the functions that `source` has written for `KIND`.
 
+A table describes the whole batch. It starts with a row of 16 int64 for each item:
+
+    0 first block    2 elements over all shards    4 where its record is
+    1 elements       3 seed                        5... the addresses of `Kind.tensors`
+
+13 is the address of the blocks' partial sums for `Batch.sizes`, or 0. Where the state has scales, 1 counts
+every scaled block as full, and 14 and 15 hold the elements and the scaled blocks in one row of the tensor.
+
+Then come `Batch.records`, as float32. Each item is cut into blocks from its own start, one for each program.
+
+Fixed offsets are literals beside the name they load. Triton would compare every global that a kernel uses
+on every launch.
+
 A block is wide if it is full and its addresses are multiples of 16. It then moves 16 bytes at a time, and
 says so with a `mask` of None. Any other block moves element by element. Kernels hold both versions and choose
 for each block, so neither sizes nor addresses cause a compilation.
@@ -11,13 +24,35 @@ import triton
 import triton.language as tl
 
 from lightning_stable_opt.kernels import spec
-from lightning_stable_opt.kernels.triton_backend.table import BLOCK, locate
 
+BLOCK = tl.constexpr(2048)
+ROW, FIRST_ADDRESS, END_OF_ADDRESSES = 16, 5, 13
 # A block that is not wide is updated in pieces. Its elements each hold an address in registers, and the
 # hungrier arm of a kernel decides how many programs can run at once.
 _PIECE = tl.constexpr(512)
 COLUMNS, SCALED, STRIDE = map(tl.constexpr, (spec.COLUMNS, spec.SCALED, spec.STRIDE))
 ROWS = tl.constexpr(1024)  # blocks that `reduce` adds at a time
+
+
+@triton.jit
+def locate(table: tl.tensor, items: tl.tensor) -> tuple:
+    """Return this program's item, the item's row and record, and the block's first element and length.
+
+    A bisection, since a list of each block's owner would grow with the model and be uploaded on every step.
+    """
+    block = tl.program_id(0).to(tl.int64)
+    item = block * 0
+    end = items.to(tl.int64)
+    while end - item > 1:
+        middle = (item + end) >> 1
+        reached = tl.load(table + middle * 16) <= block
+        item = tl.where(reached, middle, item)
+        end = tl.where(reached, end, middle)
+    row = table + item * 16
+    record = table.to(tl.pointer_type(tl.float32)) + tl.load(row + 4)
+    start = (block - tl.load(row)) * BLOCK
+    count = tl.minimum(tl.load(row + 1) - start, BLOCK).to(tl.int32)
+    return item, row, record, start, count
 
 
 @triton.jit

@@ -15,7 +15,6 @@ import torch
 
 from lightning_stable_opt.kernels.spec import Kind, Slot, cache_name
 from lightning_stable_opt.kernels.triton_backend import block
-from lightning_stable_opt.kernels.triton_backend.table import FIRST_ADDRESS
 from lightning_stable_opt.kernels.values import Numbers, Traced, Values, clip
 
 
@@ -73,7 +72,7 @@ class Function(Values):
         super().__init__(kind.tensors, kind.weight_dtype)
         self._kind = kind
         self._lines: list[str] = []
-        self._columns = {key: column for column, key in enumerate(self.slots, FIRST_ADDRESS)}
+        self._columns = {key: column for column, key in enumerate(self.slots, block.FIRST_ADDRESS)}
         self._loaded: dict[str, Term] = {}
         self._used_columns = 0
         for key in loaded:
