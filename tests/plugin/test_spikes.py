@@ -243,3 +243,14 @@ def test_saved_norms_follow_their_layers_into_another_order():
         {"layers": ["embed", "head"], "norms": {0: ([[1.0, 2.0]], 1, [[3.0, 4.0]])}}, layers
     )
     assert histories.state()["norms"] == {0: ([[2.0, 0.0, 1.0]], 1, [[4.0, 0.0, 3.0]], [])}
+
+
+def test_a_fault_is_traced_to_its_layer_though_an_earlier_one_happens_to_grow_more():
+    def spoil(module, inputs, output):
+        if model.global_step == 15:
+            output.register_hook(lambda grad: grad * 100)
+
+    model = Spiky(faults={15: ("embed", 3)})
+    model.blocks[1][0].register_forward_hook(spoil)
+    (spike,), _ = watch(model, batches=20)
+    assert spike.layer == "blocks.1.0"

@@ -20,7 +20,7 @@ from lightning_stable_opt.plugin.monitor.steps import Batch, Layers, Reading, Ro
 
 # A fault passes its growth on to the layers that backward reaches later. So of the layers whose growth is
 # at least the largest growth to this power, the one that backward reaches first is named.
-_NEARLY_AS_MUCH = 0.9
+_NEARLY_AS_MUCH = 0.7
 
 
 @dataclass(frozen=True)
