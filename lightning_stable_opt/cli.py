@@ -42,33 +42,22 @@ def _parser() -> argparse.ArgumentParser:
     about = "Print what a configuration resolves to, and its learning rate at a few points."
     check = commands.add_parser("check", help=about, description=about)
     check.add_argument("file", help="a YAML file with an 'optimizer' section")
-    check.add_argument(
-        "overrides", nargs="*", default=[], metavar="key=value", help="as in optimizer.lr=1e-3"
-    )
+    check.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="as in optimizer.lr=1")
     check.add_argument("--steps", type=_count, metavar="N", help="optimizer steps that the Trainer takes")
     check.add_argument("--steps-per-epoch", type=_count, metavar="N", help="optimizer steps in one epoch")
-    check.add_argument(
-        "--parameters", type=_count, metavar="N", help="also print the memory; as in 124M or 7B"
-    )
+    check.add_argument("--parameters", type=_count, metavar="N", help="also print memory; as in 124M or 7B")
     check.add_argument("--precision", choices=PRECISIONS, metavar="NAME", help="the Trainer's: %(choices)s")
     check.add_argument("--devices", type=_count, metavar="N", help="in all; default: 1")
     check.add_argument("--strategy", choices=STRATEGIES, help="for several devices; default: ddp")
-    check.add_argument(
-        "--largest", type=_count, metavar="N", help="elements of the largest tensor, or FSDP2 unit"
-    )
+    check.add_argument("--largest", type=_count, metavar="N", help="elements in the largest tensor or unit")
     check.set_defaults(run=_check, refuse=check.error)
 
     about = "Draw a run's loss, gradient norms, updates and layers, and mark its spikes."
     draw = commands.add_parser("plot", help=about, description=about)
     draw.add_argument("logdir", help="a folder with CSV or TensorBoard logs; of several runs, the latest")
     draw.add_argument("--output", default="gradient_norms.png", metavar="FILE", help="default: %(default)s")
-    draw.add_argument(
-        "--spike-threshold",
-        type=float,
-        default=SPIKE_RMS,
-        metavar="RMS",
-        help="the dashed line in the panel of the update RMS; default: %(default)s",
-    )
+    about = "the dashed line in the panel of the update RMS; default: %(default)s"
+    draw.add_argument("--spike-threshold", type=float, default=SPIKE_RMS, metavar="RMS", help=about)
     draw.set_defaults(run=_plot)
     return parser
 

@@ -60,7 +60,7 @@ def test_shows_no_step_past_the_end(file, capsys):
 
 def test_says_what_it_assumes(file, capsys):
     assert main(["check", file]) == 0
-    assert "assuming 10,000 steps (--steps) and 100 steps in an epoch" in capsys.readouterr().out
+    assert "assuming --steps 10000 and --steps-per-epoch 100" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

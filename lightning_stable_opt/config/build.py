@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
-from itertools import accumulate, takewhile
+from itertools import takewhile
 
 import torch
 from torch import Tensor, nn
@@ -82,11 +82,9 @@ def build_optimizer(config: OptimizerConfig, groups: list[Group], run: RunLength
         scale = config.batch_size * run.world_size * run.accumulation / _SOLO_LEARN_BATCH
         arguments["lr"] = arguments_of(config)["lr"] * scale
         groups = [{**group, "lr": group["lr"] * scale} if "lr" in group else group for group in groups]
-        rates = ((group.name, group.arguments.get("lr")) for group in config.groups)
-        others = "".join(f", {name} {lr * scale:g}" for name, lr in rates if isinstance(lr, int | float))
         inform(
-            f"Learning rate {arguments['lr']:g}{others}: the file's, times batch_size {config.batch_size} "
-            f"x {run.world_size} processes x {run.accumulation} accumulated batches / {_SOLO_LEARN_BATCH}."
+            f"The file's rates are multiplied by {scale:g}: batch_size {config.batch_size} x "
+            f"{run.world_size} processes x {run.accumulation} accumulated batches / {_SOLO_LEARN_BATCH}."
         )
     try:
         return config.target(groups, **arguments)
@@ -135,10 +133,7 @@ def assign_entries(entries: Sequence[Entry], module: nn.Module) -> dict[nn.Param
         )
     for entry in entries:
         if entry.name not in owners.values():
-            why = "earlier entries take them all; the first match wins"
-            if not any(_takes(entry, *item) for item in names.items()):
-                why = f"none that matches has ndim {' or '.join(map(str, entry.ndim))}"
-            warn(f"{entry.where}: this entry gets no parameter: {why}.")
+            warn(f"{entry.where}: no parameter that fits its match and ndim is left; the first match wins.")
     return owners
 
 
@@ -176,8 +171,7 @@ def build_groups(config: OptimizerConfig, module: nn.Module, only: _Params | Non
     for entry in (default, *config.groups):
         members = [p for p, name in owners.items() if name == entry.name and (only is None or p in only)]
         if not members and entry is not default:
-            takers = "earlier groups" if only is None else "other entries or earlier groups"
-            warn(f"{entry.where}: {takers} take every parameter that this matches; the first match wins.")
+            warn(f"{entry.where}: earlier groups or other entries take all that this matches.")
         ordinary: Group = {"params": [], "name": entry.name, **entry.arguments}
         exempt = {**ordinary, "params": [], "name": f"{entry.name}_no_decay", "weight_decay": 0.0}
         vectors = {**exempt, "params": [], **config.vector_arguments}
@@ -206,10 +200,8 @@ def _check_muon(module: nn.Module, config: OptimizerConfig, groups: list[Group])
     given = {names[p][0]: p for group in groups if group.get("use_muon", True) for p in group["params"]}
     others = [name for name, param in given.items() if param.ndim != 2]
     if others and config.target is getattr(torch.optim, "Muon", None):
-        raise ConfigError(
-            f"{config.where}: Muon takes only matrices, not {first_few(others, 3)}. Make it an entry of "
-            "'optimizers' with 'ndim: 2', and let a later entry take the rest."
-        )
+        advice = "Make it an entry of 'optimizers' with 'ndim: 2', and let a later entry take the rest."
+        raise ConfigError(f"{config.where}: Muon takes only matrices, not {first_few(others, 3)}. {advice}")
     if tables := [n for n, p in given.items() if p in embeddings or mentions(n.split(".")[-1], _TABLES)]:
         patterns = list(dict.fromkeys(re.sub(r"\.\d+\.", ".*.", name) for name in tables))
         warn(
@@ -246,7 +238,11 @@ def _depths(
     towers = list(named) if config.layer_stack else [_find_stack(config, model, trained)]
     chains = [[block for stack in tower.values() for block in stack] for tower in towers]
     top = max(map(len, chains))
-    _warn_of_chain(config, towers[0])
+    # Several stacks may be towers, unless one pattern finds them in the numbered stages of one module.
+    are_stages = len(config.layer_stack) == len({re.sub(r"\b\d+\b", "*", name) for name in towers[0]}) == 1
+    if len(towers[0]) > 1 and not (config.chains_stated or are_stages):
+        problem = f"layer_stack chains {', then '.join(towers[0])}, so the earlier ones get lower rates"
+        warn(f"{config.where}: {problem}. Say which you mean: set it {_forms(towers[0])}")
     by_tower = [_depths_in(blocks, model, top) for blocks in chains]
     found: dict[nn.Parameter, int] = {}
     outside: dict[str, dict[str, None]] = {"before": {}, "after": {}}
@@ -322,33 +318,17 @@ def _find_stack(config: OptimizerConfig, model: nn.Module, trained: _Params) -> 
     if len(stacks) == 1:
         _warn_of_stages(config, model, *stacks)
         return stacks
-    problem = f"{config.where}: layer_decay: {type(model).__name__} has"
-    if not stacks:
-        raise ConfigError(
-            f"{problem} no ModuleList or Sequential of like blocks. Set layer_stack to the name of the "
-            "module whose children are the blocks."
-        )
     listed = ", ".join(f"{name} ({len(blocks)} blocks)" for name, blocks in stacks.items())
+    found = f"several stacks: {listed}" if stacks else "no ModuleList or Sequential of like blocks"
     raise ConfigError(
-        f"{problem} several stacks of blocks: {listed}. Set layer_stack to one of them, or {_forms(stacks)}"
+        f"{config.where}: layer_decay: {type(model).__name__} has {found}. Set layer_stack to the name of "
+        f"the module whose children are the blocks{f', or {_forms(stacks)}' if stacks else '.'}"
     )
 
 
 def _forms(stacks: _Stacks) -> str:
     towers = ", ".join(f"tower{at}: '{name}'" for at, name in enumerate(stacks, 1))
     return f"to {{chain: {list(stacks)}}} if each feeds the next, or {{{towers}}} if they run side by side."
-
-
-def _warn_of_chain(config: OptimizerConfig, stacks: _Stacks) -> None:
-    """Several stacks may be towers, unless one pattern finds them in the numbered stages of one module."""
-    are_stages = len(config.layer_stack) == len({re.sub(r"\b\d+\b", "*", name) for name in stacks}) == 1
-    if len(stacks) > 1 and not (config.chains_stated or are_stages):
-        lr, ends = arguments_of(config)["lr"], list(accumulate(map(len, stacks.values())))
-        tops = ", ".join(f"{lr * config.layer_decay ** (ends[-1] - end + 1):.3g}" for end in ends)
-        warn(
-            f"{config.where}: layer_stack chains {', then '.join(stacks)}, so at lr={lr:g} their top blocks "
-            f"get {tops}. Say which you mean: set it {_forms(stacks)}"
-        )
 
 
 def _warn_of_stages(config: OptimizerConfig, model: nn.Module, outer: str) -> None:
@@ -366,10 +346,9 @@ def _warn_of_stages(config: OptimizerConfig, model: nn.Module, outer: str) -> No
     if any(inner[name][1:] for name in names) and 2 * sum(size[name] for name in names) > size[outer]:
         # Not a star at the end, which would match the layers between the stages too.
         patterns = list(dict.fromkeys(re.sub(r"\.\d+\.(?=\D+$)", ".*.", name) for name in names))
-        value = f"{{chain: {patterns}}}" if patterns[1:] else patterns
         warn(
             f"{config.where}: layer_decay takes the children of {outer or 'the model'} for the blocks, but "
-            f"they hold stacks of their own. To count the blocks in those, set layer_stack: {value}. "
+            f"they hold stacks of their own. To count those blocks, set layer_stack: {{chain: {patterns}}}. "
             f"To keep this reading, set layer_stack: '{outer or '*'}'."
         )
 
@@ -379,12 +358,9 @@ def _named_stacks(config: OptimizerConfig, patterns: Sequence[str], model: nn.Mo
     stacks: _Stacks = {}
     for pattern in patterns:
         fitting = [name for name in modules if fnmatchcase(name, pattern)]
+        if not fitting:
+            problem = f"no module named '{pattern}' has children with parameters"
+            raise ConfigError(f"{config.where}: layer_stack: {problem}.{did_you_mean(pattern, modules)}")
         # `*` crosses dots, so the modules inside a stack may fit too.
-        names = [name for name in fitting if not _is_inside(name, fitting)]
-        if not names:
-            raise ConfigError(
-                f"{config.where}: layer_stack: no module named '{pattern}' has children with parameters."
-                f"{did_you_mean(pattern, modules)}"
-            )
-        stacks.update({name: modules[name] for name in names})
+        stacks |= {name: modules[name] for name in fitting if not _is_inside(name, fitting)}
     return stacks

@@ -20,13 +20,11 @@ from lightning_stable_opt.config.schema import ClassSchedule, Config, Entry, Run
 from lightning_stable_opt.config.source import is_number, walk
 from lightning_stable_opt.optim.base import FusedOptimizer
 
-_ASSUMED_STEPS = 10_000
-_ASSUMED_EPOCH_STEPS = 100
+_STEPS, _EPOCH_STEPS = 10_000, 100
+_ASSUMPTIONS = f"unless given, assuming --steps {_STEPS} and --steps-per-epoch {_EPOCH_STEPS}"
 # By Lightning's names: the dtype of weights and gradients.
 PRECISIONS = {
-    "32-true": torch.float32,
-    "bf16-mixed": torch.float32,
-    "16-mixed": torch.float32,
+    **dict.fromkeys(("32-true", "bf16-mixed", "16-mixed"), torch.float32),
     "bf16-true": torch.bfloat16,
     "16-true": torch.float16,
     "64-true": torch.float64,
@@ -58,8 +56,11 @@ def summarise(config: Config, steps: int | None = None, epoch_steps: int | None 
     }
     for heading, keys in lists.items():
         lines += textwrap.wrap(f"{heading}: {', '.join(keys)}", 100, subsequent_indent="  ") if keys else []
+    if not (steps and epoch_steps) and any(entry.scheduler for entry in config.entries):
+        lines += ["", _ASSUMPTIONS]
     for entry in config.entries:
-        lines += ["", *_preview(entry, steps, epoch_steps)]
+        heading = f"learning rate of {entry.name}:" if entry.name else "learning rate:"
+        lines += ["", heading, *_rate_lines(entry, _run_for(entry.scheduler, steps, epoch_steps))]
     return "\n".join(lines)
 
 
@@ -81,22 +82,18 @@ def _settings(arguments: Mapping[str, object]) -> str:
 
 
 def _optimizer_lines(config: schema.OptimizerConfig) -> list[str]:
-    lines = [f"optimizer: {config.target.__name__}"]
-    # `gradient_release` has a line of its own.
-    lines += [f"  {key}: {value}" for key, value in arguments_of(config).items() if key != "gradient_release"]
-    if config.filter_bias_norm_wd:
-        lines.append("  biases and 1-D tensors: weight_decay=0.0")
-    if config.vector_arguments:
-        lines.append(f"  1-D tensors: {_settings(config.vector_arguments)}")
-    if config.layer_decay != 1:
-        stack = " beside ".join(map(", then ".join, (config.layer_stack, *config.parallel_stacks)))
-        lines.append(f"  layer_decay: {config.layer_decay} for each block down {stack or 'the stack'}")
-    for entry in config.groups:
-        own = dict(entry.arguments)
-        if entry.filter_bias_norm_wd != config.filter_bias_norm_wd:
-            own["filter_bias_norm_wd"] = entry.filter_bias_norm_wd
-        lines.append(f"  group {entry.name} ({', '.join(entry.patterns)}): {_settings(own)}")
-    return lines
+    stack = " beside ".join(map(", then ".join, (config.layer_stack, *config.parallel_stacks))) or "the stack"
+    extras = {
+        "filter_bias_norm_wd": config.filter_bias_norm_wd,
+        "1-D tensors": _settings(config.vector_arguments),
+        "layer_decay": config.layer_decay != 1 and f"{config.layer_decay} for each block down {stack}",
+    }
+    rows = arguments_of(config) | {key: value for key, value in extras.items() if value}
+    for group in config.groups:
+        own = group.arguments | {"filter_bias_norm_wd": group.filter_bias_norm_wd}
+        rows[f"group {group.name} ({', '.join(group.patterns)})"] = _settings(own)
+    rows.pop("gradient_release", None)  # It has a line of its own.
+    return [f"optimizer: {config.target.__name__}", *(f"  {key}: {value}" for key, value in rows.items())]
 
 
 def _schedule_line(schedule: Schedule | None) -> str:
@@ -118,31 +115,19 @@ def _call(schedule: ClassSchedule) -> str:
     return f"{schedule.target.__name__}({', '.join(filter(None, parts))})"
 
 
-def _preview(entry: Entry, steps: int | None, epoch_steps: int | None) -> list[str]:
-    schedule, assumptions = entry.scheduler, []
-    needs_steps = needs_epochs = False
-    if isinstance(schedule, schema.NamedSchedule):
-        lengths = (schedule.t_max, schedule.max_duration)
-        needs_steps = all(length is None or length.unit == "dur" for length in lengths)
-        needs_epochs = any(duration.unit == "ep" for duration in schedule.durations)
-    elif schedule is not None and not issubclass(schedule.target, ReduceLROnPlateau):
-        if steps is None and isinstance(stated := schedule.arguments.get("total_steps"), int):
-            steps = stated
-        needs_steps = True
-        needs_epochs = schedule.interval == "epoch" or "epoch" in (schedule.length_key or "")
-    if steps is None and needs_steps:
-        steps = _ASSUMED_STEPS
-        assumptions.append(f"{steps:,} steps (--steps)")
-    if epoch_steps is None and needs_epochs:
-        assumptions.append(f"{_ASSUMED_EPOCH_STEPS} steps in an epoch (--steps-per-epoch)")
-    epoch_steps = epoch_steps or _ASSUMED_EPOCH_STEPS
-    run = RunLength(steps, (epoch_steps,), epochs=steps and math.ceil(steps / epoch_steps))
-    heading = f"learning rate of {entry.name}" if entry.name else "learning rate"
-    heading += f", assuming {' and '.join(assumptions)}:" if assumptions else ":"
-    return [heading, *_rate_lines(entry.optimizer, schedule, run)]
+def _run_for(schedule: Schedule | None, steps: int | None, epoch_steps: int | None) -> RunLength:
+    """No length is assumed where the file states one, since the two would disagree."""
+    if isinstance(schedule, ClassSchedule):
+        stated = schedule.arguments.get("total_steps")
+        steps = steps or (stated if isinstance(stated, int) else _STEPS)
+    elif schedule and {each.unit for each in (schedule.t_max, schedule.max_duration) if each} <= {"dur"}:
+        steps = steps or _STEPS
+    epoch_steps = epoch_steps or _EPOCH_STEPS
+    return RunLength(steps, (epoch_steps,), epochs=steps and math.ceil(steps / epoch_steps))
 
 
-def _rate_lines(config: schema.OptimizerConfig, schedule: Schedule | None, run: RunLength) -> Iterator[str]:
+def _rate_lines(entry: Entry, run: RunLength) -> Iterator[str]:
+    config, schedule = entry.optimizer, entry.scheduler
     by_name = {"default": {}, **{group.name: group.arguments for group in config.groups}}
     stand_ins = [{"name": name, **own, "params": [stand_in_parameter()]} for name, own in by_name.items()]
     optimizer = build_optimizer(config, stand_ins, run)
@@ -194,7 +179,7 @@ def describe_memory(
     shards = 1 if replicated else devices
 
     weights = parameters * dtype.itemsize / shards
-    rates = {entry.name: _state_bytes(entry.optimizer, {}, dtype) for entry in config.entries}
+    rates = {f"entry {entry.name}": _state_bytes(entry.optimizer, {}, dtype) for entry in config.entries}
     rate = max(rates.values())
     state = parameters * rate / shards
     kept, released = weights, elements * dtype.itemsize / shards
@@ -202,22 +187,17 @@ def describe_memory(
         kept, released = 2 * weights, min(3 * max(released, BUCKET_BYTES), weights)
     chosen, compressed = config.gradient_release.arguments, parameters * _COMPRESSED_BYTES / shards
     released += compressed if chosen.get("compress") else 0
-    rows = {
-        "weights": (weights, weights),
-        "state": (state, state),
-        "gradients": (kept, released),
-        "total": (weights + state + kept, weights + state + released),
-    }
+    rows = {"weights": (weights, weights), "state": (state, state), "gradients": (kept, released)}
+    rows["total"] = weights + state + kept, weights + state + released
 
     where = f"each of {devices} devices under {strategy}" if devices > 1 else "one device"
     gathered = ", nor are the one or two units that FSDP2 has gathered" if shards > 1 else ""
     notes = [f"Activations are not counted{gathered}.", f"State takes {rate:.3g} bytes a parameter."]
     for entry in config.entries:
-        if rates[entry.name] != rate:
-            notes += [f"In entry {entry.name} it takes {rates[entry.name]:.3g}, which the table leaves out."]
         for group in entry.optimizer.groups:
-            if (own := _state_bytes(entry.optimizer, group.arguments, dtype)) != rates[entry.name]:
-                notes.append(f"In group {group.name} it takes {own:.3g}, which the table leaves out.")
+            name = f"group {group.name}" + (entry.name and f" of {entry.name}")
+            rates[name] = _state_bytes(entry.optimizer, group.arguments, dtype)
+    notes += [f"In {name} it takes {own:.3g} instead." for name, own in rates.items() if own != rate]
     unit = "unit" if shards > 1 else "tensor"
     if largest is None:
         notes.append(f"The largest {unit} is assumed to have {elements:,} elements (--largest).")

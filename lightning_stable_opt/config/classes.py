@@ -21,7 +21,7 @@ from typing import Any, Literal, SupportsFloat, get_args, get_origin
 
 import torch
 
-from lightning_stable_opt.config.errors import did_you_mean, first_line, folded
+from lightning_stable_opt.config.errors import did_you_mean, first_few, first_line, folded
 from lightning_stable_opt.config.schema import OptimizerConfig, Value
 from lightning_stable_opt.config.source import Section, is_number
 from lightning_stable_opt.optim.lars import LARS
@@ -31,10 +31,7 @@ _SELECTORS = ("name", "_target_", "_component_", "class_path")
 # These count only where none of the above is given, since a class may have arguments of these names.
 _PLAIN_SELECTORS = ("type", "target", "class", "class_name")
 _CONTAINERS = ("args", "params", "init_args")
-_CLI_ADVICE = (
-    " If LightningCLI's command line set this key, it has dropped the section's others: "
-    "pass such changes to load_config as overrides."
-)
+_CLI_ADVICE = " If LightningCLI's command line dropped the others, use load_config's overrides instead."
 _TORCH_ADAMW = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 1e-2}
 NAMED_OPTIMIZERS: dict[str, tuple[type, dict[str, object]]] = {
     "stableadamw": (StableAdamW, {}),
@@ -69,12 +66,11 @@ def split_selector(section: Section) -> tuple[str, Section]:
     if len(selectors) > 1:
         raise section.error(selectors[0], f"give either {selectors[0]} or {selectors[1]}, not both.")
     if (selector := selector_of(section.values)) is None:
-        section.refuse_near_misses(_SELECTORS, cutoff=0.7)
-        # jsonargparse replaces a nested mapping by the one key that the command line gives, as text.
-        from_cli = len(section.values) == 1 and all(isinstance(v, str) for v in section.values.values())
-        advice = _CLI_ADVICE if from_cli and section.document.origin.name == "optimizer_config" else ""
-        forms = ", ".join(_SELECTORS[1:])
-        raise section.lacks(None, f"say what to build: add 'name', or a class as {forms} or type.{advice}")
+        # jsonargparse replaces a nested mapping by the one key that the command line gives.
+        from_cli = len(section.values) == 1 and section.document.origin.name == "optimizer_config"
+        forms, found = ", ".join(_SELECTORS[1:]), first_few(section.values, 10) or "none"
+        problem = f"say what to build: add 'name', or a class as {forms} or type. Its keys: {found}."
+        raise section.error(None, problem + (_CLI_ADVICE if from_cli else ""))
     rest = section.without(selector)
     if selector == "class_path":
         rest = rest.flattened("init_args", "dict_kwargs")
@@ -168,7 +164,7 @@ def read_arguments(section: Section, target: type, other_keys: Collection[str], 
     arguments = {key: _typed(section, key, target) for key in section.without(*other_keys).values}
     for name, parameter in keywords_of(target).items():
         if parameter.default is parameter.empty and name not in arguments and name not in known:
-            raise section.lacks(name, f"this key is required by {target.__name__}.")
+            raise section.error(name, f"this key is required by {target.__name__}.")
     return arguments
 
 

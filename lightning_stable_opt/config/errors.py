@@ -13,10 +13,7 @@ _short = reprlib.Repr()
 _short.maxstring = _short.maxother = 80
 shown = _short.repr
 OTHER_NAMES = {"learningrate": "lr", "wd": "weight_decay", "params": "groups", "paramgroups": "groups"}
-_DEFAULTS_ADVICE = (
-    " This file's 'defaults' list is not followed: if the rest comes from there, compose the file with Hydra "
-    "and pass the result."
-)
+_DEFAULTS_ADVICE = " The 'defaults' list is not followed: if you need it, pass what Hydra composes."
 
 
 class ConfigError(ValueError):
@@ -47,12 +44,12 @@ class Origin:
             place += f", line {line}"
         return f"{place}: {dotted(path)}" if path else place
 
-    def error(self, path: KeyPath, problem: str) -> ConfigError:
+    def error(self, path: KeyPath, problem: str, to_paste: dict | None = None) -> ConfigError:
+        problem += _DEFAULTS_ADVICE if self.has_defaults else ""
+        if to_paste:
+            lines = yaml.safe_dump(to_paste, sort_keys=False, default_flow_style=None, allow_unicode=True)
+            problem += f"\n\n{lines}"
         return ConfigError(f"{self.locate(path)}: {problem}")
-
-    def lacks(self, path: KeyPath, problem: str) -> ConfigError:
-        """For something absent, which an included file may have."""
-        return self.error(path, problem + (_DEFAULTS_ADVICE if self.has_defaults else ""))
 
     def line_error(self, index: int, problem: str | None) -> ConfigError:
         """For a fault in the text itself, at a line counted from 0."""
@@ -85,11 +82,6 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     matches = matches or sorted(longer, key=lambda each: len(folded(each)))[:3]
     quoted = [f"'{each}'" for each in matches or [nearest(word, choices, 0.8) or ""] if each]
     return f" Did you mean {' or '.join(quoted)}?" if quoted else ""
-
-
-def as_yaml(block: dict) -> str:
-    """Lines to paste, for the end of a message."""
-    return "\n\n" + yaml.safe_dump(block, sort_keys=False, default_flow_style=None, allow_unicode=True)
 
 
 def first_few(names: Iterable[str], most: int) -> str:

@@ -203,10 +203,7 @@ def build_scheduler(schedule: Schedule, optimizer: Optimizer, run: RunLength) ->
 def _warn_of_odd_lengths(curve: Curve, run: RunLength) -> None:
     schedule, total = curve.schedule, curve.total
     if any(duration.from_tokens for duration in schedule.durations):
-        inform(
-            "Durations in tokens are counted as global_train_batch_size x max_seq_len for each step. "
-            "That is approximate where padding is not counted."
-        )
+        inform("A step counts as global_train_batch_size x max_seq_len tokens, which includes padding.")
     if total is None:
         return
     stated = schedule.t_max or schedule.max_duration
@@ -305,14 +302,11 @@ def _by_group(schedule: ClassSchedule, optimizer: Optimizer, rates: list[float],
     shares = [rate / base for rate in rates] + [1.0] * (len(optimizer.param_groups) - len(rates))
     if announces:
         peak = given["max_lr"]
-        said = (
+        (warn if max(shares) > 1 and peak != base else inform)(
             f"{schedule.where}: max_lr stands for the optimizer's lr, and the groups keep their proportions: "
-            f"they peak at {peak * min(shares):g} to {peak * max(shares):g}, unless a checkpoint has others."
+            f"they peak at {peak * min(shares):g} to {peak * max(shares):g}, unless a checkpoint has others. "
+            f"A group's own lr is its peak where the optimizer's lr is {peak:g} too."
         )
-        if max(shares) > 1 and peak != base:
-            warn(f"{said} Set the optimizer's lr to {peak:g} too, so that a group's own lr is its peak.")
-        else:
-            inform(said)
     return {key: [value * share for share in shares] for key, value in given.items()}
 
 
@@ -347,16 +341,11 @@ def warn_if_erased(
     error_of(lambda: seen.extend(islice(zip(*ahead, strict=True), min(length, MOST_STEPS_AHEAD))))
     a, b = max(seen, key=lambda now: abs(now[0] / low - now[1] / high), default=(low, high))
     if abs(a / low - b / high) > 1e-9:
-        peaked = {each.target for each in schedule.family if "max_lr" in each.arguments}
-        remedy = "Set its floor, such as eta_min or min_lr, to 0"
-        if peaked and one.defaults.get("lr") != other.defaults.get("lr"):
-            remedy = "Give each entry a 'scheduler' of its own"
-        elif peaked - set(_TAKE_LISTS):
-            remedy = "Give max_lr as a list with a rate for each group"
         warn(
             f"{schedule.where}: {schedule.target.__name__} does not keep the groups' rates in proportion: "
-            f"{low:.3g} and {high:.3g} will become {a:.3g} and {b:.3g}. {remedy}, or use a named schedule "
-            "such as cosine_with_warmup, whose alpha_f is a share of each rate."
+            f"{low:.3g} and {high:.3g} will become {a:.3g} and {b:.3g}. Set a floor such as eta_min or "
+            "min_lr to 0. For max_lr, give each entry a 'scheduler' of its own, or each group a rate in a "
+            "list. Or use a named schedule such as cosine_with_warmup, whose alpha_f is a share of each rate."
         )
 
 

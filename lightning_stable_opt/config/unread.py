@@ -13,7 +13,7 @@ import torch
 
 from lightning_stable_opt._messages import warn
 from lightning_stable_opt.config import classes, errors
-from lightning_stable_opt.config.errors import KeyPath, as_yaml, dotted, first_few, folded
+from lightning_stable_opt.config.errors import KeyPath, dotted, first_few, folded
 from lightning_stable_opt.config.schema import SECTIONS, SWITCHES, TOP_LEVEL_KEYS, Config, Entry, Unread
 from lightning_stable_opt.config.source import Document, is_number, parsed, scalar, value_at, walk
 from lightning_stable_opt.optim.base import SETTINGS
@@ -79,9 +79,7 @@ _TOPICS = ("*warm*", "layer*", "weight*, wd", "min, final, end", "gamma", "lr, r
 _OFF = (None, False, 0, -1, "", "constant", "???")
 _OUR_KEYS = {**dict.fromkeys(SWITCHES, "switch"), "filter_bias_norm_wd": "rate"}
 _SECTION_KINDS = {key: "optimizer" if key.startswith("optimizer") else "schedule" for key in SECTIONS}
-_LIKE_OPTIMIZER = "opt, opts, optim, optims, optimi?er*, optimi?ation*"
 _NAMES_OPTIMIZER = "opt, optim, optimi?er"
-_FORM = "write a section such as 'optimizer: {name: adamw, lr: 1e-3}'"
 _TIMM_SCHEDULES = {"cosine": "cosine_with_warmup", "poly": "polynomial_with_warmup"}
 
 
@@ -164,10 +162,6 @@ def kind_of(key: object, value: Any) -> str | None:
     return name if any(is_number(number) and number > 0 for number in numbers) else None
 
 
-def _keys_of(document: Document, kinds: Collection[str]) -> list[str]:
-    return [dotted(path) for path, _, kind in _keys_outside(document, set()) if kind in kinds]
-
-
 def _argument_meant(key: object, keywords: Collection[str]) -> tuple[str | None, int | None]:
     """The optimizer's argument that a key such as `adam_epsilon` stands for. For `beta_2`, also its index."""
     name = re.sub("^(optimi[sz]er|optim|opt|adamw?|sgd)", "", folded(str(key)))
@@ -243,42 +237,32 @@ def refuse_near_misses(document: Document, path: KeyPath) -> None:
 
 
 def refuse_absence(document: Document) -> NoReturn:
-    alike = {
-        path: value
-        for path, value in walk(document.whole)
-        if path and path[0] != "defaults" and mentions(path[-1], _LIKE_OPTIMIZER)
-        if value and isinstance(value, dict | str | list)
-    }
-    places = [path for path in alike if not any(path[:length] in alike for length in range(len(path)))]
-    places = [path for path in places if classes.is_optimizer(alike[path])] or places
-    names = [path for path in places if isinstance(alike[path], str) and mentions(path[-1], _NAMES_OPTIMIZER)]
-    if len(names) == 1 and not any(classes.is_optimizer(alike[path]) for path in places):
+    """The file has no section for the optimizer, or several nested ones."""
+    keys = ((path, value) for path, value in walk(document.whole) if path and path[0] != "defaults" and value)
+    alike = {path: value for path, value in keys if mentions(path[-1], _NAMES_OPTIMIZER)}
+    sections = [path for path, value in alike.items() if classes.is_optimizer(value)]
+    names = [path for path, value in alike.items() if isinstance(value, str)]
+    if len(names) == 1 and not sections:
         refuse_flat_form(document, names[0], str(alike[names[0]]))
-    listed = first_few(map(dotted, places), 10)
-    advice = f"To add one, {_FORM}."
-    if len(places) > 1 and all(isinstance(alike[path], dict) for path in places):
-        advice = f"These look like one: {listed}. Rename one to 'optimizer', or list them under 'optimizers'."
-    elif len(places) == 1 and isinstance(alike[places[0]], dict):
-        advice = f"{listed} looks like one. Rename it to 'optimizer', with any 'scheduler' beside it."
-    elif loose := first_few(_keys_of(document, ["optimizer", "rate", "schedule"]), 10):
-        advice = f"Keys such as {loose} are not guessed at: {_FORM}, and a 'scheduler' beside it."
-    raise document.origin.lacks((), f"there is no 'optimizer' section. {advice}")
+    settings = (path for path, _, kind in _keys_outside(document, set()) if kind)
+    found = first_few(map(dotted, sections or dict.fromkeys([*alike, *settings])), 10)
+    problem = "there is no top-level 'optimizer' section, such as {name: adamw, lr: 1e-3}."
+    advice = "Write one, with any 'scheduler' beside it, or list several under 'optimizers'."
+    raise document.origin.error((), f"{problem} {advice}" + (found and f" Not guessed at: {found}."))
 
 
 def refuse_flat_form(document: Document, path: KeyPath, name: str) -> NoReturn:
     """The keys around an optimizer's mere name lean on some script's defaults, so they are only shown."""
     beside = value_at(document.whole, path[:-1])
     given = document.whole | (beside if isinstance(beside, dict) else {})
-    optimizer: dict[str, Any] = {"name": name}
-    block, advice = {"optimizer": optimizer}, ""
-    if path == ("opt",):
-        advice = ". This is timm's flat form; our warm-up starts from 0, and the whole decay follows it"
-        _add_timms_defaults(block, given)
-    elif (keys := _keys_of(document, ["schedule"])) and not isinstance(given.get("scheduler"), dict):
-        advice = f", with a 'scheduler' beside it for {first_few(keys, 5)}"
+    block = _in_timms_terms(given) if path == ("opt",) else {"optimizer": {"name": name}}
+    optimizer = block["optimizer"]
+    advice = "Write them at the top level, with any warm-up or schedule under 'scheduler'."
+    if "scheduler" in block:
+        advice += " Unlike in timm's flat form, the warm-up starts from 0, and the whole decay follows it."
     target = classes.optimizers_by_name().get(folded(optimizer["name"]))
     if target is None and "." not in name:
-        optimizer["name"], advice = "???", f"{advice}. For ???, give the import path of {name[:80]}"
+        optimizer["name"], advice = "???", f"{advice} For ???, give the import path of {name[:80]}."
     keywords = classes.keywords_of(target or torch.optim.AdamW)
     betas: list[object] = [0.9, 0.999]
     for key, value in given.items():
@@ -287,16 +271,17 @@ def refuse_flat_form(document: Document, path: KeyPath, name: str) -> NoReturn:
             betas[index], value = value, betas
         if argument and value is not None:
             optimizer[argument] = value
-    problem = "the settings around this name are not read. Write them as a section at the top level"
-    raise document.origin.error(path, f"{problem}{advice}:{as_yaml(block)}")
+    raise document.origin.error(path, f"the settings around this name are not read. {advice}", block)
 
 
-def _add_timms_defaults(block: dict[str, dict[str, object]], flat: dict[str, object]) -> None:
+def _in_timms_terms(flat: dict[str, object]) -> dict[str, dict[str, Any]]:
+    """Our sections, with what timm's script does by default."""
+    block: dict[str, dict[str, Any]] = {"optimizer": {"name": flat["opt"], "filter_bias_norm_wd": True}}
     if (name := folded(str(flat["opt"]))) in ("sgd", "momentum", "nesterov"):
         block["optimizer"].update(name="sgd", momentum=0.9, nesterov=name != "momentum")
-    block["optimizer"]["filter_bias_norm_wd"] = True
     if named := _TIMM_SCHEDULES.get(str(flat.get("sched"))):
         lengths = {"t_warmup": flat.get("warmup_epochs"), "t_max": flat.get("epochs")}
         block["scheduler"] = {"name": named, **{key: f"{count}ep" for key, count in lengths.items() if count}}
         if is_number(floor := flat.get("min_lr")) and is_number(peak := flat.get("lr")) and peak:
             block["scheduler"]["alpha_f"] = round(floor / peak, 8)
+    return block

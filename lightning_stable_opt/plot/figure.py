@@ -119,10 +119,9 @@ def _draw_panel(axis: Axes, title: str, lines: dict[str, Series], spikes: list[t
         top, edge = [1] * len(off_scale), axis.get_xaxis_transform()
         axis.plot(sorted(off_scale), top, "k^", label="NaN or huge", transform=edge, clip_on=False)
     is_wide = max(map(abs, shown), default=0) > 20 * usual
-    if title in ("Gradient norm", "Trust ratio") and max(shown, default=0) > 0:
+    takes_log = title in ("Gradient norm", "Trust ratio") or (is_wide and min(shown) > 0)
+    if takes_log and max(shown, default=0) > 0:
         axis.set_yscale("log", nonpositive="mask")
-    elif is_wide and min(shown) > 0:
-        axis.set_yscale("log")
     elif is_wide:
         axis.set_yscale("symlog", linthresh=usual)
     else:
@@ -133,10 +132,9 @@ def _draw_panel(axis: Axes, title: str, lines: dict[str, Series], spikes: list[t
 
 def _usual_size(series: Series) -> float:
     """The median, or the first value where the line has fallen from there. 0 if it has neither."""
-    sizes = [
-        size for _, value in sorted(series.items()) if _DRAWABLE[0] <= (size := abs(value)) <= _DRAWABLE[1]
-    ]
-    return max(sizes[0], float(np.median(sizes))) if sizes else 0.0
+    sizes = np.abs([series[step] for step in sorted(series)])
+    sizes = sizes[(sizes >= _DRAWABLE[0]) & (sizes <= _DRAWABLE[1])]
+    return float(max(sizes[0], np.median(sizes))) if sizes.size else 0.0
 
 
 def _norms_by_layer(ours: dict[str, Series], labels: dict[str, str]) -> dict[str, Series]:
@@ -166,26 +164,17 @@ def _draw_layers(figure: Figure, axis: Axes, layers: dict[str, Series], run: Log
     reach = np.clip(cells[np.isfinite(cells)].max(initial=1), _LEAST_RANGE, _MOST_RANGE)
     # Only what is not finite lies above the colours' range, and so is black.
     cells = np.where(np.isinf(cells), 2 * reach, cells.clip(1 / reach, 0.999 * reach))
-    mesh = axis.pcolormesh(
-        step_edges[[*columns, -1]],
-        np.array([*rows, len(layers)]) - 0.5,
-        cells,
-        norm=LogNorm(1 / reach, reach),
-        cmap=_COLOURS,
-    )
+    edges = step_edges[[*columns, -1]], np.array([*rows, len(layers)]) - 0.5
+    mesh = axis.pcolormesh(*edges, cells, norm=LogNorm(1 / reach, reach), cmap=_COLOURS)
     title = "Gradient norm / the layer's median\n(black: not finite; grey: no gradient)"
     figure.colorbar(mesh, cax=axis.inset_axes((1.015, 0, 0.02, 1)), label=title, format="%g×")
 
     places = {name: place for place, name in enumerate(layers)}
-    blamed = [
-        (spike.step, places[label])
-        for spike in run.spikes
-        if spike.layer is not None and (label := run.labels.get(spike.layer, spike.layer)) in places
-    ]
-    if blamed:
-        x, y = zip(*blamed, strict=True)
-        axis.scatter(x, y, s=170, facecolors="none", edgecolors="darkorange", lw=1.5, clip_on=False)
-    _label_rows(axis, list(layers), [place for _, place in blamed])
+    named = ((s.step, run.labels.get(s.layer, s.layer)) for s in run.spikes if s.layer is not None)
+    blamed = [(step, places[label]) for step, label in named if label in places]
+    x, y = [step for step, _ in blamed], [place for _, place in blamed]
+    axis.scatter(x, y, s=170, facecolors="none", edgecolors="darkorange", lw=1.5, clip_on=False)
+    _label_rows(axis, list(layers), y)
     axis.set_ylim(len(layers) - 0.5, -0.5)
 
 

@@ -39,14 +39,10 @@ class LoggedRun(NamedTuple):
 
 
 def latest_run(logdir: Path) -> LoggedRun:
-    if not logdir.exists():
-        raise PlotError(f"{logdir} does not exist")
     files = [logdir] if logdir.is_file() else [*logdir.rglob("metrics.csv"), *logdir.rglob("*tfevents*")]
     if not files:
-        raise PlotError(
-            f"{logdir} holds no metrics.csv and no TensorBoard events. Pass the folder that a CSVLogger or "
-            "TensorBoardLogger wrote to, such as lightning_logs."
-        )
+        problem = "holds no metrics.csv and no TensorBoard events" if logdir.exists() else "does not exist"
+        raise PlotError(f"{logdir} {problem}. Pass the folder that a logger wrote, such as lightning_logs.")
     newest_first = sorted(files, key=lambda file: file.stat().st_mtime, reverse=True)
     # A folder's event files are one run: each resume adds another.
     for source in dict.fromkeys(file.parent if "tfevents" in file.name else file for file in newest_first):

@@ -48,19 +48,22 @@ def test_a_nested_section_says_where_it_is(load, caplog):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("g: {optimizer: {name: adam}}\nd: {optimizer: {name: adam}}", "several below: g, d"),
-        ("model: {optim: {name: adamw}}", r"model\.optim looks like one\. Rename it"),
-        ("optim_g: {type: Adam}\noptim_d: {type: Adam}", "optim_g, optim_d. .* under 'optimizers'"),
+        (
+            "g: {optimizer: {name: adam}}\nd: {optimizer: {name: adam}}",
+            r"Not guessed at: g\.optimizer, d\.optimizer\.",
+        ),
+        ("model: {optim: {name: adamw}}", r"Not guessed at: model\.optim\."),
+        ("optim_g: {type: Adam}\noptim_d: {type: Adam}", "under 'optimizers'.*optim_g, optim_d"),
         ("train: {optimizer: adam, lr: 1}", r"train\.optimizer: the settings around this name are not read"),
-        ("optim_g: {type: Adam}\npixel_opt: {type: L1Loss}", "optim_g looks like one"),
-        ("train: {learning_rate: 0.1, warmup: 5}", r"train\.learning_rate, train\.warmup are not guessed"),
+        ("optim_g: {type: Adam}\npixel_opt: {type: L1Loss}", r"Not guessed at: optim_g\."),
+        ("train: {learning_rate: 0.1, warmup: 5}", r"guessed at: train\.learning_rate, train\.warmup"),
         ("optimizer: {name: sgd, grad_clip: 1}", "grad_clip: unknown key. Clipping is the Trainer's"),
         ("optimizer: {name: sgd, warmup_steps: 9}", "warmup_steps: unknown key. .* goes in 'scheduler'"),
         ("optimizer: {type: SGD, params: [{lr: 1}]}", "params: unknown key. Did you mean 'groups'"),
         ("optimizer: {type: SGD, batch_size: 8}", "batch_size: unknown key"),
         (ADAMW + "scheduler: {name: cosine}", "Did you mean 'cosine_with_warmup'"),
         (ADAMW + "scheduler: {name: LambdaLR, lr_lambda: {_target_: my.curve}}", "needs a Python function"),
-        ("_target_: my.Model\nlr: 1", "there is no 'optimizer' section"),
+        ("_target_: my.Model\nlr: 1", "there is no top-level 'optimizer' section"),
         ("defaults: [{optimizer: adam}]", "'defaults' list is not followed.* Hydra"),
         ("defaults: [base]\noptimizer: {lr: 1}", "say what to build.*'defaults' list is not followed"),
         (
@@ -89,6 +92,7 @@ def test_what_stands_in_the_way_is_named(load, text, message):
             "optimizer: adamw\nlr: 2\nadam_beta2: 0.95\nadam_epsilon: 1e-6\nmomentum: 0.5\nbackend: nccl",
             "{name: adamw, lr: 2, betas: [0.9, 0.95], eps: 1e-6}",
         ),
+        ("optimization: {optimizer_name: adam, lr: 2}", "{name: adam, lr: 2}"),
         ("wd: 0.5\nlr: 9\ntrain: {optim: sgd, lr: 1}", "{name: sgd, lr: 1, weight_decay: 0.5}"),
         (
             "opt: nesterov\nlr: 1",

@@ -73,7 +73,7 @@ def test_pattern_that_matches_nothing(model, pattern):
 
 
 def test_pattern_hidden_by_an_earlier_one(model):
-    with pytest.warns(UserWarning, match=r"groups\[1\].match: earlier groups take every parameter"):
+    with pytest.warns(UserWarning, match=r"groups\[1\].match: earlier groups .* take all"):
         groups_of(model, groups=[{"match": "*"}, {"match": "body.*"}])
 
 

@@ -99,7 +99,7 @@ def test_a_chain_that_may_mean_towers_is_pointed_out_and_both_remedies_work(both
     chained = rates(model, layer_stack=both)
     message = str(recwarn.pop().message)
     assert [chained["a_tower.1.0.bias"], chained["b_tower.2.0.bias"]] == [0.0625, 0.5]
-    assert "chains a_tower, then b_tower, so at lr=1 their top blocks get 0.0625, 0.5." in message
+    assert "chains a_tower, then b_tower, so the earlier ones get lower rates." in message
     forms = re.findall("{.*?}", message)
     assert forms == re.findall("{.*?}", str(caught.value))
     chain, towers = (rates(model, layer_stack=yaml.safe_load(form)) for form in forms)
@@ -122,8 +122,8 @@ def stage(size):
 def test_stages_are_pointed_out_and_both_remedies_work(recwarn):
     model = nn.ModuleDict({"stages": nn.ModuleList([stage(1), stage(3)])})
     by_stage = rates(model)
-    inner, outer = re.findall(r"layer_stack: (.*?['\]])\.(?: |$)", str(recwarn.pop().message))
-    assert inner == "['stages.*.blocks']"
+    inner, outer = re.findall(r"layer_stack: (.*?['}])\.(?: |$)", str(recwarn.pop().message))
+    assert inner == "{chain: ['stages.*.blocks']}"
     assert rates(model, layer_stack=yaml.safe_load(outer)) == by_stage
     by_block = rates(model, layer_stack=yaml.safe_load(inner))
     assert [by_block[f"stages.{name}.0.bias"] for name in ("0.blocks.0", "1.blocks.2")] == [0.5**4, 0.5]

@@ -65,7 +65,7 @@ def test_other_spellings_mean_the_same(load, content):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("", "run.yaml: it is empty"),
+        ("", "run.yaml: .* it is empty"),
         ("# only a comment\n", "it is empty"),
         ("- a\n", "expected sections"),
         (PLAIN.replace("  lr", "\tlr"), "line 4: there is a tab"),

@@ -76,13 +76,13 @@ def test_rates_that_cannot_be_kept_are_pointed_out_and_the_advice_works(recwarn)
     entries = {"a": {"match": "class*", "optimizer": PLAIN}, "b": {"optimizer": PLAIN | {"lr": 0.02}}}
     for shared in (ONE_CYCLE, CYCLIC):
         assert (
-            "Give each entry a 'scheduler' of its own" in warnings_of(optimizers=entries, scheduler=shared)[0]
+            "give each entry a 'scheduler' of its own" in warnings_of(optimizers=entries, scheduler=shared)[0]
         )
     entries["b"]["scheduler"] = ONE_CYCLE | {"max_lr": 0.08}
     assert warnings_of(optimizers=entries, scheduler=ONE_CYCLE) == ("", pytest.approx(2))
 
     own = ONE_CYCLE | {"name": f"{__name__}.Subclass"}
-    assert "Give max_lr as a list" in warnings_of(optimizer=GROUPED, scheduler=own)[0]
+    assert "each group a rate in a list" in warnings_of(optimizer=GROUPED, scheduler=own)[0]
     assert warnings_of(optimizer=GROUPED, scheduler=own | {"max_lr": [4, 2]}) == ("", pytest.approx(0.5))
 
     higher = {**PLAIN, "groups": [{"match": "back*", "lr": 0.08}]}

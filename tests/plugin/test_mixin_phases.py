@@ -250,7 +250,7 @@ def test_overrides_on_lightningclis_command_line(monkeypatch, tmp_path, capsys):
         model_from(ForCLI, f"optimizer_config={path}", "optimizer_config.optimizer.name=lars")
     assert "optimizer_config" in capsys.readouterr().err
 
-    with pytest.raises(ConfigError, match="dropped the section's others: pass such changes to load_config"):
+    with pytest.raises(ConfigError, match="dropped the others, use load_config's overrides"):
         fit(model_from(WithSections, f"optimizer_config={text}", "optimizer_config.optimizer.lr=5e-4"))
     model = model_from(WithSections, f"optimizer_config={text}", "optimizer_config.optimizer.name=sgd")
     with pytest.warns(UserWarning, match="has replaced the whole 'optimizer' section"):

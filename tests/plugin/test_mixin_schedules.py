@@ -137,7 +137,7 @@ def test_solo_learn_warmup_cosine(interval, caplog):
         return least + (peak - least) * (1 + math.cos(math.pi * (t - warmup) / (total - warmup))) / 2
 
     assert model.rates == {t: pytest.approx([rate(0.2, t // unit), rate(0.05, t // unit)]) for t in range(15)}
-    assert caplog.text.count("Learning rate 0.2, classifier 0.05") == 1
+    assert caplog.text.count("rates are multiplied by 0.5: batch_size") == 1
 
 
 def test_solo_learn_linear_evaluation_is_torchs_sgd():

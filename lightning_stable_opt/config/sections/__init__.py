@@ -5,7 +5,7 @@ from typing import Any
 
 from lightning_stable_opt.config import unread
 from lightning_stable_opt.config.classes import arguments_of, is_optimizer, selector_of
-from lightning_stable_opt.config.errors import KeyPath, dotted, first_few
+from lightning_stable_opt.config.errors import dotted
 from lightning_stable_opt.config.schema import FLAGS, CallbackConfig, Config, Entry, Unread
 from lightning_stable_opt.config.sections.optimizer import CALLBACK_KEYS, read_optimizer
 from lightning_stable_opt.config.sections.scheduler import read_scheduler
@@ -15,7 +15,7 @@ _KEYS = ("optimizer", "optimizers")
 _SCHEDULER_KEYS = ("scheduler", "lr_scheduler")
 _ENTRY_KEYS = ("match", "ndim", "optimizer", *_SCHEDULER_KEYS)
 _MAX_ENTRIES = 100
-_ENTRIES_FORM = "named entries, such as 'hidden: {match: \"blocks.*\", optimizer: {name: adamw}}'"
+_ENTRY_FORM = "{match: 'blocks.*', optimizer: {name: adamw, lr: 1e-3}}"
 # How each key is read. This layer cannot import the callbacks, so a test keeps these in step with them.
 _Readers = dict[str, Callable[[Section, str], object]]
 RELEASE_KEYS: _Readers = {
@@ -39,7 +39,13 @@ def find_home(document: Document) -> bool:
     """Point the document at its optimizer's section. False if it has none, or several."""
     if document.is_bare or document.home or _holds_section(document.whole):
         return True
-    homes = _homes(document)
+    nested = {
+        path: [node.get(key) for key in _KEYS]
+        for path, node in walk(document.whole)
+        if path and path[0] not in ("defaults", "hydra") and isinstance(node, dict) and _holds_section(node)
+    }
+    written = [path for path, values in nested.items() if any(isinstance(v, dict) and v for v in values)]
+    homes = written or [path for path, values in nested.items() if any("${" in str(v) for v in values)]
     if len(homes) == 1:
         document.home = homes[0]
     elif not homes and is_optimizer(document.whole):
@@ -56,27 +62,10 @@ def _holds_section(node: dict) -> bool:
     return False
 
 
-def _homes(document: Document) -> list[KeyPath]:
-    nested = {
-        path: [node.get(key) for key in _KEYS]
-        for path, node in walk(document.whole)
-        if path and path[0] not in ("defaults", "hydra") and isinstance(node, dict) and _holds_section(node)
-    }
-    written = [path for path, values in nested.items() if any(isinstance(v, dict) and v for v in values)]
-    return written or [path for path, values in nested.items() if any("${" in str(v) for v in values)]
-
-
 def read_document(document: Document) -> Config:
     is_found = find_home(document)
     for path in dict.fromkeys(((), document.home)):
         unread.refuse_near_misses(document, path)
-    if not is_found and (homes := _homes(document)):
-        raise document.origin.error(
-            (),
-            "there is no top-level 'optimizer' section, and several below: "
-            f"{first_few(map(dotted, homes), 10)}. Pass the node that you mean, as in "
-            f"OmegaConf.load(path).{dotted(homes[0])}, or make them entries of a top-level 'optimizers'.",
-        )
     if not is_found:
         unread.refuse_absence(document)
     top = document.read("optimizer", *_SCHEDULER_KEYS, *FLAGS)
@@ -90,9 +79,7 @@ def read_document(document: Document) -> Config:
             raise document.origin.error(place, "give either optimizer or optimizers, not both.")
         if "optimizer" in top and isinstance(name := top.raw("optimizer"), str):
             unread.refuse_flat_form(document, top.path_to("optimizer"), name)
-        if "optimizer" in top and not isinstance(top.raw("optimizer"), dict):
-            raise top.expected("optimizer", "indented lines such as 'name: adamw' and 'lr: 1e-3'")
-        optimizer, optimizer_keys = read_optimizer(top.section("optimizer"))
+        optimizer, optimizer_keys = read_optimizer(top.section("optimizer", "{name: adamw, lr: 1e-3}"))
         scheduler = read_scheduler(top, arguments_of(optimizer).get("lr"))
     release, grad_norms = _read_callbacks(document, optimizer_keys)
     read = {place[0] for place in document.places.values() if place}
@@ -114,7 +101,7 @@ def read_document(document: Document) -> Config:
 def _read_entries(top: Section) -> tuple[Entry, ...]:
     given = top.raw("optimizers")
     if not given or not isinstance(given, dict) or not all(isinstance(v, dict) for v in given.values()):
-        raise top.expected("optimizers", _ENTRIES_FORM)
+        raise top.expected("optimizers", f"named entries, such as hidden: {_ENTRY_FORM}")
     if len(given) > _MAX_ENTRIES:
         raise top.error("optimizers", f"past the limit of {_MAX_ENTRIES} entries.")
     entries: list[Entry] = []
@@ -133,14 +120,7 @@ def _read_entries(top: Section) -> tuple[Entry, ...]:
 
 
 def _read_entry(name: str, section: Section, top: Section) -> Entry:
-    if "optimizer" not in section.values and (others := section.without(*_ENTRY_KEYS)).values:
-        others.refuse_near_misses(_ENTRY_KEYS, cutoff=0.8)
-        raise section.error(
-            None,
-            "put these keys under 'optimizer:', and a 'match:' pattern beside that, as in "
-            "{match: 'blocks.*', optimizer: {name: adamw, lr: 1e-3}}. An entry's name is only its label.",
-        )
-    section.allow_only(_ENTRY_KEYS)
+    section.allow_only(_ENTRY_KEYS, f" An entry's name is only its label. Write it as {_ENTRY_FORM}.")
     section.raw("optimizer")
     optimizer, keys = read_optimizer(section.section("optimizer"))
     if key := next((key for key in CALLBACK_KEYS if key in keys), None):

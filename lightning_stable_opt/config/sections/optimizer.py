@@ -8,7 +8,7 @@ import torch
 
 from lightning_stable_opt.config import classes, unread
 from lightning_stable_opt.config.classes import NAMED_OPTIMIZERS, arguments_of, keywords_of, takes_any_keyword
-from lightning_stable_opt.config.errors import as_yaml, folded
+from lightning_stable_opt.config.errors import folded
 from lightning_stable_opt.config.schema import GroupConfig, OptimizerConfig, Unread
 from lightning_stable_opt.config.source import Section, is_number
 from lightning_stable_opt.optim.base import SETTINGS
@@ -19,10 +19,7 @@ _MAX_GROUPS = 1_000
 CALLBACK_KEYS = ("gradient_release", "log_grad_norm")  # These are read with the top level.
 _LAYER_KEYS = ("layer_decay", "layer_stack")
 _SECTION_KEYS = ("groups", "filter_bias_norm_wd", *_LAYER_KEYS, *CALLBACK_KEYS)
-_ADVICE = (
-    " For another package's class, give its import path, as in name: bitsandbytes.optim.PagedAdamW8bit. "
-    "Our own form is {name: adamw, lr: 1e-3}, with state_dtype: int8 for 8-bit state."
-)
+_ADVICE = " For another package's class, give its import path. For 8-bit state, ours take state_dtype: int8."
 _GROUP_KEYS = ("match", "name", "lr_scale", "filter_bias_norm_wd")
 _SOLO_LEARN_KEYS = ("batch_size", "classifier_lr", "kwargs", "exclude_bias_n_norm_wd")
 _LARS_KEYS = {"eta": "trust_coeff", "clip_lr": "trust_clip"}  # solo-learn's names, and ours
@@ -41,6 +38,7 @@ def read_optimizer(whole: Section) -> tuple[OptimizerConfig, Section]:
         other_keys += () if means_torch else _SOLO_LEARN_KEYS
         if not means_torch and section.values.keys() & _SOLO_LEARN_KEYS:
             section, config = _read_solo_learn(section.flattened("kwargs"), config)
+            other_keys += (*_LARS_KEYS, "exclude_bias_n_norm") if "always_adapt" in config.arguments else ()
     else:
         config = OptimizerConfig(classes.find_class(whole, selector, torch.optim.Optimizer, torch.optim), {})
 
@@ -78,7 +76,6 @@ def _read_solo_learn(section: Section, start: OptimizerConfig) -> tuple[Section,
         if section.flag("exclude_bias_n_norm"):
             vectors = {"weight_decay": 0.0, "adapt": False}
         section = section.renamed(_LARS_KEYS).without("exclude_bias_n_norm")
-        section.without(*_SOLO_LEARN_KEYS).refuse_near_misses([*_LARS_KEYS, "exclude_bias_n_norm"], 0.8)
     size = section.count("batch_size") if "batch_size" in section else None
     config = replace(start, arguments=arguments, vector_arguments=vectors, batch_size=size)
     if "classifier_lr" in section:
@@ -90,19 +87,18 @@ def _read_solo_learn(section: Section, start: OptimizerConfig) -> tuple[Section,
 
 
 def _refuse_misplaced(section: Section, target: type) -> None:
-    """Many projects keep the schedule, clipping or accumulation among the optimizer's arguments."""
-    open_ended = takes_any_keyword(target)
-    for key, value in section.without(*keywords_of(target)).values.items():
-        if key in ("scheduler", "lr_scheduler", "sched"):
-            raise section.error(key, "a schedule goes beside the optimizer's section, as 'scheduler'.")
-        if not open_ended and (kind := unread.kind_of(key, value)) in ("schedule", *unread.ON_THE_TRAINER):
-            raise section.error(key, f"unknown key. {unread.KINDS[kind].remedy}")
+    """Many projects keep the schedule, clipping or modules' rates among the optimizer's arguments."""
+    is_strict = not takes_any_keyword(target)
     others = section.without(*keywords_of(target), *_SECTION_KEYS).values
     modules = {key: value for key, value in others.items() if isinstance(value, dict) and "lr" in value}
-    if modules and not open_ended:
-        groups = [{"match": f"{name}.*", **own} for name, own in modules.items()]
-        advice = f"If these are modules with rates of their own, write instead:{as_yaml({'groups': groups})}"
-        raise section.error(next(iter(modules)), f"unknown key. {advice}")
+    for key, value in others.items():
+        if key in ("scheduler", "lr_scheduler", "sched"):
+            raise section.error(key, "a schedule goes beside the optimizer's section, as 'scheduler'.")
+        if is_strict and (kind := unread.kind_of(key, value)) in ("schedule", *unread.ON_THE_TRAINER):
+            raise section.error(key, f"unknown key. {unread.KINDS[kind].remedy}")
+        if is_strict and key in modules:
+            groups = [{"match": f"{name}.*", **own} for name, own in modules.items()]
+            raise section.error(key, "unknown key. For modules' own rates, write:", {"groups": groups})
 
 
 def _read_filter(section: Section, config: OptimizerConfig) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 from torch.optim import lr_scheduler
 
 from lightning_stable_opt.config import classes
-from lightning_stable_opt.config.errors import did_you_mean, dotted
+from lightning_stable_opt.config.errors import dotted
 from lightning_stable_opt.config.schedulers import RAMPS, SHAPES, try_a_step
 from lightning_stable_opt.config.schema import ClassSchedule, Duration, NamedSchedule, Schedule, Unread
 from lightning_stable_opt.config.source import Document, Section, is_number, scalar
@@ -59,9 +59,7 @@ def read_scheduler(holder: Section, lr: object) -> Schedule | None:
     if "scheduler" in holder and "lr_scheduler" in holder:
         raise holder.error("lr_scheduler", "give either scheduler or lr_scheduler, not both.")
     key = "lr_scheduler" if "lr_scheduler" in holder else "scheduler"
-    if key in holder and isinstance(holder.get(key), str):
-        raise holder.expected(key, "a section, such as {name: cosine_with_warmup, t_warmup: 100}")
-    outer = whole = holder.section(key)
+    outer = whole = holder.section(key, "{name: cosine_with_warmup, t_warmup: 100}")
     if "scheduler" in outer.values and classes.selector_of(outer.without("name").values) is None:
         outer.allow_only(_DICTIONARY_KEYS)
         whole, beside = outer.section("scheduler"), {key: key for key in _LIGHTNING_KEYS if key in outer}
@@ -108,9 +106,7 @@ def _read_any(whole: Section, selector: str, section: Section, lr: object) -> Sc
         monitor=section.text("monitor") if "monitor" in section else None,
     )
     if issubclass(schedule.target, lr_scheduler.ReduceLROnPlateau) and schedule.monitor is None:
-        key = dotted((*whole.path, *(["init_args"] if selector == "class_path" else []), "monitor"))
-        problem = f"{schedule.target.__name__} needs the name of a logged metric to watch"
-        raise section.error(None, f"{problem}. Set {key}, for example to val/loss.")
+        raise section.error(None, "it needs a logged metric to watch. Add the argument 'monitor: val/loss'.")
     return schedule
 
 
@@ -169,11 +165,8 @@ def _read_class(whole: Section, other_keys: tuple[str, ...] = ()) -> ClassSchedu
     target = classes.find_class(whole, selector, lr_scheduler.LRScheduler, lr_scheduler)
     function = classes.keywords_of(target).get("lr_lambda")
     if function is not None and function.default is function.empty:
-        raise whole.error(
-            selector,
-            f"{target.__name__} needs a Python function, which a file cannot hold. Use a named schedule "
-            f"({', '.join(SHAPES)}), or name a subclass of your own that takes plain values.",
-        )
+        advice = "Use a named schedule, such as cosine_with_warmup, or a subclass that takes plain values."
+        raise whole.error(selector, f"it needs a Python function, which a file cannot hold. {advice}")
     children: tuple[ClassSchedule, ...] = ()
     if issubclass(target, _COMBINERS):
         section.raw("schedulers")
@@ -215,13 +208,12 @@ def _read_function(path: str, section: Section, lr: object) -> NamedSchedule:
     elif function in _BY_FUNCTION:
         _, name, keys = _BY_FUNCTION[function]
     else:
-        known = f"get_scheduler with a name, or one of {', '.join(_BY_FUNCTION)}"
-        advice = f"{did_you_mean(function, _BY_FUNCTION)} Use a named schedule, {known}."
-        raise section.error(None, f"the function {function} is not read.{advice}")
+        known = ", ".join(["get_scheduler with a name", *_BY_FUNCTION])
+        raise section.error(None, f"{function} is not read. Use a named schedule, or one of {known}.")
     section = section.without_unset("last_epoch", "num_training_steps", "min_lr", "min_lr_rate")
     section.without(*_LIGHTNING_KEYS).allow_only(keys)
     if keys and "num_warmup_steps" not in section:
-        raise section.lacks("num_warmup_steps")
+        raise section.error("num_warmup_steps", "this key is required.")
     if "min_lr" in keys and ("min_lr" in section) == ("min_lr_rate" in section):
         raise section.error("min_lr", "give either min_lr or min_lr_rate.")
 

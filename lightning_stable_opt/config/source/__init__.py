@@ -34,12 +34,12 @@ class Document:
     """
 
     def __init__(self, source: object, name: str = "optimizer_config") -> None:
-        if isinstance(source, str) and "\n" in source:
-            raise ConfigError("Expected a file's path, not YAML text. Pass yaml.safe_load(text) instead.")
-        path = Path(source) if isinstance(source, str | os.PathLike) else None
+        is_text = isinstance(source, str) and "\n" in source
+        path = Path(source) if isinstance(source, str | os.PathLike) and not is_text else None
         self.origin = origin = Origin(str(path or name))
         if not (path or isinstance(undo_partial(source), Mapping)):
-            raise origin.error((), f"expected a path, a mapping or a DictConfig, not {shown(source)}.")
+            found = "YAML text. Pass yaml.safe_load(text) instead" if is_text else shown(source)
+            raise origin.error((), f"expected a path, a mapping or a DictConfig, not {found}.")
         tree, base = (read_file(path, origin), ()) if path else detach(source, origin)
         self.home: KeyPath = ()
         self.is_bare = False  # whether the whole mapping is the optimizer's section
@@ -50,10 +50,9 @@ class Document:
         self.unread: list[Unread] = []  # settings without effect that were met while reading
         self._new_resolver = partial(Resolver, tree, base, origin, self.referred_to)
         tree = value_at(tree, base)
-        if not tree:
-            raise origin.error((), "it is empty. It needs at least an 'optimizer' section.")
-        if not isinstance(tree, dict):
-            raise origin.error((), f"expected sections such as 'optimizer:', not {shown(tree)}.")
+        if not tree or not isinstance(tree, dict):
+            found = shown(tree) if tree else "empty"
+            raise origin.error((), f"expected sections such as 'optimizer:', but it is {found}.")
         self.whole: dict[str, object] = tree
         origin.has_defaults = isinstance(tree.get("defaults"), list)
 
@@ -165,11 +164,8 @@ class Section:
     def locate(self, key: str | None = None) -> str:
         return self.document.origin.locate(self.path_to(key))
 
-    def error(self, key: str | None, problem: str) -> ConfigError:
-        return self.document.origin.error(self.path_to(key), problem)
-
-    def lacks(self, key: str | None, problem: str = "this key is required.") -> ConfigError:
-        return self.document.origin.lacks(self.path_to(key), problem)
+    def error(self, key: str | None, problem: str, to_paste: dict | None = None) -> ConfigError:
+        return self.document.origin.error(self.path_to(key), problem, to_paste)
 
     def expected(self, key: str, what: str) -> ConfigError:
         value = self.values.get(key)
@@ -204,29 +200,25 @@ class Section:
         flat = self.without(*containers)
         for nested in map(self.section, containers):
             flat = flat.with_keys(nested, {key: key for key in nested.values})
-        flat.refuse_near_misses(containers, cutoff=0.8)
+        for key in flat.values:  # A class that takes any keyword would let a misspelt one pass.
+            if match := errors.nearest(key, containers, cutoff=0.8):
+                raise flat.error(key, f"unknown key. Did you mean '{match}'?")
         return flat
 
-    def allow_only(self, keys: Collection[str]) -> None:
+    def allow_only(self, keys: Collection[str], advice: str = "") -> None:
         for key in self.without(*keys).values:
             if key in TOP_LEVEL_KEYS and key not in SECTIONS:
                 raise self.error(key, "this key belongs at the top level, without indentation.")
             valid = ", ".join(sorted(set(keys)))
-            raise self.error(key, f"unknown key.{did_you_mean(key, keys)} Valid here: {valid}.")
-
-    def refuse_near_misses(self, keys: Collection[str], cutoff: float) -> None:
-        """Where unknown keys are left for others to judge, catch misspellings of these absent ones."""
-        for key in self.values:
-            if match := errors.nearest(key, keys, cutoff):
-                raise self.error(key, f"unknown key. Did you mean '{match}'?")
+            raise self.error(key, f"unknown key.{did_you_mean(key, keys) or advice} Valid here: {valid}.")
 
     def raw(self, key: str, default: Value = None) -> Value:
         """The value as written. A key with no default is required."""
         if key not in self.values and default is None:
-            raise self.lacks(key)
+            raise self.error(key, "this key is required.")
         value = self.values.get(key, default)
         if value == MISSING:
-            raise self.lacks(key, "it is still ???. Give it a value.")
+            raise self.error(key, "it is still ???. Give it a value.")
         if isinstance(value, str) and (problem := odd_space_problem(value)):
             raise self.error(key, problem)
         return value
@@ -279,11 +271,11 @@ class Section:
             raise self.error(key, f"unknown name {shown(name)}.{advice}")
         return spellings[folded(name)]
 
-    def section(self, key: str) -> "Section":
+    def section(self, key: str, example: str = "{key: value}") -> "Section":
         """The mapping under a key; empty where there is none."""
         values = self.raw(key) if key in self else {}
         if not isinstance(values, dict):
-            raise self.expected(key, "indented 'key: value' lines")
+            raise self.expected(key, f"a section, as in {example} or in indented lines")
         return Section(values, self.path_to(key), self.document)
 
     def sections(self, key: str) -> list["Section"]:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from omegaconf import MISSING, Container, DictConfig, OmegaConf
 from omegaconf import __version__ as omegaconf_version
-from omegaconf.errors import InterpolationKeyError, InterpolationResolutionError, UnsupportedInterpolationType
+from omegaconf.errors import InterpolationResolutionError, UnsupportedInterpolationType
 
 from lightning_stable_opt._messages import qualified_name
 from lightning_stable_opt.config.errors import KeyPath, Origin, first_line, shown
@@ -27,9 +27,7 @@ _COST_OF_ONE = 200
 # The budget cannot stop OmegaConf's parser within one value, nor keep a chain within Python's stack.
 _MAX_LENGTH = 1_000
 _MAX_CHAIN = 16
-_REGISTER = (
-    " That resolver is not registered here: register it with OmegaConf before loading, or override this key."
-)
+_REGISTER = " That resolver is not registered: register it with OmegaConf first, or override this key."
 
 
 def excess(nodes: int, depth: int) -> str | None:
@@ -137,8 +135,7 @@ class Resolver:
         except Exception as error:  # A user's resolver may raise anything.
             cause = first_line(error).split("resolving interpolation: ")[-1]
             advice = _REGISTER if isinstance(error, UnsupportedInterpolationType) else ""
-            refusal = self._origin.lacks if isinstance(error, InterpolationKeyError) else self._origin.error
-            raise refusal(path, f"cannot resolve the interpolation: {cause}.{advice}") from None
+            raise self._origin.error(path, f"cannot resolve the interpolation: {cause}.{advice}") from None
         value = undo_partial(value)
         # Only built-in types may pass: they go into checkpoints, which load with `weights_only`.
         if isinstance(value, Mapping | list | tuple):

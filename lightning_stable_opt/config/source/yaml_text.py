@@ -78,12 +78,8 @@ def read_text(text: str, origin: Origin) -> Value:
             raise origin.line_error(index, "this line is indented with bytes that are not UTF-8. Use spaces.")
     try:
         return _Composer("\n".join(tidy), origin).read()
-    except yaml.MarkedYAMLError as error:
-        marks = [mark.line for mark in (error.problem_mark, error.context_mark) if mark is not None]
-        raise _syntax_error(origin, lines, marks, str(error.problem)) from None
     except (yaml.YAMLError, UnicodeError) as error:
-        marks = [i for i, line in enumerate(lines) if not line.replace("\t", "").isprintable()]
-        raise _syntax_error(origin, lines, marks, first_line(error)) from None
+        raise _syntax_error(error, lines, origin) from None
 
 
 def _block_scalar_lines(lines: list[str], tidy: list[str]) -> set[int]:
@@ -107,9 +103,12 @@ def _block_scalar_lines(lines: list[str], tidy: list[str]) -> set[int]:
     return {index for index in found if not _CONTROL.search(lines[index])}
 
 
-def _syntax_error(origin: Origin, lines: list[str], marks: list[int], problem: str) -> ConfigError:
+def _syntax_error(error: Exception, lines: list[str], origin: Origin) -> ConfigError:
     """Name the invisible character where one is the likely cause; else pass on the parser's words."""
-    marks = [min(mark, len(lines) - 1) for mark in marks[:2]] or [0]
+    if isinstance(error, yaml.MarkedYAMLError):
+        marks = [min(mark.line, len(lines) - 1) for mark in (error.problem_mark, error.context_mark) if mark]
+    else:
+        marks = [i for i, line in enumerate(lines) if not line.replace("\t", "").isprintable()][:2] or [0]
     for mark in [*(index for index, line in enumerate(lines) if line.startswith("```")), *marks]:
         code = lines[mark].split("#")[0]
         if code.lstrip().startswith("```"):
@@ -120,7 +119,7 @@ def _syntax_error(origin: Origin, lines: list[str], marks: list[int], problem: s
             return origin.line_error(mark, odd_space)
         if re.fullmatch(r" *\w+:[^\s:/][^:]*", code):
             return origin.line_error(mark, f"put a space after the colon in {shown(code.strip())}.")
-    line = lines[marks[0]].strip()
+    line, problem = lines[marks[0]].strip(), getattr(error, "problem", None) or first_line(error)
     advice = " Quote a pattern that starts with *." if re.search(r"[:\[,-] *\*", line) else ""
     return origin.line_error(marks[0], f"not valid YAML: {problem}, at {shown(line)}.{advice}")
 

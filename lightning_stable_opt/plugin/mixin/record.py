@@ -25,6 +25,7 @@ KEY = "lightning_stable_opt"
 TIMING_KEY = "lightning_stable_opt_schedule"
 VERSION = 1
 _LIGHTNING_ARGUMENTS = ("map_location", "hparams_file", "strict", "weights_only")
+_UNREADABLE = (OSError, RuntimeError, ValueError, ImportError, EOFError, pickle.UnpicklingError)
 
 
 class Record(TypedDict, total=False):
@@ -120,19 +121,14 @@ def omegaconf_arguments(
 def _peek(source: str | os.PathLike[str] | IO[bytes], weights_only: bool) -> dict[str, Any]:
     """The checkpoint without its tensors' data. Empty if it is unreadable, which Lightning then reports."""
     load = functools.partial(torch.load, map_location="meta", weights_only=weights_only)
-    try:
-        if isinstance(source, str | os.PathLike):
-            if os.path.isfile(source):
-                return load(os.fspath(source), mmap=True)
-            with fsspec.open(os.fspath(source), "rb") as file:
-                return load(file)
-        position = source.tell()
-        try:
+    with contextlib.suppress(*_UNREADABLE), contextlib.ExitStack() as after:
+        if not isinstance(source, str | os.PathLike):
+            after.callback(source.seek, source.tell())
             return load(source)
-        finally:
-            source.seek(position)
-    except (OSError, RuntimeError, ValueError, ImportError, EOFError, pickle.UnpicklingError):
-        return {}
+        if os.path.isfile(source):
+            return load(os.fspath(source), mmap=True)
+        return load(after.enter_context(fsspec.open(os.fspath(source), "rb")))
+    return {}
 
 
 def _items(node: Any) -> list[tuple[object, object]]:
