@@ -240,7 +240,8 @@ def refuse_absence(document: Document) -> NoReturn:
     """The file has no section for the optimizer, or several nested ones."""
     keys = ((path, value) for path, value in walk(document.whole) if path and path[0] != "defaults" and value)
     alike = {path: value for path, value in keys if mentions(path[-1], _NAMES_OPTIMIZER)}
-    sections = [path for path, value in alike.items() if classes.is_optimizer(value)]
+    mappings = {path: value for path, value in alike.items() if isinstance(value, dict)}
+    sections = [at for at, own in mappings.items() if at[-1] == "optimizer" or classes.is_optimizer(own)]
     names = [path for path, value in alike.items() if isinstance(value, str)]
     if len(names) == 1 and not sections:
         refuse_flat_form(document, names[0], str(alike[names[0]]))
@@ -256,7 +257,7 @@ def refuse_flat_form(document: Document, path: KeyPath, name: str) -> NoReturn:
     beside = value_at(document.whole, path[:-1])
     given = document.whole | (beside if isinstance(beside, dict) else {})
     block = _in_timms_terms(given) if path == ("opt",) else {"optimizer": {"name": name}}
-    optimizer = block["optimizer"]
+    optimizer: dict[str, Any] = block["optimizer"]
     advice = "Write them at the top level, with any warm-up or schedule under 'scheduler'."
     if "scheduler" in block:
         advice += " Unlike in timm's flat form, the warm-up starts from 0, and the whole decay follows it."

@@ -49,7 +49,7 @@ def test_a_nested_section_says_where_it_is(load, caplog):
     ("text", "message"),
     [
         (
-            "g: {optimizer: {name: adam}}\nd: {optimizer: {name: adam}}",
+            "g: {optimizer: {name: adam}}\nd: {optimizer: {name: my.Own}}",
             r"Not guessed at: g\.optimizer, d\.optimizer\.",
         ),
         ("model: {optim: {name: adamw}}", r"Not guessed at: model\.optim\."),
