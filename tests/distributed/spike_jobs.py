@@ -91,7 +91,7 @@ def two_ranks():
         before = run(case, [], 13, {}, optimizer=SGD)[0]
         unmoved = [name for name in weights if weights[name].equal(before[name])]
         results["tensors", case] = weights, unmoved, said, trainer.callback_metrics["skipped_spikes"]
-    for case in ("ddp", "ddp, released"):
+    for case in ("ddp", "ddp, released", "fsdp"):
         centre = partial(Centre, how="in place", rows=LARGE)
         trainer = run(case, [SkipSpikes()], 4, {}, targets={1: math.nan}, norm=centre)[1]
         results["buffer", case] = (

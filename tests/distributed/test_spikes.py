@@ -63,7 +63,7 @@ def test_under_release_all_ranks_leave_out_the_same_tensors(case, ranks):
     assert_same(ranks[1]["tensors", case][0], weights)
 
 
-@pytest.mark.parametrize("case", ["ddp", "ddp, released"])
+@pytest.mark.parametrize("case", ["ddp", "ddp, released", "fsdp"])
 def test_a_nan_on_one_rank_leaves_no_trace_in_a_buffer(case, ranks):
     for centre, count in (results["buffer", case] for results in ranks):
         assert count == 1 and centre.isfinite().all() and centre.any()
