@@ -226,9 +226,9 @@ class _Skipper(Subscriber):
         if stepped and not self._has_advised:
             self._has_advised = True
             warn(
-                f"SkipSpikes left out {what} Release steps each tensor before the others' gradients are "
-                f"known, so it stepped {stepped} all the same. GradientRelease(exact=False, compress=True) "
-                "would skip the whole step. This is said once."
+                f"SkipSpikes left out {what} Gradient release steps each tensor before the others' gradients "
+                f"are known, so it stepped {stepped} all the same. GradientRelease(exact=False, "
+                "compress=True) would skip the whole step. This is said once."
             )
         elif history.in_a_row <= most:
             inform(f"SkipSpikes left out {what}")
