@@ -45,6 +45,13 @@ def test_a_module_without_weights_is_placed_by_the_layer_before_it():
     assert spoilt("act", math.inf)[1] == "up"
 
 
+def test_of_two_branches_that_are_added_the_later_one_is_not_blamed():
+    model, tokens = Net(), torch.arange(4)[None]
+    x = model.embed(tokens)
+    what, layer = origin_of(model.head(model.q(x) * math.nan + model.k(x)).sum(), tokens, model)
+    assert layer is None and what.endswith("from 'q' to 'k'.")
+
+
 def test_inside_a_checkpoint_the_message_is_wider_and_still_true():
     what, layer = spoilt("up", checkpoints=True)
     assert layer is None and what.endswith("to 'down'.")
