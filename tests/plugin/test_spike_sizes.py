@@ -156,20 +156,31 @@ def test_a_batch_without_items_is_not_judged_but_a_loss_of_nan_always_is():
 
 
 @pytest.mark.parametrize(
-    ("key", "value", "said"),
+    ("key", "value"),
     [
-        ("count", -1, "at least 0"),
-        ("count", torch.tensor(math.nan), "finite"),
-        ("count", "7", "one number, got '7'"),
-        ("mean_loss", torch.ones(3), r"one number, got a tensor of shape \(3,\)"),
-        ("mean_loss", True, "one number"),
+        ("count", -1),
+        ("count", torch.tensor(math.nan)),
+        ("count", 1e300),
+        ("count", "7"),
+        ("count", [1, 2]),
+        ("mean_loss", torch.ones(3)),
+        ("mean_loss", torch.tensor(1j)),
+        ("mean_loss", True),
     ],
+    ids=str,
 )
-def test_a_bad_value_in_the_result_is_refused_before_the_step(key, value, said):
-    model = Scripted(lambda loss, *_: {"loss": loss, key: value})
-    with pytest.raises(ValueError, match=f"'{key}' that training_step returns must be {said}"):
-        train(model, [GradientRelease()])
-    assert model.weight == 0
+def test_a_key_that_means_something_else_is_warned_of_once_and_ignored(key, value):
+    def result(loss, i, _):
+        return {
+            "loss": loss * (1 + (i == 12)),
+            key: value.to(loss.device) if torch.is_tensor(value) else value,
+        }
+
+    _, messages = train(model := Scripted(result), [GradientRelease()], batches=3)
+    assert sum(f"'{key}' that training_step returns" in each for each in messages) == 1 and model.weight < 0
+    with pytest.warns(UserWarning, match="rename the key") as caught:
+        assert named(result, rows([5] * 14)) == [12]
+    assert sum("rename the key" in str(each.message) for each in caught) == 1
 
 
 @pytest.mark.parametrize(("tolerance", "steps"), [(0.2, [15, 20, 25]), (1, [20, 25]), (30, [])])

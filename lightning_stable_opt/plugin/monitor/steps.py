@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
 from numbers import Real
 from typing import NamedTuple, TypeVar
 
@@ -12,9 +11,10 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_stable_opt._messages import warn
 from lightning_stable_opt.backward.graph import nodes_of
 from lightning_stable_opt.kernels.spec import COLUMNS, SQUARES
-from lightning_stable_opt.optim import checks, shards
+from lightning_stable_opt.optim import shards
 from lightning_stable_opt.optim.base import FusedOptimizer
 from lightning_stable_opt.optim.parameters import plain_name
 from lightning_stable_opt.optim.report import Report
@@ -27,7 +27,6 @@ from lightning_stable_opt.plugin.user_hooks import When, hooks_around
 from lightning_stable_opt.torch_private import creation_number, unscales_in_its_step
 
 _T = TypeVar("_T")
-_check_count = partial(checks.number(), "The 'count' that training_step returns")
 
 
 def layer_of(parameter: str) -> str:
@@ -100,18 +99,23 @@ class Batch(NamedTuple):
 class Loss(NamedTuple):
     """That of one backward, still on the device."""
 
-    numbers: Tensor  # the loss, the loss to judge, and any counts of tokens
+    numbers: Tensor  # the loss, then those that `training_step` gave, then any counts of tokens
+    given: list[str]  # their keys
+    ignored: set[str]  # the keys that have held something else in this fit
     size: Size  # its tokens are those to assume if no count is above 0
-    is_mean: bool
     dropped: bool
     origin: nans.Origin = "", None  # of a NaN, if the host knew of it while the graph was there
 
     def sample(self) -> Sample:
         """This waits for the device."""
-        loss, judged, *counts = self.numbers.tolist()
-        count = min(filter(None, map(_check_count, counts)), default=self.size.tokens)
-        value = judged if count and math.isfinite(loss) else loss
-        return Sample(value, self.size._replace(tokens=count, items=count), self.is_mean)
+        loss, *numbers = self.numbers.tolist()
+        given, tokens = dict(zip(self.given, numbers, strict=False)), numbers[len(self.given) :]
+        if not 0 <= given.get("count", 0) < math.inf:
+            _ignore("count", self.ignored)
+        given = {key: value for key, value in given.items() if key not in self.ignored}
+        count = given.get("count", min(filter(None, tokens), default=self.size.tokens))
+        value = given.get("mean_loss", loss) if count and math.isfinite(loss) else loss
+        return Sample(value, self.size._replace(tokens=count, items=count), "mean_loss" in given)
 
 
 class Reading(NamedTuple):
@@ -159,19 +163,17 @@ def _number(value: Tensor | float, device: torch.device) -> Tensor:
     """In float32 on that device. A number on the host is not copied there, which would make the host wait."""
     if isinstance(value, Tensor) and (value := shards.whole(value.detach())).device == device:
         return value.float().mean() if value.ndim else value.float()
-    return torch.full((), float(value), dtype=torch.float32, device=device)
+    return torch.zeros((), dtype=torch.float32, device=device) + float(value)  # `full` refuses 1e39
 
 
-def _checked(key: str, value: object) -> Tensor | float:
-    if isinstance(value, Tensor) and value.numel() == 1:
-        return _check_count(shards.whole(value)) if key == "count" and value.is_cpu else value.detach()
-    if isinstance(value, bool) or not isinstance(value, Real):
-        got = f"a tensor of shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
-        raise ValueError(
-            f"The {key!r} that training_step returns must be one number, got {got}. Spikes are judged by "
-            "'mean_loss' and 'count', so rename the key if it means something else."
+def _ignore(key: str, ignored: set[str]) -> None:
+    if key not in ignored:
+        ignored.add(key)
+        warn(
+            f"The {key!r} that training_step returns is not one number{' from 0 up' * (key == 'count')}, so "
+            "spikes are judged without it. If it means something else, rename the key to end this warning.",
+            on_any_rank=True,
         )
-    return _check_count(value) if key == "count" else float(value)
 
 
 class StepRecord(Subscriber):
@@ -190,6 +192,7 @@ class StepRecord(Subscriber):
         self._batch: object = None  # until its first loss
         self._size, self._token_counts = Size(), list[Tensor]()  # the batch's
         self._given: dict[str, Tensor | float] = {}  # by `training_step`
+        self._ignored: set[str] = set()
 
     def new_queue(self) -> list[Row]:
         """A list that gets each row as its batch starts. Without one, rows have no readings."""
@@ -223,17 +226,20 @@ class StepRecord(Subscriber):
         result = run()
         # Under manual optimization the result comes after backward, which is too late.
         if isinstance(result, Mapping) and self._trainer.lightning_module.automatic_optimization:
-            keys = (key for key in ("mean_loss", "count") if result.get(key) is not None)
-            self._given = {key: _checked(key, result[key]) for key in keys}
+            for key in (key for key in ("mean_loss", "count") if result.get(key) is not None):
+                if isinstance(value := result[key], Tensor) and value.numel() == 1 and not value.is_complex():
+                    self._given[key] = value.detach()
+                elif isinstance(value, Real) and not isinstance(value, bool):
+                    self._given[key] = float(value)
+                else:
+                    _ignore(key, self._ignored)
         return result
 
     def read(self, loss: Tensor, dropped: bool = False) -> Loss:
         """Without a wait for the device."""
-        given, whole = self._given, _number(loss, loss.device) * self.row.batch.micro_batches
-        counts = [given["count"]] if "count" in given else self._token_counts
-        numbers = [_number(each, whole.device) for each in (whole, given.get("mean_loss", whole), *counts)]
-        size = self._size._replace(tokens=0) if "count" in given else self._size
-        return Loss(torch.stack(numbers), size, "mean_loss" in given, dropped)
+        whole = _number(loss, loss.device) * self.row.batch.micro_batches
+        others = [_number(each, whole.device) for each in (*self._given.values(), *self._token_counts)]
+        return Loss(torch.stack([whole, *others]), list(self._given), self._ignored, self._size, dropped)
 
     def note_loss(self, loss: Tensor, rejected: bool) -> None:
         if (number := self.next_loss_number()) is not None:
