@@ -22,6 +22,10 @@ def qualified_name(target: Callable[..., object]) -> str:
     return f"{target.__module__}.{target.__qualname__}"
 
 
+def mib(size: float) -> str:
+    return f"{size / 2**20:,.{3 if size < 2**23 else 1}f} MiB"
+
+
 def warn(message: str, on_any_rank: bool = False) -> None:
     """Issue a `UserWarning`. The caller sees to it that a message is not repeated on every step."""
     if on_any_rank or _is_first_rank():
@@ -40,10 +44,9 @@ def inform(message: str) -> None:
 
 def is_lack_of_memory(error: BaseException) -> bool:
     """Only CUDA's has a class of its own."""
-    said = re.search("out of memory|can't allocate memory|not enough memory|ALLOC_FAILED", str(error))
-    return isinstance(error, MemoryError | OutOfMemoryError) or (
-        isinstance(error, RuntimeError) and bool(said)
-    )
+    words = "out of memory|can't allocate memory|not enough memory|ALLOC_FAILED"
+    is_torchs = isinstance(error, RuntimeError) and bool(re.search(words, str(error)))
+    return is_torchs or isinstance(error, MemoryError | OutOfMemoryError)
 
 
 def explain_lack_of_memory(error: BaseException, text: str) -> None:

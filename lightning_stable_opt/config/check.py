@@ -10,6 +10,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from lightning_stable_opt._messages import mib
 from lightning_stable_opt.backward.ddp import BUCKET_BYTES
 from lightning_stable_opt.config import schedulers, schema, unread
 from lightning_stable_opt.config.build import build_optimizer
@@ -207,10 +208,10 @@ def describe_memory(
         notes.append("Release under clipping by norm, accumulation or 16-mixed needs exact: false.")
     elif chosen.get("exact") is False and chosen.get("compress") is None:
         cases = "Where they cannot be released, and under clipping by norm with accumulation"
-        notes.append(f"{cases}, gradients are kept in 8 bits, which adds {_size(compressed)}.")
+        notes.append(f"{cases}, gradients are kept in 8 bits, which adds {mib(compressed)}.")
     lines = [f"memory on {where}, for {parameters:,} parameters in {precision}:"]
     lines.append(f"  {'':<10} {'without release':>16} {'with release':>16}")
-    lines += [f"  {name:<10} {_size(one):>16} {_size(other):>16}" for name, (one, other) in rows.items()]
+    lines += [f"  {name:<10} {mib(one):>16} {mib(other):>16}" for name, (one, other) in rows.items()]
     lines += textwrap.wrap(" ".join(notes), 100, initial_indent="  ", subsequent_indent="  ")
     return "\n".join(lines)
 
@@ -229,7 +230,3 @@ def _state_bytes(config: schema.OptimizerConfig, own: Mapping[str, object], dtyp
         raise ConfigError(f"{config.where}: the size of the state is unknown, since {trial}: {problem}.")
     tensors = (each for _, each in walk(optimizer.state[weight]) if isinstance(each, torch.Tensor))
     return sum(tensor.nbytes for tensor in tensors if tensor.ndim) / weight.numel()
-
-
-def _size(count: float) -> str:
-    return f"{count / 2**20:,.{3 if count < 2**23 else 1}f} MiB"

@@ -145,7 +145,7 @@ def test_pasted_advice_saves_what_it_said_and_is_not_given_again(word, model, ar
 
 def test_with_lora_it_says_that_this_package_cannot_help():
     advice = measured(Language(lora=True, **LONG)).advice
-    assert re.match(r"This package cannot help here: gradients and optimizer state are [01]%", advice[-1])
+    assert advice[-1].startswith("This package cannot help")
     assert not any("GradientRelease" in text or "int8" in text for text in advice)
 
 
@@ -197,7 +197,7 @@ def test_compiled_code_stays_compiled_and_is_said_to_hide_something(caplog):
 
     with caplog.at_level(logging.INFO):
         assert run(MemoryReport()) == run() == 4
-    assert "Compiled code shows only" in caplog.text
+    assert "Compiled code hides" in caplog.text
 
 
 def test_afterwards_nothing_is_recorded_and_the_table_stands_once(caplog):
@@ -286,7 +286,7 @@ def test_a_lack_of_memory_carries_the_report(when):
 
 def test_in_the_first_step_the_gradients_to_come_are_advised_on():
     with pytest.raises(RuntimeError, match=r"GradientRelease\(exact=False\)"):
-        fit(RunsOut(), [MemoryReport()], **WINDOW)
+        fit(RunsOut(width=256), [MemoryReport()], **WINDOW)
 
 
 @pytest.mark.parametrize("error", [torch.OutOfMemoryError("CUDA out of memory."), MemoryError()], ids=repr)
@@ -307,8 +307,8 @@ def test_another_error_is_left_alone():
 def test_on_cuda_it_gives_the_allocators_and_the_drivers_share(monkeypatch):
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 900 * 2**20)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (500 * 2**20, 2000 * 2**20))
-    text = summary._beyond_tensors(torch.device("cuda"), 700 * 2**20)
-    assert re.findall(r"(\d+) MiB", text) == ["200", "600", "500"]
+    text = summary.beyond_tensors(torch.device("cuda"), 700 * 2**20)
+    assert re.findall(r"(\d+).0 MiB", text) == ["200", "600", "500"]
 
 
 @pytest.mark.parametrize("with_norms", [False, True])

@@ -9,17 +9,16 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_stable_opt._messages import explain_lack_of_memory, inform, is_lack_of_memory
+from lightning_stable_opt._messages import explain_lack_of_memory, inform, is_lack_of_memory, mib
 from lightning_stable_opt.backward import graph
 from lightning_stable_opt.backward.aliasing import Extents
 from lightning_stable_opt.optim.parameters import parts_of
 from lightning_stable_opt.plugin import compat, strategies
 from lightning_stable_opt.plugin.compat import Callback, plain_attributes
 from lightning_stable_opt.plugin.log_folders import LogFolders
-from lightning_stable_opt.plugin.memory import summary
-from lightning_stable_opt.plugin.memory.advice import Step, mib
-from lightning_stable_opt.plugin.memory.summary import MemoryUse
-from lightning_stable_opt.plugin.memory.trace import KINDS, Trace
+from lightning_stable_opt.plugin.memory.advice import Advisor
+from lightning_stable_opt.plugin.memory.summary import MemoryUse, Summary, beyond_tensors
+from lightning_stable_opt.plugin.memory.trace import Trace
 from lightning_stable_opt.plugin.release import forecast
 from lightning_stable_opt.plugin.timeline import Phase, Role, Run, Subscriber, Timeline
 from lightning_stable_opt.torch_private import OperatorRecorder, saved_tensors, tensors_in
@@ -79,8 +78,7 @@ class MemoryReport(Callback):
     def _finish(self, caveat: str = "") -> str:
         assert self._measurement is not None
         measurement, self._measurement = self._measurement, None
-        result, self._text = measurement.finish(caveat)
-        self._result = tuple(result)
+        self._result, self._text = measurement.finish(caveat)
         return self._text
 
     def __getstate__(self) -> dict[str, object]:
@@ -146,19 +144,25 @@ class _Measurement(Subscriber):
     def after_arithmetic(self, optimizer: Optimizer) -> None:
         self._stepped.add(optimizer)
 
-    def finish(self, caveat: str) -> tuple[MemoryUse, str]:
+    def finish(self, caveat: str) -> tuple[tuple, str]:
+        """The fields of a `MemoryUse`, and the table."""
         trainer, trace, optimizers = self._trainer, self._trace, parts_of(self._trainer.optimizers)
         self._timeline.unsubscribe(self)
         trace.take_stock(optimizers)
-        present, *others = forecast.for_each_setting(trainer, self._survey)
+        forecasts = forecast.for_untried_settings(trainer, self._survey)
         if not (self._restarts or self._stepped):
-            trace.add_missing(forecast.state_to_come(optimizers), gradients=present.mode == "ordinary")
-        step = Step(trainer, trace, optimizers, self._batch_size, others)
-        result, text = summary.describe(step, caveat, bool(self._survey and self._survey.compiled))
+            trace.add_missing(forecast.state_to_come(optimizers), gradients=bool(forecasts))
+        summary = Summary(trace)
+        advice = Advisor(trainer, trace).advise(summary.peak, forecasts, self._batch_size)
+        sizes = {"peak": summary.peak, **summary.parts}
         if trainer.is_global_zero:
-            self._folders.write("memory.json", summary.curves(trace), "w")
-            compat.log_now(trainer, {f"memory/{name}": getattr(result, name) for name in ("peak", *KINDS)})
-        return result, text
+            self._folders.write("memory.json", summary.curves(), "w")
+            compat.log_now(trainer, {f"memory/{name}": size for name, size in sizes.items()})
+        caveats = [beyond_tensors(trainer.strategy.root_device, summary.peak), caveat]
+        if self._survey and self._survey.compiled:
+            caveats += ["Compiled code hides its temporaries, and which of its modules hold what."]
+        table = summary.table(compat.logged_step(trainer), caveats, advice)
+        return (*sizes.values(), summary.largest, tuple(advice)), table
 
 
 torch.serialization.add_safe_globals([MemoryReport])

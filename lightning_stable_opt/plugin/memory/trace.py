@@ -48,6 +48,7 @@ class Trace:
     def __init__(self, model: nn.Module, device: torch.device, phase: Callable[[], Phase]) -> None:
         self.allocations: list[Allocation] = []
         self.phases: list[Phase] = [Phase.BETWEEN_STEPS]  # of each operator
+        self.blocks: dict[str, str] = {}  # for each module, the outermost block of a stack that it lies in
         self._model, self._device, self._phase = model, device, phase
         self._alive: dict[int, tuple[Allocation, weakref.ref]] = {}  # by the storage's id
         self._gathered: dict[int, torch.UntypedStorage] = {}  # which FSDP2 empties with no operator
@@ -72,21 +73,27 @@ class Trace:
 
     def take_stock(self, optimizers: list[Optimizer]) -> None:
         """Find what the model and the optimizers hold. It counts as there from the start."""
+        stacks = set()  # lists of like blocks, such as a transformer's layers
         for name, module in self._model.named_modules():
             self._names[id(module)] = name = plain_name(name)
+            parent, children = name.rpartition(".")[0], list(module.children())
+            self.blocks[name] = self.blocks.get(parent) or name * (parent in stacks)
+            is_list = isinstance(module, nn.ModuleList | nn.Sequential) and len(set(map(type, children))) == 1
+            if is_list and children[1:] and list(children[0].children()):
+                stacks.add(name)
             for tensor in (*module.parameters(False), *module.buffers(False)):
                 self._hold(tensor, WEIGHTS, self._names.setdefault(id(tensor), name))
         for optimizer in optimizers:
             for param, state in optimizer.state.items():
                 for key, value in state.items() if isinstance(state, dict) else ():
-                    self._hold(value, STATE, self._names.get(id(param), ""), key, optimizer)
+                    for each in self._hold(value, STATE, self._names.get(id(param), "")):
+                        each.operator, each.optimizer = key, optimizer
 
-    def _hold(
-        self, value: object, kind: str, module: str, key: str = "", by: Optimizer | None = None
-    ) -> None:
-        for each in self._find(value, kind, whole=True):
-            each.kind, each.module, each.operator, each.optimizer = kind, module, key, by
-            each.start, each.phase = 0, Phase.BETWEEN_STEPS
+    def _hold(self, value: object, kind: str, module: str) -> list[Allocation]:
+        held = list(self._find(value, kind))
+        for each in held:
+            each.kind, each.module, each.start, each.phase = kind, module, 0, Phase.BETWEEN_STEPS
+        return held
 
     def add_missing(self, state: Iterable[tuple[Optimizer, float]], gradients: bool) -> None:
         """What a first step that failed had yet to allocate. `state` is in bytes for each of a weight's."""
@@ -126,9 +133,7 @@ class Trace:
             if each.start > start and each.kind in (ACTIVATIONS, OTHER):
                 each.kind, each.arrived = GRADIENTS, each.start
 
-    def _find(
-        self, value: object, kind: str, operator: str = "", whole: bool = False
-    ) -> Iterator[Allocation]:
+    def _find(self, value: object, kind: str, operator: str = "") -> Iterator[Allocation]:
         """Its tensors' allocations, which are noted if they are new. A slice of a data set is passed over."""
         for tensor in (each for each in tensors_in(value) if each.device.type == self._device.type):
             storage = tensor.untyped_storage()
@@ -136,7 +141,7 @@ class Trace:
             if key in self._alive and self._alive[key][0].size != size:
                 self._end(key)
             if key not in self._alive:
-                if not size or not (whole or 2 * tensor.nbytes >= size):
+                if not size or not (kind in (WEIGHTS, STATE) or 2 * tensor.nbytes >= size):
                     continue
                 new = Allocation(size, tensor.dtype, kind, self._running_module(), self.now)
                 new.phase, new.operator, new.columns = self.phases[-1], operator, (*tensor.shape[-1:], 1)[0]

@@ -39,8 +39,7 @@ def state_to_come(optimizers: list[Optimizer]) -> Iterator[tuple[Optimizer, floa
             yield optimizer, stepper.state_to_come()
 
 
-def for_each_setting(trainer: Trainer, survey: Survey | None) -> list[Forecast]:
-    """The present setting, and then those that are left to try."""
+def for_untried_settings(trainer: Trainer, survey: Survey | None) -> list[Forecast]:
     callback = next((each for each in callbacks_of(trainer) if isinstance(each, GradientRelease)), None)
 
     def forecast(exact: bool) -> Forecast:
@@ -53,7 +52,5 @@ def for_each_setting(trainer: Trainer, survey: Survey | None) -> list[Forecast]:
             return Forecast(exact, "ordinary" if persist else mode)
 
     if callback is None:
-        return [Forecast(True, "ordinary"), forecast(True), forecast(False)]
-    status, exact = callback.status, callback._options.exact
-    present = Forecast(exact, "ordinary" if status.reasons else status.mode)
-    return [present, forecast(False)] if exact and present.mode == "ordinary" else [present]
+        return [forecast(True), forecast(False)]
+    return [forecast(False)] if callback._options.exact and callback.status.reasons else []
