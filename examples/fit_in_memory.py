@@ -1,6 +1,6 @@
 """Fine-tune SmolLM2-135M as scripts usually do, then follow MemoryReport's first advice until none is left.
 
-It needs `pip install transformers` and torch 2.13, and downloads the model (270 MB) on first use.
+It needs transformers 5.27 and torch 2.13, and downloads the model (270 MB) on first use.
 """
 
 import argparse
@@ -42,7 +42,7 @@ CHANGES = {
     "bf16-true": {"bfloat16": True, "optimizer": "ours"},
     "state_dtype=torch.int8": {"state_dtype": torch.int8, "optimizer": "ours"},
     "kahan_sum=False": {"kahan_sum": False},
-    "gradient_checkpointing_enable": {"checkpointing": True},
+    "checkpointing_enable": {"checkpointing": True},
     "linear_cross_entropy": {"chunked_loss": True},
 }
 WITHOUT_US = Settings(bfloat16=True, checkpointing=True, chunked_loss=True)
@@ -66,7 +66,7 @@ class FineTuner(L.LightningModule):
         dtype = torch.bfloat16 if settings.bfloat16 else torch.float32
         self.settings, self.model = settings, load(name, dtype).train()
         if settings.checkpointing:
-            self.model.gradient_checkpointing_enable({"use_reentrant": False})
+            self.model.activation_checkpointing_enable({"use_reentrant": False})
 
     def mean_loss(self, tokens, targets):
         hidden = self.model.base_model(tokens, use_cache=False).last_hidden_state.flatten(0, -2)

@@ -157,7 +157,7 @@ class LikeHuggingFace(nn.Module):
         self.layers = nn.ModuleList(nn.Sequential(*(make() for make in block)) for _ in range(8))
         self.run = nn.Module.__call__
 
-    def gradient_checkpointing_enable(self, options):
+    def activation_checkpointing_enable(self, options):
         self.run = partial(checkpoint, **options)
 
     def get_output_embeddings(self):
@@ -171,7 +171,7 @@ class LikeHuggingFace(nn.Module):
 
 
 def llama():
-    transformers = pytest.importorskip("transformers")
+    transformers = pytest.importorskip("transformers", "5.27")
     sizes = {"hidden_size": 64, "intermediate_size": 512, "num_hidden_layers": 8, "num_attention_heads": 2}
     config = transformers.LlamaConfig(vocab_size=4096, tie_word_embeddings=True, **sizes)
     return transformers.LlamaForCausalLM(config)
@@ -186,7 +186,7 @@ def test_following_the_report_leads_down_to_the_floor(make, monkeypatch):
     monkeypatch.setattr(example, "load", lambda name, dtype: (torch.manual_seed(0), make().to(dtype))[1])
     monkeypatch.setattr(example, "tokenize", lambda name, text: torch.tensor(list(text.encode())))
     labels, expected, results, losses, *_ = zip(*example.ladder("", 384, example.fine_tune), strict=True)
-    assert {"bf16-true", "state_dtype=torch.int8", "gradient_checkpointing_enable"} < set(labels)
+    assert {"bf16-true", "state_dtype=torch.int8", "checkpointing_enable"} < set(labels)
     assert "linear_cross_entropy" in labels and len(set(labels)) == len(labels)
     for before, after, saving in zip(results, results[1:], expected[1:], strict=False):
         assert 0 < (before.peak - after.peak) / 2**20 < 2 * float(saving)

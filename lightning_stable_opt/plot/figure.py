@@ -78,6 +78,7 @@ def draw(run: LoggedRun, spike_threshold: float) -> Figure:
 def _draw_memory(axis: Axes, curves: dict[str, list[float]]) -> None:
     sizes = np.array(list(curves.values())) / 2**20
     axis.stackplot(np.linspace(0, 100, sizes.shape[1]), sizes, labels=list(curves), linewidth=0)
+    axis.axhline(peak := sizes.sum(0).max(), color="black", lw=0.6, label=f"peak, {peak:,.4g}")
     axis.set(xlim=(0, 100), xlabel="Share of one step's operators (%)", ylabel="Memory (MiB)")
     axis.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize="small", reverse=True)
 

@@ -67,7 +67,7 @@ def test_the_parts_are_those_of_a_whole_window_with_its_state():
     assert result.weights == result.gradients == weights
     assert result.state == pytest.approx(2 * weights, rel=0.001)
     logits = 2 * 256 * 4096 * 4
-    assert result.largest[0] == ("(no module, as for a loss)", pytest.approx(3 * logits, rel=0.01))
+    assert result.largest[0] == ("(no module: the loss, or the step)", pytest.approx(3 * logits, rel=0.01))
     assert dict(result.largest)["table"] == pytest.approx(4 * model.table.weight.nbytes, rel=0.05)
 
 
@@ -88,7 +88,7 @@ def pasted(advice, arguments, options):
                 options |= each
         elif line.startswith(("StableAdamW", "LARS")):
             arguments["optimizer"] = line
-        elif "Pass to" in title:
+        elif "Pass to" in title and not line.startswith("#"):
             arguments["optimizer"] = f"{arguments['optimizer'][:-1]}, {line})"
     return arguments, options
 
@@ -97,6 +97,7 @@ def released(**options):
     return {"callbacks": [GradientRelease(**options)]}
 
 
+ADAMW = "torch.optim.AdamW(self.parameters())"
 FUSED = "torch.optim.AdamW(self.parameters(), fused=True)"
 SGD = "torch.optim.SGD(self.parameters(), 0.1, momentum=0.9)"
 ADVICE = {
@@ -115,6 +116,7 @@ ADVICE = {
     "8 bits, AdamW": ("state_dtype", Language, {}, {}),
     "8 bits, SGD": ("state_dtype", Language, {"optimizer": SGD}, {}),
     "8 bits, bfloat16": ("state_dtype", Language, {}, {"precision": "bf16-true"}),
+    "fused": ("fused=True", Language, {"optimizer": ADAMW, "words": 16384, "depth": 2}, released()),
     "kahan": ("kahan_sum=False", Language, {"optimizer": OURS}, {"precision": "bf16-true"}),
     "checkpoint": ("checkpoint", Language, LONG, WINDOW),
     "checkpoint, resnet": ("checkpoint", ResNet, {}, {"batch_size": 8}),
@@ -284,6 +286,38 @@ def test_a_lack_of_memory_carries_the_report(when):
     assert _get_current_dispatch_mode() is None
 
 
+def test_state_that_was_half_made_is_counted_whole():
+    class HalfDone(torch.optim.AdamW):
+        def step(self, closure):
+            closure()
+            for param in self.param_groups[0]["params"][5:]:
+                param.grad = None
+            torch.optim.AdamW.step.__wrapped__(self)  # without the hooks that would count it as a step
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    model = Language()
+    model.configure_optimizers = lambda: HalfDone(model.parameters())
+    with pytest.raises(torch.OutOfMemoryError, match="ran out in training"):
+        fit(model, [report := MemoryReport()])
+    assert report.result.state == pytest.approx(2 * bytes_of(model.parameters()), rel=0.001)
+
+
+def test_a_callbacks_copy_of_the_weights_counts():
+    class Averages(pl.Callback):
+        def setup(self, trainer, pl_module, stage):
+            self.module, self.average = pl_module, torch.optim.swa_utils.AveragedModel(pl_module.blocks)
+
+    result = measured(model := Language(depth=2), [Averages()])
+    assert result.weights == bytes_of(model.parameters())
+    assert dict(result.largest)["Averages"] == pytest.approx(bytes_of(model.blocks.parameters()), abs=8)
+
+
+def test_advice_does_not_drop_the_users_groups():
+    groups = "torch.optim.AdamW([{'params': self.blocks.parameters()}, {'params': self.table.weight}])"
+    assert "self.parameters()" not in (advice := "".join(measured(Language(groups)).advice))
+    assert "StableAdamW(your_groups" in advice
+
+
 def test_in_the_first_step_the_gradients_to_come_are_advised_on():
     with pytest.raises(RuntimeError, match=r"GradientRelease\(exact=False\)"):
         fit(RunsOut(width=256), [MemoryReport()], **WINDOW)
@@ -322,7 +356,7 @@ def test_the_figures_reach_the_logger_and_the_plot(with_norms, tmp_path):
     assert max(map(sum, zip(*run.memory.values(), strict=True))) == result.peak
     (axis,) = (each for each in draw(run, 2.3).axes if each.get_ylabel() == "Memory (MiB)")
     assert axis.dataLim.y1 == pytest.approx(result.peak / 2**20)
-    assert {each.get_text() for each in axis.get_legend().get_texts()} == set(KINDS)
+    assert {each.get_text() for each in axis.get_legend().get_texts()} > set(KINDS)
     assert main(["plot", str(tmp_path), "--output", str(tmp_path / "run.png")]) == 0
     (run.folder / "memory.json").write_text(json.dumps({"weights": [1], "state": []}))
     assert main(["plot", str(tmp_path)]) == 1

@@ -1,5 +1,6 @@
 """Changes that would lower the peak. Each one's saving comes from replaying the trace as it would be."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, groupby
 
@@ -38,7 +39,7 @@ class Advisor:
     def __init__(self, trainer: Trainer, trace: Trace) -> None:
         self._trainer, self._trace, self._optimizers = trainer, trace, parts_of(trainer.optimizers)
         modules = {plain_name(name): each for name, each in trainer.lightning_module.named_modules()}
-        self._hugging_face = [name for name in modules if getattr(modules[name], _CAN_CHECKPOINT, False)]
+        self._hugging_face = {name: m for name, m in modules.items() if getattr(m, _CAN_CHECKPOINT, False)}
         self._layer_with = {getattr(each, "out_features", 0): name for name, each in modules.items()}
         self._activations = [each for each in trace.allocations if each.kind == ACTIVATIONS]
         softmaxes = (each for each in self._activations if each.operator == _SOFTMAX)
@@ -57,9 +58,12 @@ class Advisor:
         if len(ours) == 2 and ours[1][0] - ours[0][0] <= _WORTHWHILE * peak:
             del ours[1]  # the exact setting does as well
         ours += savings(*map(self._smaller_state, self._optimizers))
+        if self._trainer.strategy.root_device.type == "cpu" and "numba" not in sys.modules:
+            ours = [(size, f"{text}\n# This may load Numba, which takes 100 MiB.") for size, text in ours]
         others = savings(self._checkpointing(), self._chunked_loss(), self._bfloat16(), self._half(rows))
+        others += savings(*map(self._fused, self._optimizers))
         advice = [f"Save about {mib(size)}: {text}" for size, text in sorted(ours + others, reverse=True)]
-        no_help = "This package cannot help further: no change to gradients or optimizer state would save 3%."
+        no_help = "This package cannot help further: its settings are on already, or would save under 3%."
         return advice if ours else [*advice, no_help]
 
     def _scaled(self, factor: Callable[[Allocation], float]) -> list[Span]:
@@ -102,7 +106,12 @@ class Advisor:
             yield f"round stochastically in place of Kahan's sum. Pass to {name}:\nkahan_sum=False", spans
         elif coded and (call := _replacement(optimizer)):
             call += ", kahan_sum=False" * any(each.element_size() == 2 for each in parameters_in(optimizer))
-            yield f"{start} Replace {name}, with the same groups, by:\n{call}, state_dtype=torch.int8)", spans
+            yield f"{start} Replace {name} by:\n{call}, state_dtype=torch.int8)", spans
+
+    def _fused(self, optimizer: Optimizer) -> Changes:
+        if "fused" in optimizer.defaults and not optimizer.defaults["fused"]:
+            text = f"step without temporaries. Pass to {type(optimizer).__name__}:\nfused=True"
+            yield text, self._scaled(lambda each: not _is_temporary(each))
 
     def _checkpointing(self) -> Changes:
         trace = self._trace
@@ -119,10 +128,11 @@ class Advisor:
                 changed |= {x: [(x.size, x.start, left), (x.size, again, x.end)] for x in saved}
                 changed[output] = [(output.size, output.start, max(again, output.end))]
                 lines[stack] = _CHECKPOINTING.format(stack)
-        for owner in reversed(self._hugging_face):
-            line = f'self.get_submodule("{owner}").gradient_checkpointing_enable({{"use_reentrant": False}})'
+        for owner, model in reversed(self._hugging_face.items()):
+            word = "activation" if hasattr(model, "activation_checkpointing_enable") else "gradient"
+            line = f'self.get_submodule("{owner}").{word}_checkpointing_enable({{"use_reentrant": False}})'
             lines |= {stack: line for stack in lines if stack.startswith(f"{owner}.")}
-        text = f"checkpoint each block in {', '.join(lines)}. It then runs twice, batch norm too."
+        text = f"checkpoint each block in {', '.join(lines)}, which then runs twice, with any batch norm."
         spans = (span for each in trace.allocations for span in changed.get(each, [each.span()]))
         yield "\n".join([f"{text} End __init__ with:", *dict.fromkeys(lines.values())]), spans
 
@@ -131,7 +141,8 @@ class Advisor:
         if not is_chunked and (top := self._softmax) and (head := self._layer_with.get(top.columns)):
             # One chunk at a time stands for the three tensors of all rows that backward holds.
             share = min(_CHUNK * top.columns * top.dtype.itemsize / top.size, 1) / 3
-            text = f"chunk the loss, from torch 2.13 on. With {head} as `head`, and its input as `hidden`:"
+            text = f"chunk the loss, from torch 2.13 on. `head` is {head}, and `hidden` its input. "
+            text += "Do not call it, and shift `targets` yourself if the model did:"
             yield f"{text}\n{_CHUNKED_LOSS}", self._scaled(lambda each: share if each in self._logits else 1)
 
     def _bfloat16(self) -> Changes:
@@ -160,7 +171,9 @@ class Advisor:
         half, window = rows // 2, self._trainer.accumulate_grad_batches
         if not half:
             return
-        text = f"halve the batch, and take the square root of Adam's beta2:\nDataLoader(batch_size={half})"
+        text = f"halve the batch:\nDataLoader(batch_size={half})"
+        if betas := self._optimizers[0].defaults.get("betas"):
+            text += f"\n# With beta2 = {betas[1] ** 0.5:.5g}, that may train as well as accumulating."
         if window > 1:  # else accumulating would keep gradients
             more = f"Trainer(accumulate_grad_batches={round(window * rows / half)})"
             text = f"halve the micro-batch:\nDataLoader(batch_size={half}), {more}"
@@ -179,12 +192,13 @@ def _has_codes(group: dict[str, object]) -> bool:
 def _replacement(optimizer: Optimizer) -> str | None:
     """An unclosed call that gives the same rule from this package, if it has that rule."""
     options, decays = optimizer.defaults, any(group.get("weight_decay") for group in optimizer.param_groups)
+    params = "your_groups" if optimizer.param_groups[1:] else "self.parameters()"
     if options.get("maximize") or options.get("amsgrad"):
         return None
     if type(optimizer) is SGD:
-        call, keys = "LARS(self.parameters(), adapt=False", "lr momentum dampening weight_decay nesterov"
+        call, keys = f"LARS({params}, adapt=False", "lr momentum dampening weight_decay nesterov"
     elif type(optimizer) is AdamW or (type(optimizer) is Adam and not decays):
-        call, keys = "StableAdamW(self.parameters(), update_clipping=False", "lr betas eps weight_decay"
+        call, keys = f"StableAdamW({params}, update_clipping=False", "lr betas eps weight_decay"
     else:
         return None
     return ", ".join([call, *(f"{key}={options[key]}" for key in keys.split())])

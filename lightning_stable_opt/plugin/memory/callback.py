@@ -71,8 +71,9 @@ class MemoryReport(Callback):
                 with suppress(MemoryError, RuntimeError):  # there may be no room even for the report
                     text = self._finish("This is the step up to the error, and the state still to come.")
             elif self._text:
-                text = f"An earlier step did fit. Was this a longer batch, or validation?\n{self._text}"
-            explain_lack_of_memory(exception, text)
+                text = f"This earlier step did fit. A longer batch has more activations.\n{self._text}"
+            stage = "validation" if trainer.evaluating or trainer.sanity_checking else "training"
+            explain_lack_of_memory(exception, f"Memory ran out in {stage}. {text}")
         self._measurement = None
 
     def _finish(self, caveat: str = "") -> str:
@@ -105,7 +106,7 @@ class _Measurement(Subscriber):
         if self._stepped.issuperset(trainer.optimizers):
             self._trace.restart()
             self._stepped, self._batches, self._restarts = set(), 0, self._restarts + 1
-        self._trace.take_stock(parts_of(trainer.optimizers))
+        self._trace.take_stock(parts_of(trainer.optimizers), compat.callbacks_of(trainer))
         self._batches += 1
         rows = next((len(each) for each in tensors_in(batch) if each.ndim > 1), 0)
         self._batch_size = getattr(trainer.train_dataloader, "batch_size", None) or rows
@@ -148,7 +149,7 @@ class _Measurement(Subscriber):
         """The fields of a `MemoryUse`, and the table."""
         trainer, trace, optimizers = self._trainer, self._trace, parts_of(self._trainer.optimizers)
         self._timeline.unsubscribe(self)
-        trace.take_stock(optimizers)
+        trace.take_stock(optimizers, compat.callbacks_of(trainer))
         forecasts = forecast.for_untried_settings(trainer, self._survey)
         if not (self._restarts or self._stepped):
             trace.add_missing(forecast.state_to_come(optimizers), gradients=bool(forecasts))

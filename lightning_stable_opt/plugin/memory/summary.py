@@ -36,7 +36,7 @@ class Summary:
         moment, held = int(self._by_kind.sum(0).argmax()), Counter[str]()
         for each in (each for each in trace.allocations if each.start <= moment < each.end):
             stack = trace.blocks.get(each.module, "").rpartition(".")[0]
-            held[f"{stack}.*" if stack else each.module or "(no module, as for a loss)"] += each.size
+            held[f"{stack}.*" if stack else each.module or "(no module: the loss, or the step)"] += each.size
         self.parts: dict[str, int] = dict(zip(KINDS, self._by_kind[:, moment].tolist(), strict=True))
         self.peak, self.largest = sum(self.parts.values()), tuple(held.most_common(_MOST_MODULES))
         self._when = _MOMENTS.get(trace.phases[moment], "the optimizer's step")

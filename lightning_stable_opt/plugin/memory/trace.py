@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from lightning_stable_opt import torch_private
 from lightning_stable_opt.optim.parameters import parameters_in, plain_name
 from lightning_stable_opt.plugin.timeline import Phase
-from lightning_stable_opt.torch_private import tensors_in
+from lightning_stable_opt.torch_private import local_shard, tensors_in
 
 KINDS = "weights", "state", "gradients", "activations", "other"
 WEIGHTS, STATE, GRADIENTS, ACTIVATIONS, OTHER = KINDS
@@ -71,8 +71,11 @@ class Trace:
             each.start, each.arrived, each.sources, each.phase = 0, 0, (), Phase.BETWEEN_STEPS
             each.kind = OTHER if each.kind == ACTIVATIONS else each.kind
 
-    def take_stock(self, optimizers: list[Optimizer]) -> None:
-        """Find what the model and the optimizers hold. It counts as there from the start."""
+    def take_stock(self, optimizers: list[Optimizer], callbacks: Iterable[object]) -> None:
+        """Find what they and the model hold. It counts as there from the start."""
+        for callback, value in ((each, value) for each in callbacks for value in vars(each).values()):
+            value = [*value.parameters(), *value.buffers()] if isinstance(value, nn.Module) else value
+            self._hold(value, OTHER, type(callback).__name__)  # such as an average of the weights
         stacks = set()  # lists of like blocks, such as a transformer's layers
         for name, module in self._model.named_modules():
             self._names[id(module)] = name = plain_name(name)
@@ -98,12 +101,15 @@ class Trace:
     def add_missing(self, state: Iterable[tuple[Optimizer, float]], gradients: bool) -> None:
         """What a first step that failed had yet to allocate. `state` is in bytes for each of a weight's."""
         for optimizer, share in state:
-            for param in filter(lambda each: each.requires_grad, parameters_in(optimizer)):
-                size, module = torch_private.local_shard(param).nbytes, self._names.get(id(param), "")
-                missing = [Allocation(int(share * size), param.dtype, STATE, module, optimizer=optimizer)]
-                if gradients and torch_private.gradient_of(param) is None:
-                    missing += [Allocation(size, param.dtype, GRADIENTS, module, self.now, arrived=self.now)]
-                self.allocations += missing
+            sizes = {p: local_shard(p).nbytes for p in parameters_in(optimizer) if p.requires_grad}
+            if begun := sum(size for param, size in sizes.items() if optimizer.state.get(param)):
+                share = sum(each.size for each in self.allocations if each.optimizer is optimizer) / begun
+            for param, size in sizes.items():
+                new = partial(Allocation, dtype=param.dtype, module=self._names.get(id(param), ""))
+                if not optimizer.state.get(param):
+                    self.allocations += [new(int(share * size), kind=STATE, optimizer=optimizer)]
+                if gradients and not begun and torch_private.gradient_of(param) is None:
+                    self.allocations += [new(size, kind=GRADIENTS, start=self.now, arrived=self.now)]
 
     def record(self, operator: str, inputs: object, outputs: object) -> None:
         """Inputs count too, since compiled code and extensions allocate without an operator."""
