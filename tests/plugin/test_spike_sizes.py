@@ -209,3 +209,9 @@ def test_a_resume_remembers_that_the_loss_is_a_mean(tmp_path):
     saver = pl.callbacks.ModelCheckpoint(tmp_path, "first")
     assert named(result, batches, [saver], enable_checkpointing=True) == []
     assert named(result, batches, ckpt_path=tmp_path / "first.ckpt", max_epochs=2) == [0]
+
+
+@pytest.mark.parametrize("callback", [GradNormMonitor, SkipSpikes])
+def test_two_callbacks_that_would_log_the_same_keys_are_refused(callback):
+    with pytest.raises(ValueError, match=f"Two {callback.__name__} callbacks"):
+        train(Scripted(None), [callback(), callback()])

@@ -222,7 +222,7 @@ def test_layers_that_jump_about_in_the_first_steps_are_quiet_and_hide_no_later_f
 )
 def test_a_high_rms_is_warned_of_only_if_the_loss_then_spikes(bad_batch, skips, warns, monkeypatch):
     monkeypatch.setattr(
-        "lightning_stable_opt.plugin.monitor.history.NormHistory.allowance", lambda *_: 1e9
+        "lightning_stable_opt.plugin.monitor.history.NormHistory.limits", lambda _, n, __: np.full(n, 1e9)
     )  # so the fault gets through
     model = Spiky(targets={bad_batch: 1.7}, faults={20: ("embed", 1000)})
     callbacks = [GradientRelease(), GradNormMonitor(spike_threshold=3.5), *[SkipSpikes()] * skips]

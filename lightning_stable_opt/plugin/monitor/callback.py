@@ -57,6 +57,14 @@ class HistoryCallback(Callback):
         """Not in `state_dict`, with which Lightning would ask for this callback on every resume."""
         raise NotImplementedError
 
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "fit":
+            strategies.refuse_unsupported(trainer)
+            Timeline.of(trainer)
+            ours = (each for each in callbacks_of(trainer) if isinstance(each, HistoryCallback))
+            if sum(each._place_in({}) == self._place_in({}) for each in ours) > 1:
+                raise ValueError(f"Two {type(self).__name__} callbacks would log the same keys. Keep one.")
+
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._close(together=False)
         self._saved = self._saved if trainer.global_step else None
@@ -137,15 +145,6 @@ class GradNormMonitor(HistoryCallback):
             return list(self._work.spikes)
         return [Spike(**fields) for fields in self._state().get("spikes", ())]
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if stage != "fit":
-            return
-        strategies.refuse_unsupported(trainer)
-        Timeline.of(trainer)
-        prefixes = [each._prefix for each in callbacks_of(trainer) if isinstance(each, GradNormMonitor)]
-        if prefixes.count(self._prefix) > 1:
-            raise ValueError(f"Two GradNormMonitor callbacks have the prefix {self._prefix!r}. Keep one.")
-
     def _begin(self, trainer: Trainer, saved: dict) -> Work | None:
         return None if trainer.barebones else _Recorder(trainer, self, saved)  # that cannot log
 
@@ -188,9 +187,9 @@ class _Recorder:
             values |= self._take_totals() | metrics.size_values(sizes.values())
             self._unlogged_step = None
             if self._by_layer:
-                self._log_now(self._by_layer.values(readings, sizes) | self._by_layer.take_peaks())
+                self._log_now(self._by_layer.take(readings, sizes))
         elif row.readings and not self._has_totals:  # for those callbacks too
-            values |= metrics.Totals().add([row]).take() | {"spikes": len(self.spikes)}
+            values |= metrics.Totals().add([row]).take(len(self.spikes))
         elif len(self._queue) >= most and not compat.is_accumulating(trainer):
             self._empty_queue(together=True)
         self._has_totals |= "l2_norm_max" in values
@@ -200,7 +199,7 @@ class _Recorder:
         self._empty_queue(together)
         if self._unlogged_step is not None and self._trainer.log_every_n_steps:  # type: ignore[attr-defined]
             # The last steps matter most where they are what ended the run.
-            peaks = self._by_layer.take_peaks() if self._by_layer else {}
+            peaks = self._by_layer.take([], {}) if self._by_layer else {}
             self._log_now(self._take_totals() | peaks, self._unlogged_step)
 
     def state(self) -> dict[str, object]:
@@ -222,8 +221,7 @@ class _Recorder:
             self._by_layer.add_peaks(rows)
 
     def _take_totals(self) -> dict[str, float]:
-        totals = self._totals.take() | {"spikes": len(self.spikes)}
-        return {name: float(value) for name, value in totals.items()}
+        return {name: float(each) for name, each in self._totals.take(len(self.spikes)).items()}
 
     def _log_now(self, values: dict[str, float], step: int | None = None) -> None:
         compat.log_now(self._trainer, {self._prefix + name: each for name, each in values.items()}, step)

@@ -138,13 +138,6 @@ class NormHistory(_History[np.ndarray]):
         if (total := norms.sum()) != 0:
             self._note(norms, size, math.isfinite(total), spike, IN_A_ROW)
 
-    def allowance(self, size: Size) -> float:
-        """A factor on any limit for a gradient of this size, which includes the tolerance."""
-        if len(self.values) < _RECENT:
-            return self._tolerance
-        totals = np.linalg.norm(self.table(len(self.values[-1])), axis=1)
-        return math.prod(SizeEffect(totals, self._past_sizes(size)).allowance(size)) * self._tolerance
-
     def table(self, layers: int, steps: int = _WINDOW) -> np.ndarray:
         """A row for each of the last steps."""
         rows = list(self.values)[-steps:]
@@ -162,7 +155,8 @@ class NormHistory(_History[np.ndarray]):
             return np.full(layers, np.inf)
         level, spread = np.median(past[-_RECENT:], 0), np.partition(np.abs(np.diff(past, axis=0)), -3, 0)[-3]
         limits = level + np.maximum(_LAYER.levels * level, _LAYER.spreads[0] * spread)
-        limits = limits.clip(np.linalg.norm(level)) * self.allowance(size)
+        factor, noise = SizeEffect(np.linalg.norm(past, axis=1), self._past_sizes(size)).allowance(size)
+        limits = limits.clip(np.linalg.norm(level)) * (factor * noise * self._tolerance)
         return np.where((past > 0).sum(0) >= _RECENT, limits, np.inf)
 
     def growth(self, norms: np.ndarray) -> np.ndarray:

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 import numpy as np
 import torch
@@ -44,8 +44,7 @@ class Totals:
     """Extremes and counts over several steps. Nothing here waits for a device."""
 
     def __init__(self) -> None:
-        self._extremes: dict[str, Tensor | float] = {}
-        self._counts: dict[str, Tensor | float] = {}
+        self._values: dict[str, Tensor | float] = {}
         self._updates = 0
 
     def add(self, rows: list[Row]) -> "Totals":
@@ -56,29 +55,29 @@ class Totals:
             gradients += [Report.join(list(latest.values())), *(each.gradients for each in readings[:-1])]
         if gradients:
             squares = torch.stack([each.stats[:, spec.SQUARES].sum() for each in gradients])
-            self._extend("l2_norm_max", squares.max().sqrt().nan_to_num(math.inf, math.inf))
+            self._fold("l2_norm_max", torch.maximum, squares.max().sqrt().nan_to_num(math.inf, math.inf))
         for ratio in ("rms", "trust_ratio", None):
             if updates := [r.update for row in rows for r in row.readings if r.update and r.ratio == ratio]:
                 stats = Report.join(updates).stats
                 self._updates += len(stats)
-                for name, column in ("skipped_tensors", spec.SKIPPED), ("clipped_share", spec.CLIPPED):
-                    self._counts[name] = stats[:, column].sum().float() + self._counts.get(name, 0)
+                self._fold("skipped_tensors", torch.add, stats[:, spec.SKIPPED].sum())
+                self._fold("clipped_share", torch.add, stats[:, spec.CLIPPED].sum())
                 if ratio is not None:
-                    self._extend(f"{ratio}_max", ratios(stats, 0.0).max())
+                    self._fold(f"{ratio}_max", torch.maximum, ratios(stats, 0.0).max())
                 if ratio == "trust_ratio":
-                    self._extend("trust_ratio_min", ratios(stats, math.inf).min())
+                    self._fold("trust_ratio_min", torch.minimum, ratios(stats, math.inf).min())
         return self
 
-    def _extend(self, name: str, value: Tensor) -> None:
-        earlier, extreme = self._extremes.get(name), torch.minimum if name.endswith("min") else torch.maximum
-        self._extremes[name] = (extreme(earlier, value) if isinstance(earlier, Tensor) else value).float()
+    def _fold(self, name: str, combine: Callable[[Tensor, Tensor], Tensor], value: Tensor) -> None:
+        earlier = self._values.get(name)
+        self._values[name] = (combine(earlier, value) if isinstance(earlier, Tensor) else value).float()
 
-    def take(self) -> dict[str, Tensor | float]:
+    def take(self, spikes: int) -> dict[str, Tensor | float]:
         """Start anew. If no step follows, as when a scaler skips them all, extremes are NaN and counts 0."""
-        values = self._extremes | self._counts
+        values = self._values | {"spikes": spikes}
         if self._updates:
             values["clipped_share"] /= self._updates
-        self._extremes, self._counts = dict.fromkeys(self._extremes, math.nan), dict.fromkeys(self._counts, 0)
+        self._values = {name: math.nan if name.endswith(("_max", "_min")) else 0 for name in self._values}
         self._updates = 0
         return values
 
@@ -147,13 +146,9 @@ class LayerMetrics:
             peak = math.sqrt(squares[:, numbers].sum(1).max())
             self._peaks[key] = max(math.inf if math.isnan(peak) else peak, self._peaks.get(key, 0.0))
 
-    def take_peaks(self) -> dict[str, float]:
-        peaks, self._peaks = self._peaks, {}
-        return peaks
-
-    def values(self, readings: list[Reading], sizes: Sizes) -> dict[str, float]:
-        """Norms over each layer's tensors, and their largest RMS or smallest trust ratio."""
-        values: dict[str, float] = defaultdict(float)
+    def take(self, readings: list[Reading], sizes: Sizes) -> dict[str, float]:
+        """The peaks, which start anew, and each layer's norms and largest RMS or smallest trust ratio."""
+        values, self._peaks = defaultdict(float, self._peaks), {}
         for _, gradients, update, ratio, _ in readings:
             for param, row in _rows(gradients):
                 layer = self._key(param)

@@ -21,15 +21,15 @@ def holds_nan(value: object) -> bool:
     return any(not each.max() < math.inf for each in present if each.itemsize > 1)
 
 
-def holder(named: Iterable[tuple[str, object]]) -> str:
+def holder(named: Iterable[tuple[str, Tensor]], batch: object = None) -> str:
     """A sentence about the first that holds one, or none."""
-    return next((f"There is a NaN or an infinity in {name}." for name, each in named if holds_nan(each)), "")
+    places = [("the batch", batch), *((repr(plain_name(name)), each) for name, each in named)]
+    return next((f"There is a NaN or an infinity in {name}." for name, each in places if holds_nan(each)), "")
 
 
 def origin_of(loss: Tensor, batch: object, model: nn.Module) -> Origin:
     """Of the activations that the graph keeps, it finds the first bad one and the sound ones before it."""
-    weights = {plain_name(name): each for name, each in model.named_parameters()}
-    if what := holder([("the batch", batch), *((repr(name), each) for name, each in weights.items())]):
+    if what := holder(model.named_parameters(), batch):
         return what, None
     nodes, sound, bad = sorted(nodes_of(loss), key=creation_number), set(), loss
     for tensor in (each for node in nodes for each in saved_tensors(node)):
@@ -38,7 +38,7 @@ def origin_of(loss: Tensor, batch: object, model: nn.Module) -> Origin:
                 bad = tensor
                 break
             sound.add(_source((tensor.grad_fn, tensor.output_nr)))
-    names = {id(each): name.rpartition(".")[0] for name, each in weights.items()}
+    names = {id(each): plain_name(name).rpartition(".")[0] for name, each in model.named_parameters()}
 
     def layers_in(some: set[Node]) -> list[str]:
         sources = (_source(edge)[0] for node in nodes if node in some for edge in node.next_functions)

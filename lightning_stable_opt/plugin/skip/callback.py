@@ -12,14 +12,14 @@ from typing import TypeVar
 import numpy as np
 import torch
 import torch.distributed as dist
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_stable_opt._messages import inform, warn
 from lightning_stable_opt.config.errors import first_few
 from lightning_stable_opt.kernels.spec import SKIPPED
-from lightning_stable_opt.optim.parameters import parameters_in, plain_name
+from lightning_stable_opt.optim.parameters import parameters_in
 from lightning_stable_opt.optim.report import Report
 from lightning_stable_opt.optim.update import is_releasing, stepper_of
 from lightning_stable_opt.plugin import compat, scaling, strategies
@@ -49,14 +49,6 @@ class SkipSpikes(HistoryCallback):
     Args:
         tolerance: A factor on how far above the usual a spike must be.
     """
-
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if stage != "fit":
-            return
-        strategies.refuse_unsupported(trainer)
-        if sum(isinstance(callback, SkipSpikes) for callback in compat.callbacks_of(trainer)) > 1:
-            raise ValueError("The Trainer has more than one SkipSpikes callback. Keep one.")
-        Timeline.of(trainer)
 
     def _begin(self, trainer: Trainer, saved: dict) -> Work:
         return _Skipper(trainer, saved, self._tolerance)
@@ -128,7 +120,8 @@ class _Skipper(Subscriber):
         if (number := self._record.next_loss_number()) is None:
             return False
         history, own = self._histories.losses[number], self._record.read(loss).sample()
-        samples = self._of_all_ranks(own)
+        rows = self._gather(own.value, own.is_mean, *own.size)
+        samples = [Sample(value, Size(*size), bool(is_mean)) for value, is_mean, *size in rows]
         self._spikes = [each.value for each in compress(samples, history.judge(samples))]
         self._catch_up(wait=False)
         self._kept = (self._kept if self._timeline.window.kept else []) + ([] if self._spikes else samples)
@@ -207,10 +200,6 @@ class _Skipper(Subscriber):
         """The scaler must see one, to lower its scale. It leaves that step out itself."""
         return scaling.scaler_of(self._trainer) is not None and not math.isfinite(norms.sum())
 
-    def _of_all_ranks(self, own: Sample) -> list[Sample]:
-        rows = self._gather(own.value, own.is_mean, *own.size)
-        return [Sample(value, Size(*size), bool(is_mean)) for value, is_mean, *size in rows]
-
     def _gather(self, *values: float) -> list[list[float]]:
         """A row for each rank."""
         if (ranks := self._trainer.world_size) == 1:
@@ -240,8 +229,7 @@ class _Skipper(Subscriber):
             )
         elif history.in_a_row == most:
             model = self._trainer.lightning_module
-            named = chain(model.named_parameters(), model.named_buffers())
-            found = nans.holder((repr(plain_name(name)), each) for name, each in named)
+            found = nans.holder(chain(model.named_parameters(), model.named_buffers()))
             remedy = f"{found} Resume from an earlier checkpoint." if found else "Check the data."
             warn(f"{start}. It never lets a NaN {cause} through, so nothing is learnt from it. {remedy}")
 
