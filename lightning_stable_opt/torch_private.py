@@ -9,11 +9,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from functools import lru_cache
+from operator import attrgetter, methodcaller
 from types import FrameType, SimpleNamespace
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.autograd import Variable
 from torch.autograd.graph import Node
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
@@ -26,9 +28,6 @@ from torch.optim.optimizer import (
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_map_only as tree_map_only
 
-_P = ParamSpec("_P")
-_R = TypeVar("_R")
-
 # What torch.compile and activation checkpointing insert into the names of the modules that they wrap.
 WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
 
@@ -39,11 +38,24 @@ GRADIENT_ATTRIBUTES = {name: vars(torch._C.TensorBase)[name] for name in ("grad"
 # These pass the property that guards `.grad` under release, and so cost far less.
 gradient_of: Callable[[Tensor], Tensor | None] = GRADIENT_ATTRIBUTES["grad"].__get__
 set_gradient: Callable[[Tensor, Tensor | None], None] = GRADIENT_ATTRIBUTES["grad"].__set__
+version_of: Callable[[Tensor], int] = attrgetter("_version")
+norms_of = torch._foreach_norm  # with the bits that `clip_grad_norm_` gets
+copy_each = torch._foreach_copy_
+
+# Autograd runs nodes from the highest of these to the lowest.
+creation_number: Callable[[Node], int] = methodcaller("_sequence_nr")
+running_backward: Callable[[], int] = torch._C._current_graph_task_id
+running_node: Callable[[], Node | None] = torch._C._current_autograd_node
+# Call this inside a backward. Autograd owns the callback until that backward ends or fails.
+call_after_backward: Callable[[Callable[[], None]], None] = Variable._execution_engine.queue_callback
 # The class of the nodes that add a gradient to a leaf's.
 LEAF_NODE: type = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+LOOKUP_NODE = "EmbeddingBackward0"
+
+# `torch.compiler.disable`, but without importing the compiler before the first call.
+never_compiled = torch._disable_dynamo
 # Pauses all observers, as a context manager or a decorator.
 unobserved = _disable_current_modes
-LOOKUP_NODE = "EmbeddingBackward0"
 # An optimizer's attributes that hold its hooks.
 HOOK_TABLES = tuple(
     f"_optimizer_{event}_{when}_hooks"
@@ -53,11 +65,6 @@ HOOK_TABLES = tuple(
 
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
 _TensorGuards = getattr(torch._C._dynamo.guards, "TensorGuards", None)
-
-
-def never_compiled(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """`torch.compiler.disable`, but without importing the compiler before the first call."""
-    return torch._disable_dynamo(function)
 
 
 def guard_for(tensors: Sequence[Tensor]) -> Callable[..., bool]:
@@ -87,15 +94,6 @@ def local_shard(tensor: Tensor) -> Tensor:
 
 def is_flattened_by_fsdp1(param: Tensor) -> bool:
     return getattr(param, "_fsdp_flattened", False) or getattr(param, "_is_flat_param", False)
-
-
-def norms_of(tensors: list[Tensor], order: int = 2) -> Sequence[Tensor]:
-    """The norm of each, with the bits that `clip_grad_norm_` gets."""
-    return torch._foreach_norm(tensors, order)
-
-
-def copy_each(targets: list[Tensor], sources: Sequence[Tensor]) -> None:
-    torch._foreach_copy_(targets, list(sources))
 
 
 def shares_memory(tensor: Tensor) -> bool:
@@ -133,11 +131,6 @@ def gradient_hook(params: Iterable[Tensor], hook: Callable[[Tensor], None]) -> I
             table.pop(id(hook), None)
 
 
-def creation_number(node: Node) -> int:
-    """Autograd runs nodes from the highest of these to the lowest."""
-    return node._sequence_nr()
-
-
 def saved_tensors(node: Node) -> Iterator[Tensor | None]:
     """None for one that a hook has packed, as checkpointing does, and for all before torch 2.10."""
     kind: type = type(node)
@@ -163,19 +156,6 @@ def lookup_of(node: Node) -> tuple[Tensor, int, bool] | None:
         return None
     padding = saved._saved_padding_idx  # unsigned, so that -1 is too large to compare a tensor with
     return indices, padding if padding < 2**63 else -1, saved._saved_scale_grad_by_freq
-
-
-def running_backward() -> int:
-    return torch._C._current_graph_task_id()
-
-
-def running_node() -> Node | None:
-    return torch._C._current_autograd_node()
-
-
-def call_after_backward(callback: Callable[[], None]) -> None:
-    """Call this inside a backward. Autograd owns the callback until that backward ends or fails."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def takes_step_hooks(optimizer: Optimizer) -> bool:
@@ -210,10 +190,8 @@ def suit_foreach(params: Iterable[Tensor]) -> bool:
 
 def step_without_hooks(optimizer: Optimizer) -> None:
     """The class's own `step`. Its hooks and a scheduler's wrapper are for the step of the whole model."""
-    step, hooks = (
-        type(optimizer).step,
-        (optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks),
-    )
+    step = type(optimizer).step
+    hooks = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
     optimizer._optimizer_step_pre_hooks = optimizer._optimizer_step_post_hooks = {}  # type: ignore[assignment]
     try:
         (step.__wrapped__ if getattr(step, "hooked", False) else step)(optimizer)  # type: ignore[attr-defined]
@@ -255,10 +233,6 @@ def tensor_hooks(tensor: Tensor) -> list[Callable[..., object]]:
 def members_of(module: torch.nn.Module) -> list[dict]:
     """The dictionaries that hold a module's attributes."""
     return [vars(module), module._buffers, module._parameters, module._modules]
-
-
-def version_of(tensor: Tensor) -> int:
-    return tensor._version
 
 
 def versions_kept(tensors: Iterable[Tensor]) -> AbstractContextManager[None]:

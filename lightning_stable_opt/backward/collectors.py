@@ -9,18 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from lightning_stable_opt import torch_private
 from lightning_stable_opt.backward import streams
 from lightning_stable_opt.optim import checks, shards
 from lightning_stable_opt.optim.parameters import parameters_in
 from lightning_stable_opt.optim.update import Stepper
-from lightning_stable_opt.torch_private import (
-    fsdp_units,
-    gradient_hook,
-    gradient_of,
-    local_shard,
-    set_gradient,
-    versions_kept,
-)
+from lightning_stable_opt.torch_private import gradient_of, local_shard, set_gradient
 
 Sink = Callable[[list[Tensor], list[Tensor]], None]  # takes parameters and their gradients
 
@@ -134,7 +128,7 @@ class Bundle:
 def units_of(model: torch.nn.Module, params: Iterable[Tensor]) -> dict[int, list[Tensor]]:
     """By the id of each of `params` that FSDP2 shards, those of them that it reduces together."""
     ours = set(map(id, params))
-    units = ([param for param in unit if id(param) in ours] for unit in fsdp_units(model))
+    units = ([param for param in unit if id(param) in ours] for unit in torch_private.fsdp_units(model))
     return {id(param): unit for unit in units for param in unit}
 
 
@@ -165,7 +159,7 @@ def hooked(params: Iterable[Tensor], receive: Callable[[Tensor], None]) -> Abstr
             with lock:
                 receive(param)
 
-    return gradient_hook([param for param in params if param.requires_grad], hook)
+    return torch_private.gradient_hook([param for param in params if param.requires_grad], hook)
 
 
 def collect(
@@ -215,7 +209,7 @@ def hiding_writes(sink: Sink, shared: Set[int]) -> Sink:
     """For parameters that share a version with others, which autograd would take to be changed as well."""
 
     def hidden(params: list[Tensor], grads: list[Tensor]) -> None:
-        with versions_kept(param for param in params if id(param) in shared):
+        with torch_private.versions_kept(param for param in params if id(param) in shared):
             sink(params, grads)
 
     return hidden if shared else sink

@@ -6,7 +6,6 @@ TorchFunctionMode this works inside backward, and costs other operations nothing
 
 import inspect
 import sys
-from collections import Counter
 from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import NamedTuple
@@ -28,7 +27,6 @@ _INDIFFERENT = (
 )
 _ZERO_GRAD = inspect.unwrap(Optimizer.zero_grad).__code__
 _guards: dict[int, "Guard"] = {}  # by the id of each parameter that is guarded now
-_users: Counter[type] = Counter()  # how many guards need each class's properties
 _own_attributes: dict[type, dict[str, object]] = {}  # that the properties have replaced, or None
 
 
@@ -79,16 +77,12 @@ class Guard:
     ) -> None:
         self.if_present = if_present
         self._on_use, self._is_paused = on_use, is_paused
-        self._kinds: set[type] = set()
 
     def add(self, param: Tensor) -> None:
-        if (kind := type(param)) not in self._kinds:
-            self._kinds.add(kind)
-            _users[kind] += 1
-            if kind not in _own_attributes:
-                _own_attributes[kind] = {name: vars(kind).get(name) for name in GRADIENT_ATTRIBUTES}
-                for name in GRADIENT_ATTRIBUTES:
-                    setattr(kind, name, _reporting(inspect.getattr_static(kind, name)))
+        if (kind := type(param)) not in _own_attributes:
+            _own_attributes[kind] = {name: vars(kind).get(name) for name in GRADIENT_ATTRIBUTES}
+            for name in GRADIENT_ATTRIBUTES:
+                setattr(kind, name, _reporting(inspect.getattr_static(kind, name)))
         _guards[id(param)] = self
 
     def discard(self, params: Iterable[Tensor]) -> bool:
@@ -101,12 +95,10 @@ class Guard:
     def close(self) -> None:
         for key in [key for key, guard in _guards.items() if guard is self]:
             del _guards[key]
-        while self._kinds:
-            _users[kind := self._kinds.pop()] -= 1
-            if not _users[kind]:
-                del _users[kind]
-                for name, own in _own_attributes.pop(kind).items():
-                    delattr(kind, name) if own is None else setattr(kind, name, own)
+        while _own_attributes and not _guards:
+            kind, attributes = _own_attributes.popitem()
+            for name, own in attributes.items():
+                delattr(kind, name) if own is None else setattr(kind, name, own)
 
     def note(self, param: Tensor, assigns_none: bool) -> None:
         if not self._is_paused():

@@ -19,7 +19,7 @@ from lightning_stable_opt.optim import adapter
 from lightning_stable_opt.optim.parameters import parameters_in, unwrapped
 from lightning_stable_opt.optim.update import Stepper
 
-_handles: "weakref.WeakSet[ReleaseHandle]" = weakref.WeakSet()
+registered: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()  # those that have a handle's hooks
 
 
 def register_gradient_release(model: torch.nn.Module, optimizer: Optimizer) -> "ReleaseHandle":
@@ -48,7 +48,7 @@ def register_gradient_release(model: torch.nn.Module, optimizer: Optimizer) -> "
     optimizer = unwrapped(optimizer)
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"Gradient release needs a torch optimizer, got {qualified_name(type(optimizer))}")
-    if is_registered(optimizer):
+    if optimizer in registered:
         raise ValueError(
             "Gradient release is already registered for this optimizer. Remove that handle first."
         )
@@ -75,10 +75,6 @@ def register_gradient_release(model: torch.nn.Module, optimizer: Optimizer) -> "
     return ReleaseHandle(model, optimizer, stepper)
 
 
-def is_registered(optimizer: Optimizer) -> bool:
-    return any(handle._optimizer is optimizer for handle in _handles)
-
-
 class ReleaseHandle(AbstractContextManager["ReleaseHandle"]):
     """The hooks of one `register_gradient_release`."""
 
@@ -93,14 +89,14 @@ class ReleaseHandle(AbstractContextManager["ReleaseHandle"]):
         self._backward: Callable[[], object] = lambda: None
         self._hooks = ExitStack()
         self._hooks.enter_context(collectors.hooked(parameters_in(optimizer), self._receive))
-        _handles.add(self)
+        registered.add(optimizer)
+        self._hooks.callback(registered.discard, optimizer)
 
     def remove(self) -> None:
         """Take the hooks off. The optimizer then steps in the ordinary way."""
         self._hooks.close()
         self._stepper.latest.abort()
         adapter.restore(self._optimizer)
-        _handles.discard(self)
 
     def __exit__(self, *exception: object) -> None:
         self.remove()

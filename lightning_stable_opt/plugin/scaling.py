@@ -18,12 +18,9 @@ def scaler_of(trainer: Trainer) -> torch.amp.GradScaler | None:
 
 def unscale_factor(trainer: Trainer) -> torch.Tensor | None:
     """What the scaler's `unscale_` multiplies by, if there is one. This does not wait for the device."""
-    scaler, device = scaler_of(trainer), trainer.strategy.root_device
-    return (
-        None
-        if scaler is None
-        else scaler.scale(torch.ones((), dtype=torch.float32, device=device)).reciprocal()
-    )
+    if (scaler := scaler_of(trainer)) is None:
+        return None
+    return scaler.scale(torch.ones((), dtype=torch.float32, device=trainer.strategy.root_device)).reciprocal()
 
 
 def scaled_by(gradients: Report, factor: torch.Tensor | None) -> Report:

@@ -20,10 +20,7 @@ _T = TypeVar("_T")
 
 # Exactly these: a subclass may reduce or step in a way of its own, as DeepSpeed's does.
 _SUPPORTED = both("strategies", "SingleDeviceStrategy", "DDPStrategy", "ModelParallelStrategy")
-_REFUSED = {
-    "FSDP1 (FSDPStrategy)": both("strategies", "FSDPStrategy"),
-    "DeepSpeed": both("strategies", "DeepSpeedStrategy"),
-}
+_REFUSED = both("strategies", "FSDPStrategy", "DeepSpeedStrategy")
 
 
 def is_supported(strategy: Strategy) -> bool:
@@ -31,13 +28,12 @@ def is_supported(strategy: Strategy) -> bool:
 
 
 def refuse_unsupported(trainer: Trainer) -> None:
-    for name, classes in _REFUSED.items():
-        if isinstance(trainer.strategy, classes):
-            raise RuntimeError(
-                f"{name} is not supported: it flattens parameters and keeps gradients from them, so "
-                "per-tensor norms would be wrong and nothing could be released. Use ModelParallelStrategy "
-                'with FSDP2 (fully_shard), or strategy="ddp".'
-            )
+    if isinstance(trainer.strategy, _REFUSED):
+        raise RuntimeError(
+            f"{type(trainer.strategy).__name__} is not supported: FSDP1 and DeepSpeed flatten parameters and "
+            "keep gradients from them, so per-tensor norms would be wrong and nothing could be released. Use "
+            'ModelParallelStrategy with FSDP2 (fully_shard), or strategy="ddp".'
+        )
 
 
 def has_ddp_wrapper(strategy: Strategy) -> bool:

@@ -117,10 +117,7 @@ class Subscriber:
         return run()
 
     def loop_end(self) -> None:
-        """The training loop has ended, however it did. The Tuner runs it several times in one fit."""
-
-    def fit_end(self) -> None:
-        """The timeline is closed."""
+        """The training loop has ended, however it did. The Tuner runs several, and `close` repeats this."""
 
 
 @dataclass
@@ -159,8 +156,10 @@ class Timeline:
         self._followed: list[Optimizer] = []
         self._for_the_fit, self._step_hooks = ExitStack(), ExitStack()
         self.wrap(trainer.fit_loop, "run", self._loop)
-        self.wrap(trainer, compat.RUN_STAGE, self._stage)
-        self.wrap(trainer.strategy, "teardown", self._teardown)
+        # Lightning skips our hooks and its teardown if an earlier hook raises. But after an error before the
+        # stage, and after the Tuner, there is only the teardown.
+        self.wrap(trainer, compat.RUN_STAGE, self._then_close)
+        self.wrap(trainer.strategy, "teardown", self._then_close)
 
     def wrap(self, owner: object, name: str, around: Callable[..., object]) -> None:
         """Until the fit ends, have `owner.name(*args)` call `around(original, *args)`. The first wins."""
@@ -186,7 +185,7 @@ class Timeline:
             del self._open[id(self._trainer)]
         self._for_the_fit.close()
         for each in subscribers:
-            each.fit_end()
+            each.loop_end()
 
     @property
     def judges_gradients(self) -> bool:
@@ -224,15 +223,11 @@ class Timeline:
         finally:
             self.phase = then
 
-    def _stage(self, original: Run) -> object:
+    def _then_close(self, original: Run) -> object:
         try:
             return original()
         finally:
-            self.close()  # here, since Lightning skips our hooks and its teardown if an earlier hook raises
-
-    def _teardown(self, original: Callable[[], None]) -> None:
-        self.close()  # after an error before the stage, and after the Tuner
-        original()
+            self.close()
 
     def _loop(self, original: Run) -> object:
         strategy, precision = self._trainer.strategy, self._trainer.precision_plugin
@@ -424,19 +419,16 @@ def _uncompiled(run: Run) -> object:
 
 class _Wrapper:
     def __init__(self, original: Callable[..., object], around: Callable[..., object]) -> None:
-        self._original = original
-        self._call: Callable[..., object] = partial(around, original)
+        self.original = original
+        self.call: Callable[..., object] = partial(around, original)
 
     @never_compiled
     def __call__(self, *args: object, **kwargs: object) -> object:
-        return self._call(*args, **kwargs)
-
-    def disable(self) -> None:
-        self._call = self._original
+        return self.call(*args, **kwargs)
 
     def __reduce__(self) -> tuple[object, ...]:
         """A pickle or copy of the owner gets the original method, and so nothing of this package."""
-        return operator.getitem, ([self._original], 0)
+        return operator.getitem, ([self.original], 0)
 
 
 @contextmanager
@@ -446,6 +438,6 @@ def _wrapped(owner: object, name: str, around: Callable[..., object]) -> Iterato
     try:
         yield
     finally:
-        wrapper.disable()  # other code may have wrapped it in turn, and then it stays
+        wrapper.call = wrapper.original  # other code may have wrapped it in turn, and then it stays
         if vars(owner).get(name) is wrapper:
             delattr(owner, name) if own is None else setattr(owner, name, own)

@@ -143,10 +143,10 @@ class GradientRelease(Callback):
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         if self._session is not None:
-            record = _migrated_record(checkpoint.get(_KEY))
-            if record["half_done"]:
+            record = checkpoint.get(_KEY) or {}
+            if record.get("half_done"):
                 warn(HALF_DONE_WARNING)
-            if record["inside_window"]:
+            if record.get("inside_window"):
                 warn(
                     "This checkpoint was saved between two micro-batches of a step. Under gradient release "
                     "the optimizer's state holds some already, so the first step will not be the same. "
@@ -196,12 +196,6 @@ class GradientRelease(Callback):
         if isinstance(options, dict):  # version 0.1.0 kept the objects
             self._options, self._last_status = Options(**options), ReleaseStatus()
             self._last_status.__setstate__(status)
-
-
-def _migrated_record(saved: dict[str, Any] | None) -> dict[str, Any]:
-    """Version 1 is from before compression. A checkpoint of a run without the callback has none."""
-    blank = {"active": False, "half_done": False, "inside_window": False, "one_pass": {}, "read_late": []}
-    return {**blank, "problems": {}, "keeps_old_rule": bool(saved), **(saved or {})}
 
 
 torch.serialization.add_safe_globals([GradientRelease])

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_stable_opt import torch_private
 from lightning_stable_opt.backward import collectors, ddp
 from lightning_stable_opt.backward.guard import Guard, Use
 from lightning_stable_opt.backward.heap import Trimmer
@@ -25,13 +26,7 @@ from lightning_stable_opt.plugin import scaling
 from lightning_stable_opt.plugin.release.context import StepContext
 from lightning_stable_opt.plugin.strategies import DDPReplacement, on_any_rank
 from lightning_stable_opt.plugin.timeline import Role, Run, Subscriber, Timeline
-from lightning_stable_opt.torch_private import (
-    free_gradient_if_unshared,
-    gradient_of,
-    is_compiled,
-    local_shard,
-    set_gradient,
-)
+from lightning_stable_opt.torch_private import gradient_of, local_shard, set_gradient
 
 STEP_BUNDLE = 4 * 2**20  # bytes that are decoded at a time, at least
 
@@ -135,7 +130,7 @@ class Compression(Subscriber):
         """Free decoded gradients that were only read, so that a loop over all of them needs little memory."""
         while len(self._lent) > keep:
             param = self._lent.pop(0)
-            if self._is_unchanged(param) and free_gradient_if_unshared(param):
+            if self._is_unchanged(param) and torch_private.free_gradient_if_unshared(param):
                 self._guard.add(param)
             else:
                 self._forget([param])
@@ -259,6 +254,7 @@ class Compression(Subscriber):
 
 def _sees_all_gradients(context: StepContext) -> bool:
     """Whether the step needs them together, or has code of the user's in it that may look at them."""
-    in_step = [hook for hook in context.hooks if hook.name in ("step", "step_pre_hook", "step_post_hook")]
-    is_suspect = any(hook in in_step for hook in context.checker.suspects(in_step))
-    return bool(context.stepper.obstacle) or is_compiled(innermost(context.optimizer).step) or is_suspect
+    in_step = ("step", "step_pre_hook", "step_post_hook")
+    suspects = context.checker.suspects([hook for hook in context.hooks if hook.name in in_step])
+    is_compiled = torch_private.is_compiled(innermost(context.optimizer).step)
+    return bool(context.stepper.obstacle) or is_compiled or any(hook.name in in_step for hook in suspects)

@@ -83,6 +83,10 @@ class StepContext:
     def accumulates_in_moments(self) -> bool:
         return self.accumulates and self.options.optimizer_accumulation
 
+    @property
+    def has_sparse_gradients(self) -> bool:
+        return sparse_embedding(self.trainer.lightning_module, self.optimizer) is not None
+
     @cached_property
     def obstacle_to_accumulating(self) -> str | None:
         """Why `exact=False` cannot free the gradients of micro-batches."""
@@ -90,8 +94,7 @@ class StepContext:
             return None
         if (obstacle := self.stepper.obstacle_to_accumulating()) or not self.stepper.takes_sparse:
             return obstacle
-        sparse = sparse_embedding(self.trainer.lightning_module, self.optimizer) is not None
-        unusual = sparse or any(map(Tensor.is_complex, self.params))
+        unusual = self.has_sparse_gradients or any(map(Tensor.is_complex, self.params))
         return "sparse and complex gradients have no rule for it" if unusual else None
 
     @property

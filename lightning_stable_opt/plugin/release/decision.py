@@ -6,12 +6,7 @@ from typing import Literal, NamedTuple
 from torch import Tensor
 
 from lightning_stable_opt._messages import qualified_name
-from lightning_stable_opt.backward.collectors import (
-    LATE_ARRIVAL,
-    UNKNOWN_FSDP,
-    arrives_too_late,
-    sparse_embedding,
-)
+from lightning_stable_opt.backward import collectors
 from lightning_stable_opt.optim import shards
 from lightning_stable_opt.optim.parameters import innermost
 from lightning_stable_opt.plugin import compat, strategies, user_hooks
@@ -59,10 +54,6 @@ def _obstacle_to_two_passes(c: StepContext) -> str:
         "code that does not give the same gradients twice": Problem.UNREPEATABLE in c.observations.problems,
     }
     return " and ".join(name for name, applies in obstacles.items() if applies)
-
-
-def _lacks_two_passes(c: StepContext) -> bool:
-    return c.needs_two_passes and not (c.options.two_pass or c.accumulates_in_moments)
 
 
 def calls_closure(c: StepContext) -> str:
@@ -118,15 +109,15 @@ _STOP_BOTH = (
         "Use DDP without them.",
     ),
     Cause(
-        lambda c: _wrapped(c) and sparse_embedding(c.trainer.lightning_module, c.optimizer) is not None,
+        lambda c: _wrapped(c) and c.has_sparse_gradients,
         "only DDP's wrapper can average sparse gradients. Build the embeddings with sparse=False.",
     ),
     Cause(
         lambda c: _wrapped(c) and c.training_step_names("no_sync"),
         "training_step calls no_sync() on DDP's wrapper. Use self.trainer.strategy.block_backward_sync().",
     ),
-    Cause(lambda c: c.sharded and arrives_too_late(c.trainable), LATE_ARRIVAL),
-    Cause(lambda c: c.observations.problems.get(Problem.UNKNOWN_FSDP), UNKNOWN_FSDP),
+    Cause(lambda c: c.sharded and collectors.arrives_too_late(c.trainable), collectors.LATE_ARRIVAL),
+    Cause(lambda c: c.observations.problems.get(Problem.UNKNOWN_FSDP), collectors.UNKNOWN_FSDP),
     STILL_WRAPPED,
 )
 _STOP_COMPRESSION = (Cause(lambda c: c.may_compress and not c.accumulates and arrives_at_once(c), "{}"),)
@@ -187,12 +178,8 @@ _STOP_RELEASE = (
         "with {}. {inexact}",
     ),
     Cause(
-        lambda c: c.scaled and _lacks_two_passes(c),
-        "the gradient scaler of 16-mixed precision must see every gradient before any step. {inexact}",
-    ),
-    Cause(
-        lambda c: c.clips_by_norm and _lacks_two_passes(c),
-        "clipping by norm (gradient_clip_val) must see every gradient before any step. {inexact}",
+        lambda c: c.needs_two_passes and not (c.options.two_pass or c.accumulates_in_moments),
+        "{needs} must see every gradient before any step. {inexact}",
     ),
     Cause(
         lambda c: c.graph is not None and c.graph.reentrant,
@@ -250,10 +237,11 @@ def inexact_remedy(context: StepContext) -> str:
 
 
 def explain(causes: Iterable[Cause], context: StepContext) -> tuple[str, ...]:
+    clipping, scaler = "clipping by norm (gradient_clip_val)", "the gradient scaler of 16-mixed precision"
     words = {
         "inexact": inexact_remedy(context),
         "hooks": list(dict.fromkeys(map(str, context.checker.suspects(context.hooks)))) or "[...]",
-        "needs": "clipping by norm" if context.clips_by_norm else "the gradient scaler of 16-mixed precision",
+        "needs": " and ".join([scaler] * context.scaled + [clipping] * context.clips_by_norm),
     }
     return tuple(
         each.message.format(each.applies(context) or "that of another rank", **words) for each in causes

@@ -10,7 +10,6 @@ from torch import Tensor
 from lightning_stable_opt.backward.aliasing import Extents, sharing_a_version
 from lightning_stable_opt.backward.collectors import units_of
 from lightning_stable_opt.backward.graph import Survey
-from lightning_stable_opt.optim.parameters import plain_name
 
 _MOST_WATCHES = 8  # a graph that grows with its input would otherwise be watched again and again
 
@@ -75,20 +74,3 @@ class Observations:
         if purpose not in self._extents or self._extents[purpose][0] != addresses:
             self._extents[purpose] = addresses, Extents(tensors)
         return self._extents[purpose][1]
-
-    def record(self, model: torch.nn.Module, mode: str) -> dict[str, object]:
-        """A run that compresses because of a problem must go on so, or its resume would have other bits."""
-        problems = self.problems if mode == "compressed" else {}
-        return {
-            "read_late": [
-                plain_name(name) for name, p in model.named_parameters() if id(p) in self.read_late
-            ],
-            "keeps_old_rule": self.keeps_old_rule,
-            "problems": {problem.name: detail for problem, detail in problems.items()},
-        }
-
-    def resume(self, model: torch.nn.Module, record: dict) -> None:
-        named = model.named_parameters()
-        self.read_late |= {id(param) for name, param in named if plain_name(name) in record["read_late"]}
-        self.had_all_gradients, self.keeps_old_rule = not record["active"], record["keeps_old_rule"]
-        self.problems |= {Problem[name]: detail for name, detail in record["problems"].items()}

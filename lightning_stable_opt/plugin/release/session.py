@@ -15,7 +15,7 @@ from lightning_stable_opt.backward.aliasing import Extents
 from lightning_stable_opt.backward.guard import Guard, Use
 from lightning_stable_opt.backward.heap import Trimmer
 from lightning_stable_opt.optim import adapter
-from lightning_stable_opt.optim.parameters import parameters_in
+from lightning_stable_opt.optim.parameters import parameters_in, plain_name
 from lightning_stable_opt.optim.update import Stepper, is_releasing, stepper_of
 from lightning_stable_opt.plugin import compat, scaling, strategies
 from lightning_stable_opt.plugin.release import decision
@@ -24,26 +24,15 @@ from lightning_stable_opt.plugin.release.context import Options, StepContext
 from lightning_stable_opt.plugin.release.decision import Decision
 from lightning_stable_opt.plugin.release.inexact import OnePasses
 from lightning_stable_opt.plugin.release.interrupts import InterruptHold
-from lightning_stable_opt.plugin.release.mode import Compressed, Mode
+from lightning_stable_opt.plugin.release.modes import Mode, Released, Watched, mode_for
 from lightning_stable_opt.plugin.release.observations import Observations, Problem
-from lightning_stable_opt.plugin.release.released import Released
 from lightning_stable_opt.plugin.release.status import Reporter
-from lightning_stable_opt.plugin.release.two_pass import TwoPass
-from lightning_stable_opt.plugin.release.watched import Watched
 from lightning_stable_opt.plugin.timeline import Role, Run, Subscriber, Timeline
 from lightning_stable_opt.plugin.user_hooks import HookChecker, When
 from lightning_stable_opt.torch_private import gradient_of, set_gradient
 
 _T = TypeVar("_T")
 marks: list[Optimizer] = []  # of the `releasing` blocks that are open
-
-
-def _mode_for(context: StepContext, decided: Decision) -> type[Mode]:
-    if decided.mode != "released":
-        return Compressed if decided.mode == "compressed" else Mode
-    if decided.has_room and not (context.frees_micro_batches or context.approximations):
-        return Watched
-    return TwoPass if context.needs_two_passes else Released
 
 
 class Session(Subscriber):
@@ -72,7 +61,7 @@ class Session(Subscriber):
     def start(self) -> None:
         """Once the optimizers exist: find what is known already, and take over from DDP's wrapper."""
         trainer = self._trainer
-        if any(map(handle.is_registered, trainer.optimizers)):
+        if not handle.registered.isdisjoint(trainer.optimizers):
             raise RuntimeError(
                 "This optimizer already has hooks from register_gradient_release, which would step in "
                 "every backward. Under a Trainer, use the GradientRelease callback alone."
@@ -192,29 +181,36 @@ class Session(Subscriber):
             adapter.restore(optimizer)
         self._prepared.clear()
 
-    fit_end = loop_end
-
     def close(self) -> None:
         for subscriber in filter(None, (self, self.compression, self.ddp)):
             self.timeline.unsubscribe(subscriber)
-        self.fit_end()
+        self.loop_end()
 
     def record(self) -> dict[str, object]:
         """What a checkpoint keeps, in plain values. Our own optimizers mark a half-done step themselves."""
+        found, status = self._observations, self.reporter.status
+        named, steppers = self._trainer.lightning_module.named_parameters(), self._steppers.values()
+        # A run that compresses because of a problem must go on so, or its resume would have other bits.
+        problems = found.problems if status.mode == "compressed" else {}
         return {
             "version": 2,
-            "active": self.reporter.status.active,
-            "half_done": any(
-                each.latest.half_done and not each.reports_updates for each in self._steppers.values()
-            ),
+            "active": status.active,
+            "half_done": any(each.latest.half_done and not each.reports_updates for each in steppers),
             "inside_window": self.one_passes.inside_window,
             "one_pass": self.one_passes.state(),
-            **self._observations.record(self._trainer.lightning_module, self.reporter.status.mode),
+            "read_late": [plain_name(name) for name, param in named if id(param) in found.read_late],
+            "keeps_old_rule": found.keeps_old_rule,
+            "problems": {problem.name: detail for problem, detail in problems.items()},
         }
 
     def resume(self, record: dict) -> None:
-        self.one_passes.saved = record["one_pass"]
-        self._observations.resume(self._trainer.lightning_module, record)
+        """The record is empty for a run without the callback. Version 1 is from before compression."""
+        found, named = self._observations, self._trainer.lightning_module.named_parameters()
+        found.read_late |= {id(p) for name, p in named if plain_name(name) in record.get("read_late", ())}
+        found.problems |= {Problem[name]: detail for name, detail in record.get("problems", {}).items()}
+        found.had_all_gradients = not record.get("active")
+        found.keeps_old_rule = record.get("keeps_old_rule", bool(record))
+        self.one_passes.saved = record.get("one_pass", {})
 
     def _context(self, optimizer: Optimizer, inside_step: bool = True) -> StepContext:
         """This also takes on what is new, since a callback may swap optimizers or unfreeze parameters."""
@@ -263,7 +259,7 @@ class Session(Subscriber):
             decided, order = self._decide(context, survey)
             if decided.mode != "compressed":
                 self.compression.restore(context.params)
-            mode = _mode_for(context, decided)(context, decided, order, self)
+            mode = mode_for(context, decided)(context, decided, order, self)
             self._modes[context.optimizer], keeps = mode, decided.mode == "ordinary"
             mode.backward(run, loss)
             if not context.last:
