@@ -306,6 +306,11 @@ def timeout_of(group: "torch.distributed.ProcessGroup", device: torch.device) ->
     return getattr(getattr(group._get_backend(device), "options", None), "_timeout", None)
 
 
+def broadcast_from_first(tensors: list[Tensor], group: "torch.distributed.ProcessGroup", size: int) -> None:
+    """In buckets of this `size`, as DDP's wrapper does with buffers."""
+    torch.distributed._broadcast_coalesced(group, tensors, size, 0)
+
+
 def default_store() -> "torch.distributed.Store":
     return torch.distributed.distributed_c10d._get_default_store()
 

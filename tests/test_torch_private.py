@@ -71,6 +71,8 @@ def test_what_is_read_from_wrappers():
         wrapper = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
         assert not torch_private.reduces_in_its_own_way(wrapper)
         assert torch_private.default_store().add("count", 1) == 1
+        torch_private.broadcast_from_first([flags := torch.tensor([True, False])], dist.group.WORLD, 8)
+        assert flags.tolist() == [True, False]
         with torch_private.compiling_for_ddp(5):
             assert type(wrapper)._get_active_ddp_module().bucket_bytes_cap == 5
         layer = fully_shard(torch.nn.Linear(1, 1), mesh=sharded.device_mesh)

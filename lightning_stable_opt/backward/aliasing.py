@@ -1,7 +1,7 @@
 """Which parameters a tensor's memory belongs to, and which parameters autograd cannot tell apart."""
 
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from itertools import pairwise
 
 import torch
@@ -48,9 +48,8 @@ def _extent(tensor: Tensor) -> tuple[int, int] | None:
 
 def sharing_a_version(model: torch.nn.Module) -> set[int]:
     """The ids of tensors that were cut from one, so that a write to any counts as a write to all."""
-    tensors: Sequence[Tensor] = [
-        each for each in (*model.parameters(), *model.buffers()) if not (is_lazy(each) or each.is_inference())
-    ]
+    members = *model.parameters(), *model.buffers()
+    tensors = [each for each in members if not (is_lazy(each) or each.is_inference())]
     before = list(map(torch_private.version_of, tensors))
     with torch_private.versions_kept(tensors):
         torch.autograd.graph.increment_version(tensors)

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Container, Iterable, Sequence
 from itertools import compress
+from operator import itemgetter
 from typing import NamedTuple
 
 import torch
@@ -55,17 +56,15 @@ def agree(
     signature = hash(tuple(mine)) % 2**62
     agreed = ranks.largest([runs_own_code, is_compiled, signature, -signature, *flags, *mine])
     (own_code, compiled, highest, minus_lowest), latest = agreed[:4], agreed[4 + len(flags) :]
-    reached = sorted((place, index) for index, place in enumerate(latest) if place > 1)
-    order = [params[index] for _, index in reached] + [
-        p for p, at in zip(params, latest, strict=True) if at == 1
-    ]
-    absent = {id(params[index]) for _, index in reached if mine[index] <= 1 and params[index].grad is None}
+    placed = sorted(zip(latest, params, strict=True), key=itemgetter(0))
+    reached, unreached = [p for at, p in placed if at > 1], [p for at, p in placed if at == 1]
+    own = {id(p) for p, at in zip(params, mine, strict=True) if at > 1 or p.grad is not None}
     # Where graphs differ, the rank that we would wait for may itself wait in a collective of the user's.
     alike = highest == -minus_lowest
     return agreed[4 : 4 + len(flags)], Order(
-        buckets_of(order, bucket_bytes),
-        absent,
-        {id(params[index]) for _, index in reached},
+        buckets_of(reached + unreached, bucket_bytes),
+        absent=set(map(id, reached)) - own,
+        reached=set(map(id, reached)),
         may_wait=alike or not own_code,
         meets_collectives=bool(own_code or (compiled and not alike)),
     )
@@ -172,15 +171,3 @@ class Reducer:
 
 def _bytes_of(bucket: list[Tensor]) -> int:
     return sum(param.nbytes for param in bucket)
-
-
-@torch.no_grad()
-def broadcast_buffers(model: torch.nn.Module, group: dist.ProcessGroup) -> None:
-    """Give every rank the first rank's buffers, as DistributedDataParallel does before a forward."""
-    source = dist.get_global_rank(group, 0)
-    for bucket in buckets_of((buffer for buffer in model.buffers() if buffer.numel()), BUCKET_BYTES):
-        flat = torch.cat([buffer.reshape(-1) for buffer in bucket])
-        dist.broadcast(flat.view(torch.uint8), source, group=group)
-        if dist.get_rank() != source:
-            for buffer, stretch in zip(bucket, flat.split([each.numel() for each in bucket]), strict=True):
-                buffer.data.copy_(stretch.view(buffer.shape))

@@ -69,7 +69,7 @@ class Use(NamedTuple):
 class Guard:
     """`on_use` is called just before a guarded gradient is used, unless `is_paused()`.
 
-    Reading a gradient that is on its parameter counts only `if_present`.
+    Only `if_present` does it count to read a gradient that is on its parameter, or to move the module.
     """
 
     def __init__(
@@ -102,9 +102,10 @@ class Guard:
 
     def note(self, param: Tensor, assigns_none: bool) -> None:
         if not self._is_paused():
-            caller = sys._getframe(2)
-            if not caller.f_globals.get("__name__", "").startswith(_INDIFFERENT):
-                self._on_use(Use(param, caller, assigns_none))
+            use = Use(param, sys._getframe(2), assigns_none)
+            is_indifferent = use.frame.f_globals.get("__name__", "").startswith(_INDIFFERENT)
+            if not is_indifferent and (self.if_present or not use.moves):
+                self._on_use(use)
 
 
 def _reporting(attribute: property) -> property:

@@ -111,5 +111,7 @@ class DDPReplacement(Subscriber):
             collectors.drain(others, self.reducer(self.order_for(others), collectors.put_back))
 
     def broadcast_buffers(self) -> None:
-        if self._broadcasts:
-            ddp.broadcast_buffers(self._trainer.lightning_module, self._group)
+        """Through `.data`, since a graph that awaits its backward may have saved one."""
+        buffers = self._trainer.lightning_module.buffers() if self._broadcasts else ()
+        if tensors := [buffer.data for buffer in buffers if buffer.numel()]:
+            torch_private.broadcast_from_first(tensors, self._group, ddp.BUCKET_BYTES)

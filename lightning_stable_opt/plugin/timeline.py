@@ -244,22 +244,13 @@ class Timeline:
             methods += [(strategy, "block_backward_sync", self._without_sync)]
         if (scaler := scaling.scaler_of(self._trainer)) is not None:
             methods += [(scaler, "unscale_", self._unscale), (scaler, "step", self._scaled_step)]
-        self.phase, self.in_step = Phase.BETWEEN_STEPS, False
+        self.phase, self.in_step, self._followed = Phase.BETWEEN_STEPS, False, []
         with ExitStack() as stack:
             stack.callback(self._tell, "loop_end")
-            stack.callback(self._follow, [])
+            stack.push(self._step_hooks)
             for owner, name, around in methods:
                 stack.enter_context(_wrapped(owner, name, around))
             return original()
-
-    def _follow(self, optimizers: list[Optimizer]) -> None:
-        """Hook their steps. Not once and for all, because the user's code may swap them."""
-        if optimizers == self._followed:
-            return
-        self._step_hooks.close()
-        self._followed = list(optimizers)
-        for optimizer in filter(takes_step_hooks, optimizers):
-            self._hook_steps(optimizer)
 
     def _hook_steps(self, optimizer: Optimizer) -> None:
         """The hooks name `optimizer` themselves: if it wraps another, torch passes them that one."""
@@ -293,7 +284,11 @@ class Timeline:
         self._step_hooks.enter_context(optimizer.register_step_post_hook(never_compiled(step_ends)))
 
     def _catch_up(self) -> None:
-        self._follow(self._trainer.optimizers)
+        if self._trainer.optimizers != self._followed:  # the user's code may swap them
+            self._step_hooks.close()
+            self._followed = list(self._trainer.optimizers)
+            for optimizer in filter(takes_step_hooks, self._followed):
+                self._hook_steps(optimizer)
         # Not at a step's end: under manual optimization, several optimizers may step after one backward.
         if self.phase is Phase.BETWEEN_STEPS:
             self.window = Window()

@@ -11,7 +11,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from lightning_stable_opt import GradientRelease, register_gradient_release
+from lightning_stable_opt import GradientRelease, register_gradient_release, torch_private
 from lightning_stable_opt.backward import collectors, groups
 from lightning_stable_opt.optim import norms, shards
 from lightning_stable_opt.optim.update import Update
@@ -66,7 +66,8 @@ def test_bucket_cap_mb_sets_the_buckets_and_votes_have_a_group_of_their_own(alon
 
 @pytest.mark.parametrize("wanted", [True, False])
 def test_buffers_are_broadcast_only_if_ddp_was_asked_to(alone, wanted):
-    with mock.patch.object(dist, "broadcast", wraps=dist.broadcast) as broadcast:
+    broadcast = mock.Mock(wraps=torch_private.broadcast_from_first)
+    with mock.patch.object(torch_private, "broadcast_from_first", broadcast):
         assert fit_ddp(Model(), {}, broadcast_buffers=wanted).release.status.active
     assert broadcast.called == wanted
 

@@ -130,7 +130,7 @@ def test_fsdp1_and_deepspeed_are_refused_by_name(callback, strategy, name):
     trainer = pl.Trainer(accelerator="cpu", logger=False)
     # Neither can be set up on a CPU, and the refusal comes before they would be.
     trainer._accelerator_connector.strategy = strategy.__new__(strategy)
-    with pytest.raises(RuntimeError, match=f"{name}.*ModelParallelStrategy"):
+    with pytest.raises(RuntimeError, match=f"^{strategy.__name__} .*{name}.*ModelParallelStrategy"):
         callback().setup(trainer, Model(), "fit")
 
 

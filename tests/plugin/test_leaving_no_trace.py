@@ -87,7 +87,7 @@ def test_each_method_is_wrapped_once_and_the_phases_come_in_order():
     seen = []
 
     def note(trainer, *_):
-        assert not any(type(each._original).__name__ == "_Wrapper" for each in wrappers_of(trainer))
+        assert not any(type(each.original).__name__ == "_Wrapper" for each in wrappers_of(trainer))
         seen.append(Timeline.of(trainer).phase)
 
     model = Model()

@@ -74,12 +74,9 @@ def arrives_at_once(c: StepContext) -> str:
 
 
 def _is_hybrid(param: Tensor) -> bool:
-    return (
-        shards.is_distributed(param)
-        and param.device_mesh.ndim > 1
-        and param.placements[0].is_replicate()
-        and param.device_mesh.size(0) > 1
-    )
+    if not shards.is_distributed(param) or param.device_mesh.ndim == 1:
+        return False
+    return param.placements[0].is_replicate() and param.device_mesh.size(0) > 1
 
 
 UNMARKED = Cause(
@@ -164,13 +161,9 @@ _STOP_RELEASE = (
         "one parameter (b.weight = a.weight), not through .data.",
     ),
     Cause(
-        lambda c: c.accumulates_in_moments and not c.stepper.can_step_moments_only,
-        "optimizer_accumulation=True needs StableAdamW, and this optimizer has no such rule. {inexact}",
-    ),
-    Cause(
-        lambda c: c.accumulates_in_moments and (c.clip is not None or c.scaled),
-        "optimizer_accumulation=True never holds the whole gradient, which clipping and a gradient scaler "
-        "need. {inexact}",
+        lambda c: c.accumulates_in_moments and (c.clip or c.scaled or not c.stepper.can_step_moments_only),
+        "optimizer_accumulation=True needs StableAdamW, and never holds the whole gradient, which clipping "
+        "and a gradient scaler need. {inexact}",
     ),
     Cause(
         _obstacle_to_two_passes,

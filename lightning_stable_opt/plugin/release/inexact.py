@@ -50,9 +50,8 @@ class OnePasses:
             self.saved = self.state()
             # Not from the model: during a step, FSDP2 has put other tensors in the parameters' places.
             names = self._names[context.optimizer] = list(map(context.stepper.names.of, params))
-            backend = (
-                getattr(context.optimizer, "backend", "auto") if context.stepper.reports_updates else "auto"
-            )
+            is_ours = context.stepper.reports_updates
+            backend = getattr(context.optimizer, "backend", "auto") if is_ours else "auto"
             found = self._by_optimizer[context.optimizer] = OnePass(params, backend)
             found.load([self.saved.get(name) for name in names])
         return found

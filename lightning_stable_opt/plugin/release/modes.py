@@ -122,13 +122,11 @@ class Released(Mode):
             self._release(run, loss, one_pass)
             self.overflowed = one_pass.overflowed if context.scaled else None
         else:
-            self._release(run, loss, self._policy(self._by_value()))
+            self._release(run, loss, self._policy())
 
-    def _by_value(self) -> Clipping | None:
-        clip = self.context.clip
-        return Clipping(limit=clip[1]) if clip and clip[0] == "value" else None
-
-    def _policy(self, clipping: Clipping | None) -> Policy:
+    def _policy(self, clipping: Clipping | None = None) -> Policy:
+        if (clip := self.context.clip) and clip[0] == "value":
+            clipping = (clipping or Clipping())._replace(limit=clip[1])
         return Policy(clipping, not self.context.last, self._session.timeline.judges_gradients)
 
     def _release(self, run: Run, loss: Tensor | None, policy: Policy) -> None:
@@ -183,10 +181,9 @@ class TwoPass(Released):
         undo_side_effects = context.snapshot()
         measure = partial(torch.autograd.backward, loss, retain_graph=True, inputs=trainable)
         collectors.collect(measure, trainable, self._collector(self._first), context.held)
-        norm, clipping = self._first.norm(trainable), self._by_value() or Clipping()
+        norm, clipping = self._first.norm(trainable), Clipping()
         if unscale is not None:
-            self.overflowed = self._first.overflowed()
-            clipping = clipping._replace(unscale=unscale)
+            self.overflowed, clipping = self._first.overflowed(), Clipping(unscale=unscale)
         # Without a second pass, the first one's side effects stand for those of the ordinary backward.
         if self.overflowed:
             context.stepper.begin_update()

@@ -332,8 +332,6 @@ class Session(Subscriber):
             self._interrupts.begin()
 
     def _released_gradient_used(self, use: Use) -> None:
-        if use.moves:
-            return
         self.released.discard(use.params)
         # Before the step, clearing a gradient would have cancelled its update.
         is_due = any(id(use.param) in mode.context.ids for mode in self._modes.values())
@@ -343,8 +341,7 @@ class Session(Subscriber):
             self.reporter.too_late(f"Code in {place} reached for a gradient that gradient release had freed.")
 
     def _cleared_gradient_used(self, use: Use) -> None:
-        if not use.moves:
-            self._cleared.discard(use.params)
-            if not use.clears and self._observations.note(Problem.READS_LAST_GRADIENTS, use.place):
-                what = f"Code in {use.place} reached for the last step's gradient, which had been freed."
-                self.reporter.too_late(what)
+        self._cleared.discard(use.params)
+        if not use.clears and self._observations.note(Problem.READS_LAST_GRADIENTS, use.place):
+            what = f"Code in {use.place} reached for the last step's gradient, which had been freed."
+            self.reporter.too_late(what)
