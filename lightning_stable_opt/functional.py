@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_stable_opt.kernels.algorithms import LARS, STABLEADAMW
 from lightning_stable_opt.kernels.spec import COMPENSATION, Algorithm, Floats, Slot
-from lightning_stable_opt.optim import checks, shards, state
+from lightning_stable_opt.optim import checks, state
 from lightning_stable_opt.optim.lars import CHECKS as LARS_CHECKS
 from lightning_stable_opt.optim.lars import check_nesterov
 from lightning_stable_opt.optim.parameters import Names
@@ -47,14 +47,14 @@ def stableadamw(
     waits for the device. `decouple_lr` needs `max_lr`. With `kahan_sum`, each 16-bit parameter needs its
     entry in `kahan_comps`. A tensor with a non-finite gradient is skipped.
     """
-    options = locals() | {"betas": (beta1, beta2), "update_clipping": True}
+    arguments = locals() | {"betas": (beta1, beta2), "update_clipping": True}
     square = checks.number()("eps", eps) ** 2
-    for floor in eps_sqs:
-        # Each is rounded to its own dtype. One on a device cannot be read without waiting.
-        if floor.is_cpu and not math.isclose(floor, square, rel_tol=0.01, abs_tol=_smallest(floor.dtype)):
+    for floor in (each for each in eps_sqs if each.is_cpu):  # one on a device cannot be read without waiting
+        rounding = torch.finfo(floor.dtype)
+        if not math.isclose(floor, square, rel_tol=0.01, abs_tol=rounding.tiny * rounding.eps):
             raise ValueError(f"eps_sqs must hold eps² = {square:g}, got {float(floor):g}")
     kept = {"exp_avg": exp_avgs, "exp_avg_sq": exp_avg_sqs, COMPENSATION.key: kahan_comps}
-    return _step(STABLEADAMW, STABLEADAMW_CHECKS, options, params, grads, kept, step, return_norms)
+    return _step(STABLEADAMW, STABLEADAMW_CHECKS, arguments, kept)
 
 
 def lars(
@@ -81,52 +81,39 @@ def lars(
 
     Start with `step` at 0 and buffers of zeros. Without momentum the buffers are not used and may be None.
     """
-    options = dict(locals())
-    check_nesterov(options)
+    arguments = dict(locals())
+    check_nesterov(arguments)
     kept = {"momentum_buffer": momentum_buffers, COMPENSATION.key: kahan_comps}
-    return _step(LARS, LARS_CHECKS, options, params, grads, kept, step, return_norms)
-
-
-def _smallest(dtype: torch.dtype) -> float:
-    return torch.finfo(dtype).tiny * torch.finfo(dtype).eps
+    return _step(LARS, LARS_CHECKS, arguments, kept)
 
 
 def _step(
-    algorithm: Algorithm,
-    option_checks: checks.Checks,
-    options: checks.Group,
-    params: Sequence[Tensor],
-    grads: Sequence[Tensor],
-    kept: Mapping[str, _Tensors | None],
-    count: Tensor,
-    return_norms: bool,
+    algorithm: Algorithm, rules: checks.Checks, arguments: checks.Group, kept: Mapping[str, _Tensors | None]
 ) -> _Norms:
-    """`options` are among the arguments. `kept` has a list for each slot; messages add an s to its key."""
-    options = checks.checked(options | {"state_dtype": None, "skip_nonfinite": True}, option_checks)
+    """`arguments` are the function's, by name. `kept` has each slot's list; messages add an s to its key."""
+    options = checks.checked(arguments | {"state_dtype": None, "skip_nonfinite": True}, rules)
+    params, grads, count = list(arguments["params"]), list(arguments["grads"]), arguments["step"]
     if not isinstance(count, Tensor) or count.numel() != 1 or count < 0:
         raise ValueError(f"step must be a tensor that holds the number of steps taken, got {count!r}")
-    slots = [
-        slot
-        for dtype in {param.dtype for param in params}
-        for slot in state.slots_for(algorithm, options, dtype)
-    ]
+    dtypes = {param.dtype for param in params}
+    slots = [slot for dtype in dtypes for slot in state.slots_for(algorithm, options, dtype)]
     columns = {"grad": grads} | {slot.key: kept[slot.key] or () for slot in slots}
     for key, column in columns.items():
         if len(column) != len(params):
             raise ValueError(f"{key}s has {len(column)} entries for {len(params)} params")
 
-    names, params, taken = Names(), list(params), checks.step_count("step", count)
+    names, taken = Names(), checks.step_count("step", count)
     names.add((f"params[{place}]", param) for place, param in enumerate(params))
     for param, grad in zip(params, grads, strict=True):
         if not isinstance(grad, Tensor):
-            _check_tensor(Slot("grad", Floats(param.dtype)), grad, param, names)
+            raise ValueError(f"grads has {grad!r} for {names.describe(param)}. Leave that parameter out.")
     states = [dict(zip(columns, own, strict=True), step=taken) for own in zip(*columns.values(), strict=True)]
     settings = [Settings(algorithm, options, "auto")] * len(params)
-    work = Work(params, params, list(grads), states, settings, list(range(len(params))), names)
+    work = Work(params, params, grads, states, settings, list(range(len(params))), names)
     report = Report.join(_planner.step(work))
     Skips(names).add(report)
     count.add_(1)
-    return report.norms() if return_norms else (None, None)
+    return report.norms() if arguments["return_norms"] else (None, None)
 
 
 def _prepare(
@@ -135,28 +122,19 @@ def _prepare(
     """The caller's tensors cannot be replaced, so each slot takes the dtype that it is given."""
     checks.parameter(param, names.describe, stepped=True)
     slots = state.slots_for(settings.algorithm, settings.options, param.dtype)
-    for slot in (Slot("grad", Floats(param.dtype)), *slots):
-        _check_tensor(slot, own[slot.key], param, names)
-    for slot in slots:
-        if not shards.placed_alike(own[slot.key], param):
-            raise ValueError(f"{slot.key}s has a tensor that is not sharded as {names.describe(param)} is")
+    for key in ("grad", *(slot.key for slot in slots)):
+        if problem := _misfit(own[key], param, must_be_sharded_alike=key != "grad"):
+            raise ValueError(f"In {key}s, the entry for {names.describe(param)} {problem}")
     return tuple(slot._replace(encoding=Floats(own[slot.key].dtype)) for slot in slots), False
 
 
-def _check_tensor(slot: Slot, tensor: object, param: Tensor, names: Names) -> None:
-    name, description = f"{slot.key}s", names.describe(param)
-    if not isinstance(tensor, Tensor):
-        raise ValueError(
-            f"{name} has {tensor!r} for {description}. Leave that parameter out, or pass a tensor."
-        )
-    state.check(slot._replace(key=name), tensor, param, description)
-    if tensor.layout is not torch.strided:
-        raise checks.sparse_gradient(description)
-    if tensor.device != param.device or tensor.dtype not in checks.WEIGHT_DTYPES:
-        raise ValueError(
-            f"{name} has {tensor.dtype} on {tensor.device} for {description}, which needs a real "
-            f"floating-point tensor on {param.device}"
-        )
+def _misfit(tensor: object, param: Tensor, must_be_sharded_alike: bool) -> str | None:
+    if not isinstance(tensor, Tensor) or tensor.dtype not in checks.WEIGHT_DTYPES:
+        return f"is {getattr(tensor, 'dtype', tensor)!r}, and must be a real floating-point tensor"
+    for fact in ["layout", "shape", "device"] + (["placements"] if must_be_sharded_alike else []):
+        if (found := getattr(tensor, fact, None)) != (needed := getattr(param, fact, None)):
+            return f"has the {fact} {found}, and needs {needed}"
+    return None
 
 
 _planner = Planner(_prepare)

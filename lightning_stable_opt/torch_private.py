@@ -199,6 +199,13 @@ def step_without_hooks(optimizer: Optimizer) -> None:
         optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks = hooks
 
 
+def create_missing_state(optimizer: Optimizer) -> None:
+    """By a step with zero gradients at a rate of 0, unless there are gradients or state already."""
+    from torch.distributed.checkpoint.state_dict import _init_optim_state
+
+    _init_optim_state(optimizer)
+
+
 def note_step_for_schedulers(optimizer: Optimizer) -> None:
     """Without this a scheduler warns that `optimizer.step()` has not been called."""
     optimizer._opt_called = True  # type: ignore[attr-defined]

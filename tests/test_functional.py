@@ -45,7 +45,9 @@ def test_norms_and_buffers_are_optional():
     ("place", "value", "options", "message"),
     [
         (1, None, {}, "grads"),
-        (2, torch.zeros(3), {}, "exp_avgs"),
+        (2, None, {}, "exp_avgs.* is None"),
+        (2, torch.zeros(3), {}, "exp_avgs.* shape"),
+        (2, torch.zeros(4200).to_sparse(), {}, "exp_avgs.* layout"),
         (3, torch.zeros(4200, device="meta"), {}, "exp_avg_sqs"),
         (3, torch.zeros(4200, dtype=torch.int32), {}, "exp_avg_sqs"),
         (4, torch.tensor(0.5), {}, "eps_sqs"),
@@ -60,3 +62,12 @@ def test_bad_input_is_named_and_changes_nothing(place, value, options, message):
         functional.stableadamw(*arguments, step=step, **ADAM | options)
     assert_same(arguments[0], parameters())
     assert step == 0
+
+
+@pytest.mark.parametrize("place", [1, 2])
+def test_a_tensor_without_memory_is_refused(place):
+    arguments = adam_arguments(parameters())
+    arguments[place][-1].untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match=r"params\[4\].* no memory"):
+        functional.stableadamw(*arguments, step=torch.tensor(0), **ADAM)
+    assert_same(arguments[0], parameters())

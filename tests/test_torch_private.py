@@ -54,6 +54,13 @@ def test_what_is_read_from_optimizers():
     assert torch_private.unscales_in_its_step(fused) and not torch_private.unscales_in_its_step(plain)
     plain.register_step_pre_hook(print)
     assert torch_private.step_hooks(plain) == {"step_pre_hook": [print], "step_post_hook": []}
+    unused = torch.optim.AdamW([weight := torch.ones(1, requires_grad=True)], lr=0.5)
+    torch_private.create_missing_state(unused)
+    assert unused.state[weight] and (weight.item(), weight.grad, unused.param_groups[0]["lr"]) == (
+        1,
+        None,
+        0.5,
+    )
     scheduler = torch.optim.lr_scheduler.StepLR(fused, 1)
     torch_private.note_step_for_schedulers(fused)
     scheduler.step()

@@ -219,7 +219,12 @@ class _Lars(Algorithm[LarsScalars]):
         return "trust_ratio" if _adapts(options) else None
 
     def obstacle_to_accumulating(self, options: Options) -> str | None:
-        return obstacle_for_momentum(options)
+        """This holds for torch's SGD too."""
+        if options["nesterov"]:
+            return "Nesterov's step needs the whole gradient beside the buffer: pass nesterov=False"
+        if not options["momentum"]:
+            return "without momentum there is no buffer to accumulate in: pass momentum"
+        return None
 
     def micro_batch_scalars(self, scalars: LarsScalars, micro: MicroBatch) -> LarsScalars:
         """The buffer decays once in a step, and takes in each gradient's direction. For SGD that is exact.
@@ -244,14 +249,6 @@ class _Lars(Algorithm[LarsScalars]):
 
 
 LARS = _Lars()
-
-
-def obstacle_for_momentum(options: Options) -> str | None:
-    if options["nesterov"]:
-        return "Nesterov's step needs the whole gradient beside the buffer: pass nesterov=False"
-    return (
-        None if options["momentum"] else "without momentum there is no buffer to accumulate in: pass momentum"
-    )
 
 
 def _where(condition: Tensor | bool, chosen: Tensor, otherwise: Tensor) -> Tensor:

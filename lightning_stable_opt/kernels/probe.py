@@ -6,6 +6,7 @@ device, as no step does.
 """
 
 import math
+from array import array
 
 import torch
 from torch import Tensor
@@ -37,9 +38,8 @@ def check(backend: Backend) -> None:
     compare(backend, Batch.of(kind, [ragged, spoilt], clipping)._replace(sizes=True), offset=1)
     compare(backend, Batch.of(kind, [ragged])._replace(sizes=True))  # aligned blocks have code of their own
     factors = None if kind.keeps_sum else torch.tensor([0.3, -1.0], dtype=torch.float64, device=_CPU)
-    compare(
-        backend, Batch.of(kind, [sample(kind, first, size) for size in (130, 7)])._replace(factors=factors)
-    )
+    small = [sample(kind, first, size) for size in (130, 7)]
+    compare(backend, Batch.of(kind, small)._replace(factors=factors))
     if kind.has_blocks:
         compare(backend, Batch.of(kind, [sample(kind, first, 9 * width, rows=9) for width in (200, 256)]))
 
@@ -71,20 +71,14 @@ def sample(kind: Kind, scalars: spec.Scalars, size: int, rows: int = 1) -> Item:
 
 def copy_to(batch: Batch, device: torch.device, offset: int = 0) -> Batch:
     """A copy on `device`, in which each gradient starts `offset` elements past an aligned address."""
-
-    def copy(tensor: Tensor, skip: int) -> Tensor:
+    tensors = []
+    for at, tensor in enumerate(batch.tensors):
+        skip = offset if at // len(batch.seeds) == 1 else 0
         room = torch.empty(skip + tensor.numel(), dtype=tensor.dtype, device=device)
-        return room[skip:].view(tensor.shape).copy_(tensor)
-
-    items = [
-        item._replace(
-            tensors={key: copy(each, offset * (key == "grad")) for key, each in item.tensors.items()}
-        )
-        for item in batch.items
-    ]
+        tensors.append(room[skip:].view(tensor.shape).copy_(tensor))
     factors = None if batch.factors is None else batch.factors.to(device)
-    copied = Batch.of(batch.kind._replace(device=device), items, batch.clipping)
-    return copied._replace(factors=factors, sizes=batch.sizes)
+    kind, addresses = batch.kind._replace(device=device), array("q", map(Tensor.data_ptr, tensors))
+    return batch._replace(kind=kind, tensors=tensors, addresses=addresses, factors=factors)
 
 
 def compare(backend: Backend, batch: Batch, offset: int = 0) -> None:

@@ -1,6 +1,7 @@
 """What runs a kind of tensor: which back end, agreed by all ranks, and on how many threads."""
 
 import os
+import pkgutil
 import subprocess
 import sys
 import threading
@@ -43,8 +44,11 @@ def choose(requested: str, kind: Kind, largest: int = 0) -> Backend:
     """The back end for a kind, with one warning if a tensor of `largest` elements cannot be fused."""
     if requested == LIGHT:
         return _light(kind) if kind.device.type == "cpu" else choose("auto", kind, largest)
-    backend, name = _tried(requested, kind), _preferred(requested, kind.device)
-    if isinstance(backend, _Failure) or (backend and requested == "auto" and name != "torch"):
+    name = _FUSED_FOR.get(kind.device.type, "torch") if requested == "auto" else requested
+    if name == "torch":
+        return TorchBackend(kind)
+    backend = _tried(name, kind, is_demanded=requested != "auto")
+    if isinstance(backend, _Failure) or (backend and requested == "auto"):
         return _agreed(name, kind, backend)
     if backend is None and largest >= _SLOW_FROM:
         dtypes = " and ".join(dict.fromkeys(str(slot.encoding.dtype) for slot in kind.tensors))
@@ -61,7 +65,7 @@ def choose(requested: str, kind: Kind, largest: int = 0) -> Backend:
 
 @cache  # so that a later import of Numba does not change a run's sums
 def _light(kind: Kind) -> Backend:
-    found = _tried("auto", kind) if "numba" in sys.modules else None
+    found = _tried("numba", kind, is_demanded=False) if "numba" in sys.modules else None
     return found if isinstance(found, Backend) else NormsBackend(kind)
 
 
@@ -104,11 +108,8 @@ def _problem_on_any_rank(subject: str, own: str) -> str:
 
 
 @cache
-def _tried(requested: str, kind: Kind) -> Backend | _Failure | None:
-    """The preferred back end, or None if it has no such kernel. A failure raises unless "auto" was asked."""
-    name = _preferred(requested, kind.device)
-    if name == "torch":
-        return TorchBackend(kind)
+def _tried(name: str, kind: Kind, is_demanded: bool) -> Backend | _Failure | None:
+    """The fused back end of this name, or None if it has no such kernel. A demanded one's failure raises."""
     interpreted = name == "triton" and kind.device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
     if _FUSED_FOR.get(kind.device.type) != name and not interpreted:
         raise RuntimeError(f'backend="{name}" cannot step a parameter on {kind.device}. Pass backend="auto".')
@@ -125,7 +126,7 @@ def _tried(requested: str, kind: Kind) -> Backend | _Failure | None:
         problem = f"The {name} back end does not work on {kind.device} ({type(error).__name__}: {error})."
         # Only our own optimizers have that argument, and only they update.
         remedy = _remedy(name, error) + (', or pass backend="torch".' if kind.algorithm.updates else ".")
-        if requested != "auto":
+        if is_demanded:
             raise RuntimeError(f"{problem} {remedy}") from error
         return _Failure(problem, remedy)
     return backend
@@ -144,18 +145,9 @@ def _remedy(name: str, error: Exception) -> str:
     return f"Install a {name} that suits this torch"
 
 
-def _preferred(requested: str, device: torch.device) -> str:
-    return _FUSED_FOR.get(device.type, "torch") if requested == "auto" else requested
-
-
 def _load(name: str) -> type[Backend]:
-    if name == "numba":
-        from lightning_stable_opt.kernels.numba_backend import NumbaBackend
-
-        return NumbaBackend
-    from lightning_stable_opt.kernels.triton_backend import TritonBackend
-
-    return TritonBackend
+    """Each imports its compiler, which is slow and may be missing."""
+    return pkgutil.resolve_name(f"{__package__}.{name}_backend:{name.title()}Backend")
 
 
 def usable_threads() -> int:

@@ -90,11 +90,6 @@ class Int8:
     FIXED_POINT: ClassVar[float] = 768.0
 
     @classmethod
-    def least_power(cls, weight_dtype: torch.dtype) -> int:
-        """The bits of the weight below which the compensation's steps shrink no further."""
-        return max((127 + round(math.log2(torch.finfo(weight_dtype).tiny))) << 23, cls.LEAST_SCALE)
-
-    @classmethod
     def slots(cls, plain: "tuple[Slot, ...]") -> "tuple[Slot, ...]":
         """`plain` in this encoding, followed by the scales."""
         scaled = [slot for slot in plain if slot.key != COMPENSATION.key]
@@ -310,10 +305,8 @@ class Batch(NamedTuple):
     def of(cls, kind: Kind, items: Sequence[Item], clipping: Clipping | None = None) -> "Batch":
         tensors = [item.tensors[slot.key] for slot in kind.tensors for item in items]
         extents = Extents.of(kind, tensors, [item.total for item in items])
-        addresses, seeds = (
-            array("q", map(Tensor.data_ptr, tensors)),
-            array("q", [item.seed for item in items]),
-        )
+        addresses = array("q", map(Tensor.data_ptr, tensors))
+        seeds = array("q", [item.seed for item in items])
         return cls(kind, tensors, addresses, extents, seeds, [item.scalars for item in items], clipping)
 
     @property

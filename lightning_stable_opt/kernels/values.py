@@ -215,7 +215,9 @@ class Values(ABC):
     def _power_of_weight(self) -> Tensor:
         weight = self.pending["weight"] if "weight" in self.pending else self.read("weight")
         bits = weight.float().view(torch.int32) & Int8.INFINITY
-        return bits.clamp_min(Int8.least_power(self.weight_dtype))
+        # Below the least normal weight, the compensation's steps shrink no further.
+        least = (127 + round(math.log2(torch.finfo(self.weight_dtype).tiny))) << 23
+        return bits.clamp_min(max(least, Int8.LEAST_SCALE))
 
 
 def clip(clipping: Clipping, grad: Tensor) -> tuple[Tensor, Tensor]:

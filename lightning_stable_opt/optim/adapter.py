@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_stable_opt import torch_private
-from lightning_stable_opt.kernels.algorithms import obstacle_for_momentum
+from lightning_stable_opt.kernels.algorithms import LARS
 from lightning_stable_opt.kernels.spec import NO_CLIPPING, Clipping, MicroBatch
 from lightning_stable_opt.optim import norms, trial
 from lightning_stable_opt.optim.checks import Group
@@ -75,9 +75,8 @@ class _Adapter(Stepper):
     def apply(self, params: list[Tensor], grads: list[Tensor], update: Update) -> list[Report]:
         policy, groups = update.policy, self._optimizer.param_groups
         report, factors = policy.measure(params, grads)
-        if report is None and (
-            (update.wanted and not policy.is_measured) or policy.clipping or policy.skips_nonfinite
-        ):
+        is_asked = update.wanted and not policy.is_measured
+        if report is None and (is_asked or policy.clipping or policy.skips_nonfinite):
             # On a CPU, Numba takes a third of torch's time.
             report = norms.measure(params, grads, "auto", policy.clipping)
             report.mark_above(policy.norm_limits)
@@ -99,9 +98,8 @@ class _Adapter(Stepper):
         if number not in self._paths:
             group = self._optimizer.param_groups[number]
             by_default = group.get("foreach", False) is None and not group.get("fused")
-            mixed = by_default and not torch_private.suit_foreach(
-                p for p in group["params"] if p.requires_grad
-            )
+            trainable = (param for param in group["params"] if param.requires_grad)
+            mixed = by_default and not torch_private.suit_foreach(trainable)
             self._paths[number] = {"foreach": False} if mixed and trial.is_torchs(self._optimizer) else {}
         return self._paths[number]
 
@@ -121,7 +119,7 @@ class _Adapter(Stepper):
     def obstacle_to_accumulating(self) -> str | None:
         groups, kind = self._optimizer.param_groups, type(self._optimizer)
         if kind is torch.optim.SGD:
-            return next(filter(None, map(obstacle_for_momentum, groups)), None)
+            return next(filter(None, map(LARS.obstacle_to_accumulating, groups)), None)
         if kind is torch.optim.AdamW:
             same = ", ".join(f"{key}={groups[0][key]}" for key in ("betas", "eps", "weight_decay"))
             equal = f"StableAdamW(..., {same}, update_clipping=False)"
@@ -177,7 +175,7 @@ def step_some(
     parameter, and advances for good in the `step()` that follows.
     """
     groups, is_torchs = optimizer.param_groups, trial.is_torchs(optimizer)
-    whole, shown = groups if is_torchs else list(groups), dict[tuple, Group]()
+    whole, shown = list(groups), dict[tuple, Group]()
     try:
         for number, param, grad, change in zip(numbers, params, grads, changes, strict=False):
             # Fused SGD fails for a group in which only some parameters have state.
@@ -186,27 +184,19 @@ def step_some(
                 group = shown[key] = whole[number] | change | {"params": []}
             group["params"].append(param)
             # Autograd may still need a gradient's memory, and of torch's steps only Nesterov's writes to it.
-            torch_private.set_gradient(
-                param, grad if is_torchs and not group.get("nesterov") else grad.clone()
-            )
-        if is_torchs:
-            optimizer.param_groups = _merged(shown, optimizer.defaults)
-        else:
-            groups[:] = shown.values()  # in place, since an optimizer that wraps another shares its list
+            only_reads = is_torchs and not group.get("nesterov")
+            torch_private.set_gradient(param, grad if only_reads else grad.clone())
+        # In place, since an optimizer that wraps another shares its list.
+        groups[:] = _merged(shown, optimizer.defaults) if is_torchs and len(shown) > 1 else shown.values()
         torch_private.step_without_hooks(optimizer)
     finally:
-        if is_torchs:
-            optimizer.param_groups = groups
-        else:
-            groups[:] = whole
+        groups[:] = whole
         for param in params:
             torch_private.set_gradient(param, None)
 
 
 def _merged(shown: dict[tuple, Group], options: Iterable[str]) -> list[Group]:
     """torch spends more time on each group than on each tensor, so equal groups become one."""
-    if len(shown) == 1:
-        return list(shown.values())
     merged: dict[Hashable, Group] = {}
     for (_, has_state, *_), group in shown.items():
         values = (

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.optim.optimizer import StateDict
 
 from lightning_stable_opt._messages import warn
-from lightning_stable_opt.kernels.spec import COMPENSATION, Slot
+from lightning_stable_opt.kernels.spec import Slot
 from lightning_stable_opt.optim import checks, state
 from lightning_stable_opt.optim.checks import Group
 from lightning_stable_opt.optim.state import State
@@ -140,7 +140,7 @@ def _in_our_terms(group: Group) -> Group:
 def _read_state(optimizer: "FusedOptimizer", group: Group, param: Tensor, own: State) -> State:
     description = optimizer._stepper.names.describe(param)
     slots = state.slots_of(optimizer._ALGORITHM, group, param)
-    known = {"step", COMPENSATION.key, *state.keys_of(slots)}
+    known = {"step", *state.keys_of(slots)}
     result = {key: _copy(value, param) for key, value in own.items() if key not in known}
     if not known & own.keys():
         return result

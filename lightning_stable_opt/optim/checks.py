@@ -1,7 +1,6 @@
 """Checks of what users hand to an optimizer. Each error names the culprit and the limit."""
 
 import math
-import sys
 from collections.abc import Callable, Collection, Mapping
 from numbers import Real
 from typing import Any, TypeVar
@@ -21,12 +20,10 @@ _STATE_DTYPES = {name: getattr(torch, name) for name in ("float32", "bfloat16", 
 
 
 def number(low: float = 0.0, below: float = math.inf, high: float = math.inf) -> Check[float]:
-    least = max(low, -sys.float_info.max)
+    top = f" and below {below:g}" if below < high else f" and at most {high:g}" if high < below else ""
 
     def check(name: str, value: object) -> float:
-        if type(value) is float and least <= value < below and value <= high:  # every group's, on every step
-            return value
-        if type(value) is not float:
+        if type(value) is not float:  # these tests are too slow for every option on every step
             value = value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
             if isinstance(value, bool) or not isinstance(value, Real):
                 raise ValueError(f"{name} must be a number, got {value!r}")
@@ -34,9 +31,6 @@ def number(low: float = 0.0, below: float = math.inf, high: float = math.inf) ->
         if not math.isfinite(value):
             raise ValueError(f"{name} must be finite, got {value!r}")
         if not (low <= value < below and value <= high):
-            top = (
-                f" and below {below:g}" if below < high else f" and at most {high:g}" if high < below else ""
-            )
             raise ValueError(f"{name} must be at least {low:g}{top}, got {value!r}")
         return value
 
@@ -72,9 +66,7 @@ def step_count(name: str, value: object) -> int:
     return int(count)
 
 
-def state_dtype(name: str, value: object) -> torch.dtype | None:
-    if value is None:
-        return None
+def state_dtype(name: str, value: object) -> torch.dtype:
     if (dtype := _STATE_DTYPES.get(str(value).removeprefix("torch."))) is None:
         raise ValueError(
             f"{name} must be None, float32, bfloat16, float64 or int8 (squared gradients underflow in "
@@ -87,7 +79,7 @@ SHARED: Checks = {
     "lr": number(),
     "weight_decay": number(),
     "kahan_sum": optional(flag),
-    "state_dtype": state_dtype,
+    "state_dtype": optional(state_dtype),
     "skip_nonfinite": flag,
 }
 

@@ -22,7 +22,7 @@ from lightning_stable_opt.optim.parameters import needs_closure, parameters_in
 from lightning_stable_opt.optim.report import Report
 from lightning_stable_opt.optim.state import State
 from lightning_stable_opt.optim.update import Phase, Policy, Stepper, Update, stepper_of
-from lightning_stable_opt.torch_private import hooks_of
+from lightning_stable_opt.torch_private import create_missing_state, hooks_of
 
 ENTRY = "entry"  # the key under which each group names the optimizer that it belongs to
 _Loss = TypeVar("_Loss")
@@ -96,8 +96,11 @@ class Combined(Optimizer):
         for hook in hooks_of(self, "state_dict_pre"):
             hook(self)
         _ = self.skipped_tensors  # a save waits for the device anyway, so skips there get reported
+        # torch.distributed.checkpoint loads only into state that exists. It would make that itself, but not
+        # once any part has state, as ours have from the start.
         for part in self.parts.values():
-            _create_sharded_state(part)
+            if shards.any_distributed([param for param in parameters_in(part) if param.requires_grad]):
+                create_missing_state(part)
         saved = {name: part.state_dict() for name, part in self.parts.items()}
         unplaced = {name: iter(own.pop("param_groups")) for name, own in saved.items()}
         numbers, state, groups = count(), {}, []
@@ -137,25 +140,6 @@ class Combined(Optimizer):
             warn(HALF_DONE_WARNING)
         for hook in hooks_of(self, "load_state_dict_post"):
             hook(self)
-
-
-def _create_sharded_state(part: Optimizer) -> None:
-    """torch.distributed.checkpoint loads only into state that exists, and makes it with a step of rate 0.
-
-    It leaves that out once any part has state, as ours have from the start.
-    """
-    params = [param for param in parameters_in(part) if param.requires_grad]
-    if part.state or not shards.any_distributed(params) or any(param.grad is not None for param in params):
-        return
-    rates = [group["lr"] for group in part.param_groups]
-    for param in params:
-        param.grad = torch.zeros_like(param)
-    for group in part.param_groups:
-        group["lr"] = group["lr"] * 0
-    part.step()
-    part.zero_grad()
-    for group, rate in zip(part.param_groups, rates, strict=True):
-        group["lr"] = rate
 
 
 class _States(MutableMapping[Tensor, State]):
@@ -223,15 +207,13 @@ class CombinedStepper(Stepper):
 
     def apply(self, params: list[Tensor], grads: list[Tensor], update: Update) -> list[Report]:
         owners = self._optimizer.owners
-        shares: dict[str, tuple[list[Tensor], list[Tensor]]] = {}
+        shares: dict[str, dict[Tensor, Tensor]] = {}
         for param, grad in zip(params, grads, strict=True):
-            share = shares.setdefault(owners[param], ([], []))
-            share[0].append(param)
-            share[1].append(grad)
+            shares.setdefault(owners[param], {})[param] = grad
         return [
             self._in_one_unit(name, report)
             for name, share in shares.items()
-            for report in self._steppers[name].apply(*share, update)
+            for report in self._steppers[name].apply(list(share), list(share.values()), update)
         ]
 
     def step(self) -> None:

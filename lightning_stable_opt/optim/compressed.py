@@ -10,14 +10,12 @@ from lightning_stable_opt.kernels import layout
 from lightning_stable_opt.kernels.algorithms import ADD_TO_SUM, DECODE_SUM, SUM_SLOTS
 from lightning_stable_opt.kernels.spec import SCALED
 from lightning_stable_opt.optim import norms, shards
-from lightning_stable_opt.optim.parameters import Names
 from lightning_stable_opt.optim.plan import Planner, Settings, Work
 from lightning_stable_opt.optim.report import Report
 from lightning_stable_opt.optim.state import SMALLEST, State
 from lightning_stable_opt.torch_private import has_own_memory, local_shard
 
 _CODED_DTYPES = torch.float32, torch.bfloat16, torch.float16
-_NO_NAMES = Names()
 
 
 class GradientStore:
@@ -68,9 +66,8 @@ class GradientStore:
         if param.numel() < SMALLEST or param in self._ordinary or grad.dtype not in _CODED_DTYPES:
             return None
         shard = local_shard(param)
-        if not (
-            all(each.is_meta or has_own_memory(each) for each in (shard, grad)) and layout.is_dense(shard)
-        ):
+        in_memory = all(each.is_meta or has_own_memory(each) for each in (shard, grad))
+        if not (in_memory and layout.is_dense(shard)):
             return None
         codes = torch.empty_strided(shard.shape, shard.stride(), dtype=torch.int8, device=shard.device)
         scales = codes.new_zeros(1, -(-shard.numel() // SCALED) or 1, dtype=torch.float32)  # any codes mean 0
@@ -92,7 +89,7 @@ class GradientStore:
         seeds = [state["seed"] for state in states]
         # Shards stand for the parameters, so that no sums are added over the ranks yet.
         local = list(map(local_shard, params))
-        work = Work(local, tensors, tensors, states, [settings] * len(params), seeds, _NO_NAMES)
+        work = Work(local, tensors, tensors, states, [settings] * len(params), seeds)
         return self._planner.measure(work)
 
     @torch.no_grad()
@@ -124,9 +121,7 @@ class GradientStore:
         measured = norms.measure(list(map(local_shard, plain)), totals, self._adding.backend)
         rows = dict(zip(map(id, measured.params), measured.stats, strict=True))
         found = [
-            state["stats"][state["row"]]
-            if (state := self._coded.get(param))
-            else rows[id(local_shard(param))]
+            own["stats"][own["row"]] if (own := self._coded.get(param)) else rows[id(local_shard(param))]
             for param in params
         ]
         stats = torch.stack([row.to(found[0].device) for row in found]) if found else measured.stats

@@ -145,11 +145,8 @@ def _prepare(
 ) -> tuple[tuple[Slot, ...], bool]:
     checks.parameter(param, names.describe, stepped=True)
     slots = state.slots_of(settings.algorithm, settings.options, param)
-    if (
-        settings.options["state_dtype"] is Int8.dtype
-        and param.numel() >= _WORTH_A_WORD
-        and not state.tiling_of(param)
-    ):
+    wants_codes = settings.options["state_dtype"] is Int8.dtype
+    if wants_codes and param.numel() >= _WORTH_A_WORD and not state.tiling_of(param):
         warn(
             f"{names.describe(param)} keeps full state in spite of state_dtype=int8. A sharded tensor needs "
             f"to be contiguous, with rows of at least {state.SHORTEST_ROW} elements, and "

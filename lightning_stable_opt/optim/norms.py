@@ -1,7 +1,7 @@
 """Gradient norms for when no step of ours will report them: another optimizer, or ahead of a clip."""
 
 from collections.abc import Iterable
-from functools import cache
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -10,13 +10,13 @@ from lightning_stable_opt.kernels.algorithms import NORMS
 from lightning_stable_opt.kernels.selection import LIGHT
 from lightning_stable_opt.kernels.spec import Clipping
 from lightning_stable_opt.optim import shards
-from lightning_stable_opt.optim.parameters import Names
 from lightning_stable_opt.optim.plan import Planner, Settings, Work
 from lightning_stable_opt.optim.report import Report
 from lightning_stable_opt.torch_private import local_shard
 
 _planner = Planner(lambda *_: ((), False))
-_NO_STATE, _NO_NAMES = {"step": 0}, Names()
+_settings = cache(partial(Settings, NORMS, {}))  # by back end
+_NO_STATE = {"step": 0}
 
 
 def clip_factor(norm: Tensor, limit: float) -> Tensor:
@@ -33,19 +33,13 @@ def measure_gradients(params: Iterable[Tensor], backend: str = LIGHT) -> Report:
 def measure(
     params: list[Tensor], grads: list[Tensor], backend: str = LIGHT, clipping: Clipping | None = None
 ) -> Report:
-    if not all(
-        type(grad) is Tensor and grad.layout is torch.strided and not grad.is_complex() for grad in grads
-    ):
+    fit = (type(grad) is Tensor and grad.layout is torch.strided and not grad.is_complex() for grad in grads)
+    if not all(fit):
         with torch.no_grad():
             grads = list(map(_as_dense_reals, grads, params))
     states, settings = [_NO_STATE] * len(params), [_settings(backend)] * len(params)
-    work = Work(params, grads, grads, states, settings, [0] * len(params), _NO_NAMES, clipping)
+    work = Work(params, grads, grads, states, settings, [0] * len(params), clipping=clipping)
     return Report.join(_planner.measure(work))
-
-
-@cache
-def _settings(backend: str) -> Settings:
-    return Settings(NORMS, {}, backend)
 
 
 def _as_dense_reals(grad: Tensor, param: Tensor) -> Tensor:

@@ -12,16 +12,8 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from lightning_stable_opt.kernels.spec import (
-    ABS,
-    OWN_SUM,
-    SKIPPED,
-    SQUARES,
-    Algorithm,
-    Clipping,
-    MicroBatch,
-    stats_dtype,
-)
+from lightning_stable_opt.kernels import spec
+from lightning_stable_opt.kernels.spec import ABS, OWN_SUM, SKIPPED, SQUARES, Algorithm, Clipping, MicroBatch
 from lightning_stable_opt.optim import norms, shards
 from lightning_stable_opt.optim.report import Report, indices
 from lightning_stable_opt.optim.update import Policy, Update
@@ -47,7 +39,7 @@ class OnePass(Policy):
         self._backend = backend
         self._device = params[0].device
         self._places = {id(param): place for place, param in enumerate(params)}
-        self._zeros = torch.zeros(len(params), dtype=stats_dtype(self._device), device=self._device)
+        self._zeros = torch.zeros(len(params), dtype=spec.stats_dtype(self._device), device=self._device)
         self._shares = Shares(self._zeros.new_tensor([param.numel() for param in params]))
         # See `Window.estimates`. 1 gives the smallest step.
         self._coherence = self._zeros + 1
@@ -152,19 +144,13 @@ class OnePass(Policy):
         algorithm.adjust_sums(stats, earlier.to(stats.device), self._coherence[at].to(stats.device))
 
     def end_backward(self, update: Update) -> None:
-        for param in self._left_out():
-            update.step([param], [torch.zeros_like(param)])
+        if self.window is not None and self._last:  # what only earlier micro-batches reached must still move
+            arrived = {id(param) for report in self._measured for param in report.params}
+            for param in (self.params[place] for place in sorted(self.window.counts)):
+                if id(param) not in arrived:
+                    self._without_gradient.add(id(param))
+                    update.step([param], [torch.zeros_like(param)])
         update.revise(self._end)
-
-    def _left_out(self) -> list[Tensor]:
-        """At a step's last micro-batch: the parameters that only earlier ones reached. They still move."""
-        if self.window is None or not self._last:
-            return []
-        arrived = {id(param) for report in self._measured for param in report.params}
-        reached = [self.params[place] for place in sorted(self.window.counts)]
-        params = [param for param in reached if id(param) not in arrived]
-        self._without_gradient = set(map(id, params))
-        return params
 
     @torch.no_grad()
     def _end(self, report: Report) -> None:
@@ -256,9 +242,8 @@ class Window:
         self.non_finite = torch.zeros_like(like)  # how many of its gradients were
         self._params = params
         self._absolute, self._squares, self._norms = (torch.zeros_like(like) for _ in range(3))
-        self._latest, self._sum = (
-            like.new_zeros(len(params), _SAMPLE, dtype=torch.float32) for _ in range(2)
-        )
+        self._latest = like.new_zeros(len(params), _SAMPLE, dtype=torch.float32)
+        self._sum = torch.zeros_like(self._latest)
         self._sampled = like.new_zeros(len(params), 2)  # the samples' Σ|g| and Σg² so far
 
     @torch.no_grad()

@@ -67,7 +67,7 @@ class Work(NamedTuple):
     states: list[State]
     settings: list[Settings]
     numbers: list[int]  # with the step count, these seed the rounding
-    names: Names
+    names: Names = Names()  # for messages
     clipping: Clipping | None = None
     factors: Tensor | None = None  # these two are `Batch`'s
     sizes: bool = False
@@ -180,10 +180,8 @@ class Planner:
         for (kind, requested), positions in members.items():
             some = work.at(positions)
             tensors, totals = _tensors(some, kind, sharded), [weight.numel() for weight in some.weights]
-            extents, first = (
-                spec.Extents.of(kind, tensors, totals),
-                0 if kind.algorithm.updates else len(totals),
-            )
+            extents = spec.Extents.of(kind, tensors, totals)
+            first = 0 if kind.algorithm.updates else len(totals)
             backend = selection.choose(requested, kind, max(map(Tensor.numel, tensors[: len(totals)])))
             subset, guard = positions if len(members) > 1 else None, guard_for(tensors[first:])
             batches.append(

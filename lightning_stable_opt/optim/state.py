@@ -31,12 +31,8 @@ class Tiling(NamedTuple):
     segments: int
     order: tuple[int, ...]
 
-    @property
-    def blocks_in_segment(self) -> int:
-        return math.ceil(self.segment / spec.SCALED)
-
     def scale_shape(self, elements: int) -> tuple[int, int]:
-        return elements // self.width, self.segments * self.blocks_in_segment
+        return elements // self.width, self.segments * math.ceil(self.segment / spec.SCALED)
 
 
 def slots_for(algorithm: Algorithm, options: Options, dtype: torch.dtype) -> tuple[Slot, ...]:
@@ -53,8 +49,8 @@ def slots_of(algorithm: Algorithm, options: Options, param: Tensor) -> tuple[Slo
 
 
 def keys_of(slots: tuple[Slot, ...]) -> set[str]:
-    """Every key that these slots can take up, in any encoding."""
-    coded = Int8.slots(_values_among(slots))
+    """Every key that these slots can take up, in any encoding and for a weight of any dtype."""
+    coded = Int8.slots((*_values_among(slots), COMPENSATION))
     return {slot.key for slot in coded} | {_TILING for slot in coded if slot.per == "block"}
 
 
@@ -62,10 +58,8 @@ def is_coded(value: object) -> bool:
     return isinstance(value, Tensor) and value.dtype is Int8.dtype
 
 
-def check(slot: Slot, value: object, param: Tensor, description: str, shape: tuple[int, ...] = ()) -> None:
-    """`shape` is for scales."""
-    shape = param.shape if slot.per == "element" else shape
-    subject = f"The optimizer state {slot.key!r} of {description}"
+def _check(state: State, key: str, shape: tuple[int, ...], description: str) -> None:
+    value, subject = state.get(key), f"The optimizer state {key!r} of {description}"
     if not isinstance(value, Tensor) or value.shape != shape:
         found = f"has shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"is {value!r}"
         raise ValueError(
@@ -82,7 +76,7 @@ def check_all(state: State, param: Tensor, slots: tuple[Slot, ...], description:
     """Check what `state` holds for these slots, in whichever encoding. Returns the slots that it has."""
     found = [slot for slot in _values_among(slots) if state.get(slot.key) is not None]
     for slot in found:
-        check(slot, state[slot.key], param, description)
+        _check(state, slot.key, param.shape, description)
     scales = [slot for slot in Int8.slots(tuple(found)) if slot.per == "block"]
     codes = [slot.key.removesuffix(Int8.SUFFIX) for slot in scales]
     if not any(is_coded(state[key]) or key + Int8.SUFFIX in state for key in codes):
@@ -92,7 +86,7 @@ def check_all(state: State, param: Tensor, slots: tuple[Slot, ...], description:
     if cut is None:
         raise ValueError(f"{subject} has {_TILING!r} = {state.get(_TILING)!r}, which does not fit it")
     for slot, key in zip(scales, codes, strict=True):
-        check(slot, state.get(slot.key), param, description, cut.scale_shape(param.numel()))
+        _check(state, slot.key, cut.scale_shape(param.numel()), description)
         if (state[key].dtype, state[slot.key].dtype) != (Int8.dtype, slot.encoding.dtype):
             raise ValueError(
                 f"{subject} has {state[key].dtype} codes and {state[slot.key].dtype} scales for {key!r}, and "
@@ -131,11 +125,6 @@ def conform(state: State, param: Tensor, slots: tuple[Slot, ...], description: s
     Returns whether any of the algorithm's own slots had to be created.
     """
     state.setdefault("step", 0)
-    if all(slot.key != COMPENSATION.key for slot in slots):
-        state.pop(COMPENSATION.key, None)
-    created = any(
-        state.get(slot.key) is None for slot in _values_among(slots) if slot.key != COMPENSATION.key
-    )
     found = {slot.key for slot in check_all(state, param, slots, description)}
     kept = {key: state[key] for key in found if param.is_meta or not state[key].is_meta}
     record = _record(param, slots)
@@ -151,7 +140,7 @@ def conform(state: State, param: Tensor, slots: tuple[Slot, ...], description: s
     for slot in slots:
         state[slot.key] = kept[slot.key] if slot.key in kept else _empty(slot, param).zero_()
     state.update(record)
-    return created
+    return any(slot.key not in found for slot in _values_among(slots) if slot.key != COMPENSATION.key)
 
 
 def _values_among(slots: tuple[Slot, ...]) -> tuple[Slot, ...]:
@@ -164,18 +153,10 @@ def _record(param: Tensor, slots: tuple[Slot, ...]) -> State:
     return {_TILING: tuple(cut)} if cut else {}
 
 
-def _empty(slot: Slot, param: Tensor) -> Tensor:
-    if slot.per == "block" and (cut := tiling_of(param)):
-        return _empty_scales(cut, param, slot.encoding.dtype)
-    return torch.empty_like(param, dtype=slot.encoding.dtype)
-
-
 def _lies_like(slot: Slot, value: Tensor, param: Tensor) -> bool:
-    if not shards.placed_alike(value, param):
+    if not shards.placed_alike(value, param) or local_shard(value).device != local_shard(param).device:
         return False
     value, param = local_shard(value), local_shard(param)
-    if value.device != param.device:
-        return False
     if slot.per == "block":
         return value.is_contiguous()
     return layout.same_strides(value, param) if layout.is_dense(param) else layout.is_dense(value)
@@ -213,7 +194,10 @@ def _saved_tiling(saved: object, param: Tensor) -> Tiling | None:
     return None
 
 
-def _empty_scales(tiling: Tiling, param: Tensor, dtype: torch.dtype) -> Tensor:
+def _empty(slot: Slot, param: Tensor) -> Tensor:
+    dtype, tiling = slot.encoding.dtype, tiling_of(param) if slot.per == "block" else None
+    if tiling is None:
+        return torch.empty_like(param, dtype=dtype)
     shape = tiling.scale_shape(param.numel())
     if not shards.is_distributed(param):
         return torch.empty(shape, dtype=dtype, device=param.device)
@@ -240,7 +224,7 @@ def _decode(slot: Slot, coded: dict[str, Tensor], tiling: Tiling | None, param: 
     segments = []
     for at in range(tiling.segments):
         tensors = {key: each[:, at * tiling.segment :][:, : tiling.segment] for key, each in codes.items()}
-        tensors |= {key: each.split(tiling.blocks_in_segment, 1)[at] for key, each in scales.items()}
+        tensors |= {key: each.chunk(tiling.segments, 1)[at] for key, each in scales.items()}
         segments.append(Piece(Item(tensors | {"weight": param}, (), 0, 0)).decode(slot))
     ordered = torch.cat(segments, 1).view([param.shape[at] for at in tiling.order])
     return ordered.permute([tiling.order.index(at) for at in range(param.ndim)])

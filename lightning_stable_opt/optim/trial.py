@@ -74,12 +74,8 @@ def _compare(whole: Optimizer, twin: Optimizer, step_some: _StepSome, step_follo
 def _train(
     optimizer: Optimizer, steps: Iterable[int], step_some: _StepSome | None, step_follows: bool
 ) -> None:
-    placed = [
-        (number, p)
-        for number, group in enumerate(optimizer.param_groups)
-        for p in group["params"]
-        if p.requires_grad
-    ]
+    groups = enumerate(optimizer.param_groups)
+    placed = [(number, param) for number, group in groups for param in group["params"] if param.requires_grad]
     placed = placed[:: math.ceil(len(placed) / _MOST_STEPPED)]
     generator, device = torch.Generator().manual_seed(0), placed[0][1].device
 
@@ -117,31 +113,19 @@ def _small_copy(optimizer: Optimizer) -> Optimizer:
             corner = tuple(map(slice, shape))
             state[small] = copy.deepcopy(own, {id(value): value[corner].clone() for value in large})
     memo[id(optimizer.state)] = state  # type: ignore[assignment]
-    state.update(
-        copy.deepcopy({key: own for key, own in optimizer.state.items() if not isinstance(key, Tensor)})
-    )
+    others = {key: own for key, own in optimizer.state.items() if not isinstance(key, Tensor)}
+    state.update(copy.deepcopy(others))
+    no_hooks: dict[str, OrderedDict] = {name: OrderedDict() for name in torch_private.HOOK_TABLES}
     # An instance's `step`, such as a scheduler's wrapper, would step the original.
-    kept = {
-        name: value
-        for name, value in vars(optimizer).items()
-        if name not in ("step", *torch_private.HOOK_TABLES)
-    }
-    vars(twin).update(
-        copy.deepcopy(kept, memo), **{name: OrderedDict() for name in torch_private.HOOK_TABLES}
-    )
+    kept = {name: value for name, value in vars(optimizer).items() if name != "step"}
+    vars(twin).update(copy.deepcopy(kept | no_hooks, memo))
     return twin
 
 
 def _facts(optimizer: Optimizer) -> list[object]:
     """The weights, and all that could make them differ later."""
-    counters = {
-        name: value for name, value in vars(optimizer).items() if isinstance(value, int | float | Tensor)
-    }
-    return [
-        optimizer.param_groups,
-        [optimizer.state.get(param) for param in parameters_in(optimizer)],
-        counters,
-    ]
+    counters = {name: own for name, own in vars(optimizer).items() if isinstance(own, int | float | Tensor)}
+    return [optimizer.param_groups, list(map(optimizer.state.get, parameters_in(optimizer))), counters]
 
 
 def _same(one: object, other: object) -> bool:
@@ -151,8 +135,6 @@ def _same(one: object, other: object) -> bool:
         return one.keys() == other.keys() and all(_same(one[key], other[key]) for key in one)
     if isinstance(one, list | tuple) and isinstance(other, list | tuple):
         return len(one) == len(other) and all(map(_same, one, other))
-    return (
-        repr(one) == repr(other)
-        if isinstance(one, int | float | str)
-        else type(one) is type(other) or not (one or other)
-    )
+    if isinstance(one, int | float | str):
+        return repr(one) == repr(other)
+    return type(one) is type(other) or not (one or other)

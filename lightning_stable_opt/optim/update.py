@@ -140,20 +140,17 @@ class Update:
         if uncounted:
             self._stepper.skips.add(Report.join(uncounted))
 
+    def finish(self, phase: Phase = Phase.DONE) -> None:
+        self.phase = phase
+        self.count_skips()
+
     def pause(self) -> None:
         """The backward has done its part, in a loop that need not call `optimizer.step()`."""
-        self._enter(Phase.AWAITING_STEP)
-
-    def finish(self) -> None:
-        self._enter(Phase.DONE)
+        self.finish(Phase.AWAITING_STEP)
 
     def abort(self) -> None:
         """End the update, but remember if it is half done: a checkpoint may be saved next."""
-        self._enter(Phase.INTERRUPTED if self.half_done else Phase.DONE)
-
-    def _enter(self, phase: Phase) -> None:
-        self.phase = phase
-        self.count_skips()
+        self.finish(Phase.INTERRUPTED if self.half_done else Phase.DONE)
 
 
 class Stepper(ABC):
@@ -220,8 +217,3 @@ def is_releasing(optimizer: Optimizer) -> bool:
     """Whether a backward has taken this step's gradients."""
     stepper = stepper_of(optimizer)
     return stepper is not None and stepper.latest.phase is Phase.OPEN
-
-
-def name_parameters(optimizer: Optimizer, model: torch.nn.Module) -> None:
-    if (stepper := stepper_of(optimizer)) is not None:
-        stepper.names.add(model.named_parameters())

@@ -201,14 +201,6 @@ def test_shards_step_as_the_whole_tensor_does(rule):
     torch.testing.assert_close(stats.cpu(), row.expand(3, -1), rtol=1e-5, atol=0)
 
 
-def test_stats_that_do_not_fit_never_reach_a_kernel():
-    batch = copy_to(batch_of(kind_of(ADAM), ADAM, 3, 4), DEVICE)
-    good = TRITON(batch.kind).measure(batch)
-    for stats in good[:1], good.float(), good.T.contiguous().T, good.to("meta"):
-        with pytest.raises(ValueError, match="stats must have"):
-            TRITON(batch.kind).apply(batch, stats)
-
-
 @both_rules
 @pytest.mark.parametrize("tensors", [1, 12])
 def test_a_step_is_three_launches(rule, tensors, monkeypatch):

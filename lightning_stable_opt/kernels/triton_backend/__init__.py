@@ -115,10 +115,6 @@ class TritonBackend(Backend):
             return self._sum(upload(batch))
 
     def apply(self, batch: Batch, stats: Tensor) -> None:
-        found = (tuple(stats.shape), stats.dtype, stats.device, stats.is_contiguous())
-        needed = ((len(batch.seeds), COLUMNS), torch.float64, batch.tensors[0].device, True)
-        if found != needed:
-            raise ValueError(f"stats must have (shape, dtype, device, contiguity) {needed}, but has {found}.")
         with _running_on(self.kind.device):
             self._update(upload(batch), stats)
 

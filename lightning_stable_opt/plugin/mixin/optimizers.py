@@ -21,7 +21,7 @@ from lightning_stable_opt.config.errors import ConfigError, first_few
 from lightning_stable_opt.config.schedulers import JointScheduler, build_scheduler
 from lightning_stable_opt.config.schema import ClassSchedule, Config, Entry, RunLength, Schedule
 from lightning_stable_opt.optim.combined import Combined
-from lightning_stable_opt.optim.update import name_parameters
+from lightning_stable_opt.optim.update import stepper_of
 from lightning_stable_opt.plugin.compat import attached_trainer, callbacks_of
 
 _PATIENCE = 20  # optimizer steps, after which a schedule that has not moved is taken to be forgotten
@@ -52,7 +52,8 @@ def build(
     run, manual = describe_run(attached_trainer(module), config, start), not module.automatic_optimization
     optimizers = build_optimizers(config, module, run, as_one=not manual)
     for optimizer in optimizers:
-        name_parameters(optimizer, module)
+        if stepper := stepper_of(optimizer):
+            stepper.names.add(module.named_parameters())
     by_entry = dict(zip((entry.name for entry in config.entries), _parts_of(optimizers), strict=True))
     rates = [schedulers.rates_of(optimizer) for optimizer in by_entry.values()]
     result = _with_schedulers(config, optimizers, run, manual)
