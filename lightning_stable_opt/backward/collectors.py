@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from lightning_stable_opt import torch_private
-from lightning_stable_opt.backward import streams
 from lightning_stable_opt.optim import checks, shards
 from lightning_stable_opt.optim.parameters import parameters_in
 from lightning_stable_opt.optim.update import Stepper
@@ -104,7 +103,10 @@ def bundle_bytes(param: Tensor, total: int, given: int, tensors: int) -> int:
 
 
 class Bundle:
-    """Gradients that have been taken off their parameters, each with the stream that made it."""
+    """Gradients that have been taken off their parameters, each with the stream that made it.
+
+    Autograd runs each hook on the stream of that parameter's forward, and FSDP2 on a stream of its own.
+    """
 
     def __init__(self) -> None:
         self.held: dict[int, tuple[Tensor, Tensor, torch.Stream | None]] = {}  # by the parameter's id
@@ -114,15 +116,35 @@ class Bundle:
         grad = gradient_of(param)
         assert grad is not None
         set_gradient(param, None)
-        self.held[id(param)] = param, grad, streams.current(grad)
+        self.held[id(param)] = param, grad, current_stream(grad)
         self.size += size
         return grad
 
     def hand_over(self, params: Iterable[Tensor]) -> list[Tensor]:
         """Their gradients, safe to use on the current stream."""
         made = [self.held.pop(id(param))[1:] for param in params]
-        streams.take_over(made)
+        take_over(made)
         return [grad for grad, _ in made]
+
+
+def current_stream(tensor: Tensor) -> torch.Stream | None:
+    """The current stream of the tensor's device, or None where there is only one."""
+    return torch.accelerator.current_stream(tensor.get_device()) if tensor.is_cuda or tensor.is_xpu else None
+
+
+def take_over(made: Iterable[tuple[Tensor, torch.Stream | None]]) -> None:
+    """Make tensors safe to use, and then to free, on the current streams. The host does not wait."""
+    latest = here = None
+    for tensor, stream in made:
+        if stream is None:
+            continue
+        if latest is None or stream != latest:
+            latest, here = stream, current_stream(tensor)
+            if here is not None and here != stream:
+                here.wait_stream(stream)
+        if here is not None and here != stream:
+            # Or the allocator would hand the memory out again while this stream still reads it.
+            local_shard(tensor).record_stream(here)
 
 
 def units_of(model: torch.nn.Module, params: Iterable[Tensor]) -> dict[int, list[Tensor]]:

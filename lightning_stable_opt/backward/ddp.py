@@ -10,8 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_stable_opt.backward import streams
-from lightning_stable_opt.backward.collectors import Bundle, Sink
+from lightning_stable_opt.backward import collectors
 from lightning_stable_opt.backward.groups import RankAgreement
 from lightning_stable_opt.kernels.layout import is_dense
 from lightning_stable_opt.optim import checks
@@ -88,12 +87,12 @@ def buckets_of(order: Iterable[Tensor], limit: int) -> list[list[Tensor]]:
 class Reducer:
     """The collector that averages gradients over the ranks, a bucket at a time, during one backward."""
 
-    def __init__(self, order: Order, group: dist.ProcessGroup | None, sink: Sink) -> None:
+    def __init__(self, order: Order, group: dist.ProcessGroup | None, sink: collectors.Sink) -> None:
         self.most_held = 0
         self._buckets, self._absent, self._may_wait = deque(order.buckets), order.absent, order.may_wait
         self._group, self._sink = group, sink
         self._unsent = {id(param) for bucket in order.buckets for param in bucket}
-        self._taken = Bundle()  # its size also counts the buckets in flight
+        self._taken = collectors.Bundle()  # its size also counts the buckets in flight
         self._room = _IN_FLIGHT * max(map(_bytes_of, order.buckets), default=0)  # for more buckets in flight
         self._under_way: deque[tuple[dist.Work, Callable[[], None]]] = deque()  # each with what receives it
         self._ready = 0  # how many at the head of the first bucket
@@ -155,11 +154,14 @@ class Reducer:
                 used[index].zero_()
                 taken.size += param.nbytes
                 is_complete = False
-        work, stream = dist.all_reduce(flat, group=self._group, async_op=True), streams.current(flat)
+        work, stream = (
+            dist.all_reduce(flat, group=self._group, async_op=True),
+            collectors.current_stream(flat),
+        )
 
         def receive() -> None:
             work.wait()  # under NCCL this makes the current stream wait, not the host
-            streams.take_over([(flat, stream)])
+            collectors.take_over([(flat, stream)])
             # A gradient that this rank supplied was used: only otherwise must the flags be read back.
             if any(flags := [True] * len(params) if is_complete else used.tolist()):
                 self._sink(list(compress(params, flags)), list(compress(grads, flags)))

@@ -16,7 +16,7 @@ from torch.autograd.graph import Node
 from torch.utils.weak import TensorWeakRef
 
 from lightning_stable_opt import torch_private
-from lightning_stable_opt.backward import streams
+from lightning_stable_opt.backward.collectors import current_stream, take_over
 from lightning_stable_opt.kernels.layout import is_dense
 
 Gradients = tuple[Tensor | None, ...]
@@ -43,7 +43,7 @@ class TableSum:
 
     def _before_leaf(self, grads: Gradients) -> None:
         """Autograd has made its stream wait only for the first contribution."""
-        streams.take_over((grad, self._stream) for grad in grads if grad is not None)
+        take_over((grad, self._stream) for grad in grads if grad is not None)
 
     def _after_use(self, slots: list[int], grads: Gradients, _: Gradients) -> Gradients:
         passed, backward = list(grads), torch_private.running_backward()
@@ -52,7 +52,7 @@ class TableSum:
                 continue
             if backward not in self._sums and _is_plain(grad) and is_dense(grad):
                 passed[slot] = own = grad.data  # as a view, it would keep its base as a second user
-                self._sums[backward], self._stream = TensorWeakRef(own), streams.current(grad)
+                self._sums[backward], self._stream = TensorWeakRef(own), current_stream(grad)
             elif (total := self._sum_for(grad)) is not None:
                 total.add_(grad)
                 passed[slot], self.copies = None, max(self.copies, 1)
@@ -80,12 +80,12 @@ class TableSum:
         total = None if reference is None else reference()
         if total is None or not _is_plain(grad) or torch_private.shares_memory(total):
             return None
-        return total if (grad.dtype, streams.current(grad)) == (total.dtype, self._stream) else None
+        return total if (grad.dtype, current_stream(grad)) == (total.dtype, self._stream) else None
 
 
 def is_table(weight: Tensor, users: list[Node]) -> bool:
     # A tensor's own hooks run ahead of `_before_leaf`, and so maybe on a stream that has not waited.
-    is_safe = streams.current(weight) is None or not torch_private.tensor_hooks(weight)
+    is_safe = current_stream(weight) is None or not torch_private.tensor_hooks(weight)
     return is_safe and any(type(node).__name__ == torch_private.LOOKUP_NODE for node in users)
 
 

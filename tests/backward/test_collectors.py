@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_stable_opt import functional, register_gradient_release
-from lightning_stable_opt.backward import collectors, ddp, streams
+from lightning_stable_opt.backward import collectors, ddp
 from lightning_stable_opt.kernels.spec import COLUMNS, SKIPPED
 from lightning_stable_opt.optim.parameters import Names
 from lightning_stable_opt.optim.report import Report, Skips
@@ -31,7 +31,7 @@ def gpu(monkeypatch):
         device.events.append(f"{stream.name} uses {len(tensor)}")
 
     device.sink = lambda params, _: device.events.append(f"{device.stream} steps {list(map(len, params))}")
-    monkeypatch.setattr(streams, "current", lambda _: Stream(device.stream))
+    monkeypatch.setattr(collectors, "current_stream", lambda _: Stream(device.stream))
     monkeypatch.setattr(torch.Tensor, "record_stream", record)
     return device
 
@@ -58,8 +58,8 @@ def with_gradients(*lengths):
 
 def test_the_current_stream_is_that_of_the_tensors_own_device(monkeypatch):
     monkeypatch.setattr(torch.accelerator, "current_stream", lambda index: f"of GPU {index}")
-    assert streams.current(SimpleNamespace(is_cuda=True, get_device=lambda: 1)) == "of GPU 1"
-    assert streams.current(torch.ones(1)) is None
+    assert collectors.current_stream(SimpleNamespace(is_cuda=True, get_device=lambda: 1)) == "of GPU 1"
+    assert collectors.current_stream(torch.ones(1)) is None
 
 
 def test_a_bundle_waits_for_the_streams_that_made_its_gradients(gpu, monkeypatch):
