@@ -1,13 +1,4 @@
-"""From the YAML that users write to an optimizer and a schedule.
-
-| Step        | What it does                                                                        |
-|-------------|-------------------------------------------------------------------------------------|
-| `source/`   | A file, mapping or DictConfig to a tree; overrides and interpolation                |
-| `sections/` | Checks each section, in our form or another project's, and gives `schema`'s classes |
-| `unread`    | Finds the training settings that the file has elsewhere, and warns or refuses       |
-| `build`     | `schema`'s classes to optimizers; `schedulers` does so for schedules                |
-| `check`     | `schema`'s classes in words, for the command line                                   |
-"""
+"""From the YAML that users write to an optimizer and a schedule. docs/architecture.md has the way."""
 
 import os
 from collections.abc import Iterable, Mapping

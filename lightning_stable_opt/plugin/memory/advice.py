@@ -15,7 +15,6 @@ from lightning_stable_opt.optim.parameters import parameters_in, parts_of, plain
 from lightning_stable_opt.optim.state import SMALLEST
 from lightning_stable_opt.plugin.memory.trace import ACTIVATIONS, GRADIENTS, OTHER, Allocation, Span, Trace
 from lightning_stable_opt.plugin.release.compressed import STEP_BUNDLE
-from lightning_stable_opt.plugin.release.forecast import Forecast
 from lightning_stable_opt.plugin.timeline import Phase
 from lightning_stable_opt.torch_private import local_shard
 
@@ -47,14 +46,14 @@ class Advisor:
         alike = (each for each in self._activations if top and each.columns == top.columns)
         self._logits = {each for each in alike if top and 4 * each.size > top.size}
 
-    def advise(self, peak: int, forecasts: list[Forecast], rows: int) -> list[str]:
-        """`rows` is the size of a micro-batch."""
+    def advise(self, peak: int, modes: dict[bool, str], rows: int) -> list[str]:
+        """`modes` are those of the values of `exact` left to try, and `rows` is a micro-batch's size."""
 
         def savings(*changes: Changes) -> list[tuple[float, str]]:
             peaks = ((self._trace.bytes_over_time(spans).max(), text) for text, spans in chain(*changes))
             return [(peak - new, text) for new, text in peaks if peak - new > _WORTHWHILE * peak]
 
-        ours = savings(self._release(forecasts))
+        ours = savings(self._release(modes))
         if len(ours) == 2 and ours[1][0] - ours[0][0] <= _WORTHWHILE * peak:
             del ours[1]  # the exact setting does as well
         ours += savings(*map(self._smaller_state, self._optimizers))
@@ -69,7 +68,7 @@ class Advisor:
     def _scaled(self, factor: Callable[[Allocation], float]) -> list[Span]:
         return [each.span(factor(each)) for each in self._trace.allocations]
 
-    def _release(self, forecasts: list[Forecast]) -> Changes:
+    def _release(self, modes: dict[bool, str]) -> Changes:
         trace = self._trace
         largest = max((each.size for each in trace.allocations if each.kind == GRADIENTS), default=1)
         total = trace.bytes_over_time(self._scaled(lambda each: each.kind == GRADIENTS))[-1]
@@ -87,7 +86,7 @@ class Advisor:
                 yield each.size * (1 + copies) * (mode == "released"), each.arrived, each.arrived + 1
 
         decoded = max(largest, min(total, STEP_BUNDLE)) + largest * copies
-        for exact, mode in forecasts:
+        for exact, mode in modes.items():
             how = "with the same weights" if exact else "which trains about as well, though not bit for bit"
             line = f"Trainer(callbacks=[GradientRelease({'' if exact else 'exact=False'})])"
             after = [span for each in trace.allocations for span in spans(each, mode)]

@@ -150,11 +150,11 @@ class _Measurement(Subscriber):
         trainer, trace, optimizers = self._trainer, self._trace, parts_of(self._trainer.optimizers)
         self._timeline.unsubscribe(self)
         trace.take_stock(optimizers, compat.callbacks_of(trainer))
-        forecasts = forecast.for_untried_settings(trainer, self._survey)
-        if not (self._restarts or self._stepped):
-            trace.add_missing(forecast.state_to_come(optimizers), gradients=bool(forecasts))
+        modes = dict(forecast.untried_modes(trainer, self._survey))
+        for optimizer in () if self._restarts or self._stepped else optimizers:
+            trace.add_missing(optimizer, forecast.state_to_come(optimizer), gradients=bool(modes))
         summary = Summary(trace)
-        advice = Advisor(trainer, trace).advise(summary.peak, forecasts, self._batch_size)
+        advice = Advisor(trainer, trace).advise(summary.peak, modes, self._batch_size)
         sizes = {"peak": summary.peak, **summary.parts}
         if trainer.is_global_zero:
             self._folders.write("memory.json", summary.curves(), "w")

@@ -98,18 +98,17 @@ class Trace:
             each.kind, each.module, each.start, each.phase = kind, module, 0, Phase.BETWEEN_STEPS
         return held
 
-    def add_missing(self, state: Iterable[tuple[Optimizer, float]], gradients: bool) -> None:
-        """What a first step that failed had yet to allocate. `state` is in bytes for each of a weight's."""
-        for optimizer, share in state:
-            sizes = {p: local_shard(p).nbytes for p in parameters_in(optimizer) if p.requires_grad}
-            if begun := sum(size for param, size in sizes.items() if optimizer.state.get(param)):
-                share = sum(each.size for each in self.allocations if each.optimizer is optimizer) / begun
-            for param, size in sizes.items():
-                new = partial(Allocation, dtype=param.dtype, module=self._names.get(id(param), ""))
-                if not optimizer.state.get(param):
-                    self.allocations += [new(int(share * size), kind=STATE, optimizer=optimizer)]
-                if gradients and not begun and torch_private.gradient_of(param) is None:
-                    self.allocations += [new(size, kind=GRADIENTS, start=self.now, arrived=self.now)]
+    def add_missing(self, optimizer: Optimizer, share: float, gradients: bool) -> None:
+        """What a first step that failed had yet to allocate. Its state is a `share` of the weights."""
+        sizes = {p: local_shard(p).nbytes for p in parameters_in(optimizer) if p.requires_grad}
+        if begun := sum(size for param, size in sizes.items() if optimizer.state.get(param)):
+            share = sum(each.size for each in self.allocations if each.optimizer is optimizer) / begun
+        for param, size in sizes.items():
+            new = partial(Allocation, dtype=param.dtype, module=self._names.get(id(param), ""))
+            if not optimizer.state.get(param):
+                self.allocations += [new(int(share * size), kind=STATE, optimizer=optimizer)]
+            if gradients and not begun and torch_private.gradient_of(param) is None:
+                self.allocations += [new(size, kind=GRADIENTS, start=self.now, arrived=self.now)]
 
     def record(self, operator: str, inputs: object, outputs: object) -> None:
         """Inputs count too, since compiled code and extensions allocate without an operator."""

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
 
 from lightning.pytorch import Trainer
 from torch.optim import Optimizer
@@ -18,11 +17,6 @@ from lightning_stable_opt.plugin.release.observations import Observations
 from lightning_stable_opt.plugin.user_hooks import HookChecker
 
 
-class Forecast(NamedTuple):
-    exact: bool
-    mode: str  # as in `status`, but "ordinary" also where gradients persist between micro-batches
-
-
 @contextmanager
 def _stepper(optimizer: Optimizer) -> Iterator[Stepper]:
     had_one = stepper_of(optimizer) is not None
@@ -33,24 +27,21 @@ def _stepper(optimizer: Optimizer) -> Iterator[Stepper]:
             adapter.restore(optimizer)
 
 
-def state_to_come(optimizers: list[Optimizer]) -> Iterator[tuple[Optimizer, float]]:
-    for optimizer in optimizers:
+def state_to_come(optimizer: Optimizer) -> float:
+    with _stepper(optimizer) as stepper:
+        return stepper.state_to_come()
+
+
+def untried_modes(trainer: Trainer, survey: Survey | None) -> Iterator[tuple[bool, str]]:
+    """Each value of `exact` with its mode, which counts as "ordinary" if gradients persist all the same."""
+    present = next((each for each in callbacks_of(trainer) if isinstance(each, GradientRelease)), None)
+    if present and not (present._options.exact and present.status.reasons):
+        return
+    optimizer, checker = trainer.optimizers[0], HookChecker(trainer, ())
+    for exact in [False] if present else [True, False]:
         with _stepper(optimizer) as stepper:
-            yield optimizer, stepper.state_to_come()
-
-
-def for_untried_settings(trainer: Trainer, survey: Survey | None) -> list[Forecast]:
-    callback = next((each for each in callbacks_of(trainer) if isinstance(each, GradientRelease)), None)
-
-    def forecast(exact: bool) -> Forecast:
-        options, optimizer = Options(False, False, False, (), exact), trainer.optimizers[0]
-        with _stepper(optimizer) as stepper:
-            checker = HookChecker(trainer, ())
+            options = Options(False, False, False, (), exact)
             context = StepContext(trainer, optimizer, stepper, options, checker, Observations(), graph=survey)
             mode = decision.decide(context, decision.flags(context)).mode
             persist = mode == "released" and context.accumulates and not context.frees_micro_batches
-            return Forecast(exact, "ordinary" if persist else mode)
-
-    if callback is None:
-        return [forecast(True), forecast(False)]
-    return [forecast(False)] if callback._options.exact and callback.status.reasons else []
+        yield exact, "ordinary" if persist else mode
