@@ -18,9 +18,11 @@ class Subject(L.LightningModule):
         self.net, self.make_batch, self.build_optimizer = net, make_batch, build_optimizer
 
     def training_step(self, batch):
+        start = time.perf_counter()
         inputs, targets = self.make_batch(self.device)  # a copy from the host would wait for a GPU
         loss = nn.functional.cross_entropy(self.net(inputs).flatten(0, -2), targets.flatten())
         self.log("loss", loss, batch_size=1)
+        self.forward_seconds = time.perf_counter() - start
         return loss
 
     def configure_optimizers(self):
@@ -70,12 +72,15 @@ class Stopwatch(L.Callback):
         self.starts.append(self.now(module))
 
     def on_before_backward(self, trainer, module, loss):
-        def note_end():
-            self.inside.append(self.now(module) - self.starts[-1])
+        def note_start(_):
+            hook.remove()
+            start = self.now(module) - module.forward_seconds
+            torch.autograd.Variable._execution_engine.queue_callback(
+                lambda: self.inside.append(self.now(module) - start)
+            )
 
-        engine = torch.autograd.Variable._execution_engine
         if len(self.inside) < len(self.starts):
-            hook = loss.register_hook(lambda _: (hook.remove(), engine.queue_callback(note_end))[1])
+            hook = loss.register_hook(note_start)
 
     def steps(self, skip=2):
         return [end - start for start, end in zip(self.starts, self.ends, strict=False)][skip:]

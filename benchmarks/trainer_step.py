@@ -84,7 +84,7 @@ def train_in_turns(name, args, pipe):
 
 
 def take_turns(names, args):
-    """Each variant's times for whole steps, and for their parts after backward."""
+    """Each variant's times for whole steps, and for their parts outside forward and backward."""
     context, pipes = multiprocessing.get_context("spawn"), {}
     for name in names:
         pipes[name], theirs = context.Pipe()
@@ -120,7 +120,7 @@ def print_in_turns(names, args):
         ratio = median(ours / theirs for ours, theirs in zip(steps, times[BASELINE][0], strict=True))
         share = ""
         if name.startswith("release and") and SILENT in times:
-            # The monitor works after backward. Timing that part alone leaves out the noise of the rest.
+            # The monitor works outside forward and backward. Timing that alone leaves out their noise.
             share = f"{(mean(outside) - mean(times[SILENT][1])) / median(steps):.2%}"
         print(f"| {name} | {median(steps) * 1e3:.0f} | {ratio:.2f} | {share} |")
 
