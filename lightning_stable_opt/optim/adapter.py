@@ -13,7 +13,7 @@ from lightning_stable_opt.kernels.spec import NO_CLIPPING, Clipping, MicroBatch
 from lightning_stable_opt.optim import norms, trial
 from lightning_stable_opt.optim.checks import Group
 from lightning_stable_opt.optim.combined import Combined
-from lightning_stable_opt.optim.parameters import Places, innermost
+from lightning_stable_opt.optim.parameters import innermost
 from lightning_stable_opt.optim.report import Report
 from lightning_stable_opt.optim.update import Policy, Stepper, Update, stepper_of
 
@@ -51,7 +51,6 @@ class _Adapter(Stepper):
         """Only a Trainer is sure to call `optimizer.step()` after backward."""
         super().__init__()
         self._optimizer = optimizer  # a cycle, which `restore` ends
-        self._places = Places(self.names)
         self._in_trainer = in_trainer
         self._undamped: set[int] = set()
         self._paths: dict[int, Group] = {}  # by group, for this update
@@ -85,7 +84,7 @@ class _Adapter(Stepper):
         if policy.clipping:
             grads = [_clipped(grad, policy.clipping) for grad in grads]
         if params:
-            numbers = [self._places.find(param, groups)[0] for param in params]
+            numbers = [self._place_of(param, groups)[0] for param in params]
             changes = [
                 self._path(number) | self._accumulating(param, policy.micro_batch(param))
                 for number, param in zip(numbers, params, strict=True)

@@ -14,8 +14,8 @@ from lightning_stable_opt._messages import warn
 from lightning_stable_opt.kernels import selection
 from lightning_stable_opt.kernels.spec import Algorithm, Int8, Kind, MicroBatch, Slot
 from lightning_stable_opt.optim import checks, state
-from lightning_stable_opt.optim.checks import Checks, Group
-from lightning_stable_opt.optim.parameters import Names, Places
+from lightning_stable_opt.optim.checks import Checks
+from lightning_stable_opt.optim.parameters import Names
 from lightning_stable_opt.optim.plan import Planner, Settings, Work
 from lightning_stable_opt.optim.report import Report
 from lightning_stable_opt.optim.update import Phase, Policy, Stepper, Update, Wanted
@@ -34,7 +34,6 @@ class FusedStepper(Stepper):
         # A schedule that ends at 0 may overshoot it by a rounding error.
         self._checks = {**options, **dict.fromkeys(("lr", "weight_decay"), checks.number(low=-math.inf))}
         self._planner = Planner(_prepare)
-        self._places = Places(self.names)
         # By group, read once for each update.
         self._settings: dict[tuple[int, MicroBatch | None], Settings] = {}
 
@@ -52,10 +51,10 @@ class FusedStepper(Stepper):
         sizes = update.wanted is Wanted.SIZES
         work = Work(params, params, grads, [], [], [], self.names, policy.clipping, factors, sizes)
         for param in params:
-            number, place = self._places.find(param, groups)
+            number, place = self._place_of(param, groups)
             micro_batch = policy.micro_batch(param)
             if (key := (number, micro_batch)) not in self._settings:
-                self._settings[key] = self._read(number, policy.changes, micro_batch)
+                self._settings[key] = self._read(number, policy, micro_batch)
             work.states.append(states[param])
             work.settings.append(self._settings[key])
             work.numbers.append((micro_batch.earlier << 48 if micro_batch else 0) | number << 32 | place)
@@ -71,7 +70,7 @@ class FusedStepper(Stepper):
             for number, group in enumerate(groups):
                 self._add(work, number, 0, group["params"])
         else:
-            self._add(work, *self._places.find(only, groups), [only])
+            self._add(work, *self._place_of(only, groups), [only])
             if not params:
                 return
         update = self.latest if self.latest.can_take(params) else Update(self, Phase.AWAITING_STEP)
@@ -96,14 +95,17 @@ class FusedStepper(Stepper):
             work.settings.extend(repeat(self._read(number), len(params)))
             work.numbers.extend(compress(count(number << 32 | place), present))
 
-    def _read(self, number: int, changes: Group | None = None, part: MicroBatch | None = None) -> Settings:
+    def _read(self, number: int, policy: Policy | None = None, part: MicroBatch | None = None) -> Settings:
         try:
             options = checks.checked(self._optimizer.param_groups[number], self._checks)
         except ValueError as error:
             raise ValueError(
                 f"{error}, in group {number}. Check the scheduler, or what else changed it."
             ) from None
-        return Settings(self._algorithm, options | (changes or {}), self._optimizer.backend, part)
+        if policy is not None:
+            options["lr"] = 0.0 if policy.moments_only else options["lr"]
+            options["skip_nonfinite"] |= policy.skips_nonfinite
+        return Settings(self._algorithm, options, self._optimizer.backend, part)
 
     def _trainable(self) -> Iterator[tuple[Tensor, Settings]]:
         for number, group in enumerate(self._optimizer.param_groups):

@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_stable_opt.optim.checks import Group
 from lightning_stable_opt.torch_private import OPTIMIZER_PROXIES, WRAPPER_NAMES, forwards_its_hooks
 
 
@@ -66,27 +65,3 @@ class Names:
     def describe(self, param: Tensor) -> str:
         name = self.of(param)
         return f"parameter {name!r}" if name else f"the parameter of shape {tuple(param.shape)}"
-
-
-class Places:
-    """Finds a parameter's group and its place there. Groups get replaced, so each answer is checked."""
-
-    def __init__(self, names: Names) -> None:
-        self._names = names
-        self._places: dict[int, tuple[int, int]] = {}
-
-    def find(self, param: Tensor, groups: list[Group]) -> tuple[int, int]:
-        try:
-            number, place = found = self._places[id(param)]
-            if groups[number]["params"][place] is param:
-                return found
-        except LookupError:
-            pass
-        self._places = {
-            id(each): (number, place)
-            for number, group in enumerate(groups)
-            for place, each in enumerate(group["params"])
-        }
-        if id(param) not in self._places:
-            raise ValueError(f"This optimizer does not hold {self._names.describe(param)}")
-        return self._places[id(param)]

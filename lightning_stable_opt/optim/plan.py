@@ -6,9 +6,9 @@ changed. They work on whole columns with `map`, since a Python loop would be mos
 """
 
 from array import array
+from collections import defaultdict
 from collections.abc import Callable, Container, Hashable
 from dataclasses import dataclass
-from functools import cache
 from itertools import compress, count, cycle, repeat
 from operator import attrgetter, getitem, ne
 from typing import NamedTuple
@@ -26,13 +26,8 @@ from lightning_stable_opt.torch_private import guard_for, has_own_memory, local_
 
 _MOST_PLANNED = 50_000  # tensors; a model with experts steps another subset each time
 _signature = attrgetter("signature")
-_numbers = count()
-
-
-@cache
-def _number_of(*values: Hashable) -> int:
-    """A number that stands for these values, and is quicker to compare."""
-    return next(_numbers)
+# A number for each tuple of values, which is quicker to compare.
+_signatures: dict[tuple[Hashable, ...], int] = defaultdict(count().__next__)
 
 
 class Settings(dict[int, Scalars]):
@@ -44,10 +39,8 @@ class Settings(dict[int, Scalars]):
         algorithm = algorithm.for_micro_batch(part) if part else algorithm
         self.algorithm, self.options, self.backend, self.micro_batch = algorithm, options, backend, part
         zeros = [not options[key] for key in algorithm.state_options]
-        # All that a plan depends on.
-        self.signature = _number_of(
-            algorithm, backend, options.get("state_dtype"), options.get("kahan_sum"), *zeros
-        )
+        precision = options.get("state_dtype"), options.get("kahan_sum")
+        self.signature = _signatures[(algorithm, backend, *precision, *zeros)]  # all that a plan depends on
 
     def __missing__(self, taken: int) -> Scalars:
         return self.setdefault(taken, self.for_step(taken, fresh=False))

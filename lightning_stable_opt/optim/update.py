@@ -6,6 +6,7 @@ This is all that the rest of the package sees of an optimizer, beyond torch's ow
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from enum import Enum, IntEnum, auto
 from typing import Protocol
 
@@ -42,28 +43,16 @@ class Reader(Protocol):
     def wanted(self) -> Wanted: ...
 
 
+@dataclass(eq=False)
 class Policy:
-    """How an update treats its gradients. `OnePass` is the policy of `exact=False`.
+    """How an update treats its gradients. `OnePass` is the policy of `exact=False`."""
 
-    Args:
-        clipping: Applied to each gradient as it is loaded.
-        moments_only: Leave the weights where they are.
-        skips_nonfinite: Keep a NaN or infinite gradient from its tensor, whatever the optimizer would do.
-        is_measured: The norms are known already, so another project's optimizer need not report them.
-    """
-
-    def __init__(
-        self,
-        clipping: Clipping | None = None,
-        moments_only: bool = False,
-        skips_nonfinite: bool = False,
-        is_measured: bool = False,
-    ) -> None:
-        self.clipping, self.skips_nonfinite, self.is_measured = clipping, skips_nonfinite, is_measured
-        self.changes: Group = {"lr": 0.0} if moments_only else {}  # to our own optimizers' options
-        self.changes |= {"skip_nonfinite": True} if skips_nonfinite else {}
-        # By parameter id. With `skips_nonfinite`, a gradient of a larger unscaled norm is treated as a NaN.
-        self.norm_limits: Mapping[int, float] = {}
+    clipping: Clipping | None = None  # applied to each gradient as it is loaded
+    moments_only: bool = False  # leave the weights where they are
+    skips_nonfinite: bool = False  # keep a non-finite gradient from its tensor, whatever the optimizer does
+    is_measured: bool = False  # the norms are known, so another project's optimizer need not report them
+    # By parameter id. With `skips_nonfinite`, a gradient of a larger unscaled norm is treated as a NaN.
+    norm_limits: Mapping[int, float] = field(default_factory=dict)
 
     @property
     def adjusts_sums(self) -> bool:
@@ -167,6 +156,7 @@ class Stepper(ABC):
         self.skips = Skips(self.names, self.readers)
         self.latest = Update(self, Phase.DONE)
         self.has_had_hooks = False
+        self._places: dict[int, tuple[int, int]] = {}
 
     @property
     def wanted(self) -> Wanted:
@@ -185,6 +175,23 @@ class Stepper(ABC):
         self.latest.finish()
         self.latest = Update(self, Phase.OPEN, policy)
         return self.latest
+
+    def _place_of(self, param: Tensor, groups: list[Group]) -> tuple[int, int]:
+        """Its group's number and its place there. Groups get replaced, so each answer is checked."""
+        try:
+            number, place = found = self._places[id(param)]
+            if groups[number]["params"][place] is param:
+                return found
+        except LookupError:
+            pass
+        self._places = {
+            id(each): (number, place)
+            for number, group in enumerate(groups)
+            for place, each in enumerate(group["params"])
+        }
+        if id(param) not in self._places:
+            raise ValueError(f"This optimizer does not hold {self.names.describe(param)}")
+        return self._places[id(param)]
 
     @abstractmethod
     def apply(self, params: list[Tensor], grads: list[Tensor], update: Update) -> list[Report]:
