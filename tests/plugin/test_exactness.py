@@ -256,7 +256,10 @@ def check(case, optimizer):
         assert 0 < max(released.alive_by_step[1:]) <= alive < max(ordinary.alive_by_step)
         assert (released.most_alive > alive) == case.stepless_backward
         if case.model.get("tied"):  # the head's gradient waits, while autograd adds up two of a block's
-            assert 0 < status.peak_gradient_bytes <= (1 + 3) * released.model.head.weight.nbytes
+            head = released.model.head
+            # Under autocast the block's weight is complete first, so its bias waits too.
+            bias = head.bias.nbytes if released.trainer.precision.endswith("mixed") else 0
+            assert 0 < status.peak_gradient_bytes <= (1 + 3) * head.weight.nbytes + bias
         elif case.called_twice:
             assert status.peak_gradient_bytes > status.gradient_bytes and status.saved_bytes == 0
         else:
