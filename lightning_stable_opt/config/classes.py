@@ -1,12 +1,4 @@
-"""Classes that a file names: in which form, where they are, and whether arguments fit their signatures.
-
-| Project      | The key that names the class                                    |
-|--------------|-----------------------------------------------------------------|
-| Hydra        | `_target_`                                                      |
-| torchtune    | `_component_`                                                   |
-| LightningCLI | `class_path`                                                    |
-| many others  | `type`, `target` or `class`; arguments under `args` or `params` |
-"""
+"""Classes that a file names: in which form, where they are, and whether arguments fit their signatures."""
 
 import inspect
 import pkgutil
@@ -27,7 +19,7 @@ from lightning_stable_opt.config.source import Section, is_number
 from lightning_stable_opt.optim.lars import LARS
 from lightning_stable_opt.optim.stableadamw import StableAdamW
 
-_SELECTORS = ("name", "_target_", "_component_", "class_path")
+_SELECTORS = ("name", "_target_", "_component_", "class_path")  # ours, Hydra's, torchtune's, LightningCLI's
 # These count only where none of the above is given, since a class may have arguments of these names.
 _PLAIN_SELECTORS = ("type", "target", "class", "class_name")
 _CONTAINERS = ("args", "params", "init_args")

@@ -57,11 +57,13 @@ class MemoryReport(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, *args: object, **kwargs: object) -> None:
         if self._measurement is not None and self._measurement.end_batch():
-            inform(self._finish())
+            inform(self._finish(self._measurement))
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._measurement is not None:
-            inform(self._finish("The run ended before a typical step, so a longer one may need more."))
+            inform(
+                self._finish(self._measurement, "The run ended before a typical step, which may need more.")
+            )
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if is_lack_of_memory(exception):
@@ -69,16 +71,15 @@ class MemoryReport(Callback):
             text = f"No step has been measured. The weights take {weights}."
             if self._measurement is not None:
                 with suppress(MemoryError, RuntimeError):  # there may be no room even for the report
-                    text = self._finish("This is the step up to the error, and the state still to come.")
+                    text = self._finish(self._measurement, "This is the step so far, with the state to come.")
             elif self._text:
                 text = f"This earlier step did fit. A longer batch has more activations.\n{self._text}"
             stage = "validation" if trainer.evaluating or trainer.sanity_checking else "training"
             explain_lack_of_memory(exception, f"Memory ran out in {stage}. {text}")
         self._measurement = None
 
-    def _finish(self, caveat: str = "") -> str:
-        assert self._measurement is not None
-        measurement, self._measurement = self._measurement, None
+    def _finish(self, measurement: "_Measurement", caveat: str = "") -> str:
+        self._measurement = None
         self._result, self._text = measurement.finish(caveat)
         return self._text
 
