@@ -1,9 +1,8 @@
 """Exact gradient release for PyTorch Lightning, with fused StableAdamW and LARS."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from lightning_stable_opt import _moved, functional  # noqa: F401  # `_moved` serves old pickles
+from lightning_stable_opt import _moved, functional
 from lightning_stable_opt.backward.handle import register_gradient_release
 from lightning_stable_opt.optim.lars import LARS
 from lightning_stable_opt.optim.stableadamw import StableAdamW
@@ -30,22 +29,7 @@ __all__ = [
     "register_gradient_release",
 ]
 
-# Lightning takes seconds to import, and a plain PyTorch program needs neither it nor OmegaConf.
-_IMPORTED_ON_USE = {
-    "ConfigError": "config",
-    "load_config": "config",
-    "GradientRelease": "plugin.release.callback",
-    "GradNormMonitor": "plugin.monitor.callback",
-    "MemoryReport": "plugin.memory.callback",
-    "OptimizerConfigMixin": "plugin.mixin.module",
-    "SkipSpikes": "plugin.skip.callback",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _IMPORTED_ON_USE:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_IMPORTED_ON_USE[name]}"), name)
+_moved.forward_names(__name__)
 
 
 def __dir__() -> list[str]:

@@ -1,13 +1,22 @@
-"""Classes that have moved. A pickle names a class by its module, so the old names must still lead to it."""
+"""Names that are imported only when they are asked for: some public ones, and those of moved classes."""
 
 import os
 import pkgutil
 import sys
 from types import ModuleType
 
-# Old place: new place, within this package. An old module that is gone gets a stub in `sys.modules`.
-# One that still exists must call `forward_old_names(__name__)` itself.
+# Name: its place, within this package. An old module that is gone gets a stub in `sys.modules`.
+# One that still exists must call `forward_names(__name__)` itself.
 _MOVED = {
+    # Lightning takes seconds to import, and a plain PyTorch program needs neither it nor OmegaConf.
+    "ConfigError": "config.ConfigError",
+    "load_config": "config.load_config",
+    "GradientRelease": "plugin.release.callback.GradientRelease",
+    "GradNormMonitor": "plugin.monitor.callback.GradNormMonitor",
+    "MemoryReport": "plugin.memory.callback.MemoryReport",
+    "OptimizerConfigMixin": "plugin.mixin.module.OptimizerConfigMixin",
+    "SkipSpikes": "plugin.skip.callback.SkipSpikes",
+    # A pickle names a class by its module, so the old names must still lead to it.
     "config.curves.Curve": "config.schedulers.Curve",
     "config.curves.CurveScheduler": "config.schedulers.CurveScheduler",
     "config.durations.Duration": "config.schema.Duration",
@@ -34,8 +43,8 @@ _MOVED = {
 _PLACES = {f"{__package__}.{old}": f"{__package__}.{new}" for old, new in _MOVED.items()}
 
 
-def forward_old_names(module: str) -> None:
-    """Have the module give what has moved out of it. The new place is imported only when it is asked for."""
+def forward_names(module: str) -> None:
+    """Have the module give its names from the table."""
 
     def look_up(name: str) -> object:
         if (place := _PLACES.get(f"{module}.{name}")) is None:
@@ -55,4 +64,4 @@ def _exists(module: str) -> bool:
 for _place in _PLACES:
     while (_place := _place.rpartition(".")[0]) not in sys.modules and not _exists(_place):
         sys.modules[_place] = ModuleType(_place)
-        forward_old_names(_place)
+        forward_names(_place)

@@ -8,10 +8,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
-from lightning_stable_opt._moved import forward_old_names
+from lightning_stable_opt._moved import forward_names
 from lightning_stable_opt.config.errors import ConfigError
 
-forward_old_names(__name__)
+forward_names(__name__)
 
 # What YAML can hold, and a checkpoint can load with `weights_only`.
 Value: TypeAlias = "bool | int | float | str | list[Value] | dict[str, Value] | None"

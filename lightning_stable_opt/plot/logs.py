@@ -49,12 +49,11 @@ def latest_run(logdir: Path) -> LoggedRun:
         series = _read_events(source) if source.is_dir() else _read_csv(source)
         folder = source if source.is_dir() else source.parent
         memory = _read_memory(folder)
-        # Of the keys that end so, a layer's and a single optimizer's are longer than the monitor's own.
-        if (key := min((key for key in series if key.endswith("/l2_norm")), key=len, default="")) or memory:
+        prefixes = [key.removesuffix("/l2_norm") for key in series if key.endswith("/l2_norm")]
+        if prefixes or memory:
             labels = {name: str(own) for name, own in _json_object(_text_of(folder / "layers.json")).items()}
-            return LoggedRun(
-                folder, key.removesuffix("/l2_norm"), series, _read_spikes(folder), labels, memory
-            )
+            prefix = min(prefixes, key=len, default="")  # a layer's or an optimizer's is longer than this
+            return LoggedRun(folder, prefix, series, _read_spikes(folder), labels, memory)
     raise PlotError(
         f"the logs in {logdir} hold no gradient norms: no key ending in /l2_norm has a value. Train with "
         "GradientRelease or GradNormMonitor, for at least the Trainer's log_every_n_steps."

@@ -11,7 +11,7 @@ from lightning_stable_opt import _moved
 
 @pytest.mark.parametrize(("old", "new"), _moved._PLACES.items())
 def test_each_old_place_leads_to_the_new_one(old, new):
-    """If the old module still exists, it must call `forward_old_names(__name__)`."""
+    """If the old module still exists, it must call `forward_names(__name__)`."""
     module, _, name = old.rpartition(".")
     assert pickle.loads(f"c{module}\n{name}\n.".encode()) is pkgutil.resolve_name(new)
 

@@ -61,9 +61,7 @@ class MemoryReport(Callback):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._measurement is not None:
-            inform(
-                self._finish(self._measurement, "The run ended before a typical step, which may need more.")
-            )
+            inform(self._finish(self._measurement, "The run ended early. A typical step may need more."))
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if is_lack_of_memory(exception):
@@ -153,7 +151,8 @@ class _Measurement(Subscriber):
         trace.take_stock(optimizers, compat.callbacks_of(trainer))
         modes = dict(forecast.untried_modes(trainer, self._survey))
         for optimizer in () if self._restarts or self._stepped else optimizers:
-            trace.add_missing(optimizer, forecast.state_to_come(optimizer), gradients=bool(modes))
+            with forecast.stepper_for_now(optimizer) as stepper:
+                trace.add_missing(optimizer, stepper.state_to_come(), gradients=bool(modes))
         summary = Summary(trace)
         advice = Advisor(trainer, trace).advise(summary.peak, modes, self._batch_size)
         sizes = {"peak": summary.peak, **summary.parts}

@@ -13,7 +13,7 @@ from torch.optim.lr_scheduler import LRScheduler, OneCycleLR, ReduceLROnPlateau
 from torch.optim.optimizer import StateDict
 
 from lightning_stable_opt._messages import warn
-from lightning_stable_opt._moved import forward_old_names
+from lightning_stable_opt._moved import forward_names
 from lightning_stable_opt.config.errors import ConfigError, first_few
 from lightning_stable_opt.config.schedulers import Curve, CurveScheduler, instantiate, set_rate
 from lightning_stable_opt.config.schema import ClassSchedule, Config, NamedSchedule, RunLength, Schedule
@@ -21,7 +21,7 @@ from lightning_stable_opt.optim.combined import ENTRY
 from lightning_stable_opt.plugin.mixin import record
 from lightning_stable_opt.plugin.mixin.optimizers import BuiltOptimizers, Start, entries_in, steps_per_update
 
-forward_old_names(__name__)
+forward_names(__name__)
 
 States = tuple[list[StateDict], list[StateDict]]  # of the optimizers and of the schedulers
 

@@ -1,5 +1,5 @@
 """What `GradNormMonitor` makes of the optimizers' reports."""
 
-from lightning_stable_opt._moved import forward_old_names
+from lightning_stable_opt._moved import forward_names
 
-forward_old_names(__name__)
+forward_names(__name__)

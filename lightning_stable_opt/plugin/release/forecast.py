@@ -18,18 +18,13 @@ from lightning_stable_opt.plugin.user_hooks import HookChecker
 
 
 @contextmanager
-def _stepper(optimizer: Optimizer) -> Iterator[Stepper]:
+def stepper_for_now(optimizer: Optimizer) -> Iterator[Stepper]:
     had_one = stepper_of(optimizer) is not None
     try:
         yield adapter.adapt(optimizer, in_trainer=True)
     finally:
         if not had_one:
             adapter.restore(optimizer)
-
-
-def state_to_come(optimizer: Optimizer) -> float:
-    with _stepper(optimizer) as stepper:
-        return stepper.state_to_come()
 
 
 def untried_modes(trainer: Trainer, survey: Survey | None) -> Iterator[tuple[bool, str]]:
@@ -39,7 +34,7 @@ def untried_modes(trainer: Trainer, survey: Survey | None) -> Iterator[tuple[boo
         return
     optimizer, checker = trainer.optimizers[0], HookChecker(trainer, ())
     for exact in [False] if present else [True, False]:
-        with _stepper(optimizer) as stepper:
+        with stepper_for_now(optimizer) as stepper:
             options = Options(False, False, False, (), exact)
             context = StepContext(trainer, optimizer, stepper, options, checker, Observations(), graph=survey)
             mode = decision.decide(context, decision.flags(context)).mode
