@@ -120,6 +120,7 @@ ADVICE = {
     "kahan": ("kahan_sum=False", Language, {"optimizer": OURS}, {"precision": "bf16-true"}),
     "checkpoint": ("checkpoint", Language, LONG, WINDOW),
     "checkpoint, resnet": ("checkpoint", ResNet, {}, {"batch_size": 8}),
+    "checkpoint, two blocks": ("checkpoint", Language, LONG | {"depth": 2}, {"batch_size": 4}),
     "checkpoint, two views": ("checkpoint", TwoViews, {}, {"batch_size": 8}),
     "loss": pytest.param("linear_cross_entropy", Language, WORDY, WINDOW, marks=has_chunked_loss),
     "bfloat16": ("bf16-true", Language, {}, {}),
@@ -162,7 +163,7 @@ def test_it_does_not_promise_an_exact_saving_that_a_hook_would_prevent():
 
 class WithProduct(Model):
     def loss(self, batch, batch_idx=0):
-        return super().loss(batch) + self.first(batch[0]).cumprod(1).prod(0).sum() + torch.rand(())
+        return super().loss(batch) + (1 + self.first(batch[0]) / 9).cumprod(1).prod(0).sum() + torch.rand(())
 
 
 @pytest.mark.filterwarnings("ignore:Gradient release is")

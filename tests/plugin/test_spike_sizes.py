@@ -91,6 +91,15 @@ def test_losses_weighted_by_their_share_of_the_step_are_no_spikes(sizes, parts):
     )
 
 
+@pytest.mark.parametrize("parts", [4, 8])
+def test_a_short_history_allows_for_shares_that_it_has_not_seen(parts):
+    for seed in range(60):
+        sizes, history = (4 * 16 ** np.random.default_rng(seed).random(48)).astype(int), LossHistory()
+        shares = (steps := sizes.reshape(-1, parts)) / steps.mean(1, keepdims=True)
+        for size, share in zip(sizes.tolist(), shares.flat, strict=True):
+            assert history.judge([Sample(5 * share, Size(1, size, size, size, parts))]) == [False]
+
+
 @pytest.mark.parametrize("power", [-1, 0, 1])
 def test_a_changing_accumulation_is_no_spike_and_hides_none(power):
     def weighted(loss, i, trainer):

@@ -33,6 +33,7 @@ from lightning_stable_opt.plugin.skip.buffers import Buffers, Snapshot, restore,
 from lightning_stable_opt.plugin.timeline import Role, Run, Subscriber, Timeline
 
 _T = TypeVar("_T")
+_IF_SOUND = " If the data was sound, raise `tolerance`, or return 'mean_loss' beside a weighted loss."
 
 
 class SkipSpikes(HistoryCallback):
@@ -220,7 +221,7 @@ class _Skipper(Subscriber):
                 "compress=True) would skip the whole step. This is said once."
             )
         elif history.in_a_row <= most:
-            inform(f"SkipSpikes left out {what}")
+            inform(f"SkipSpikes left out {what}" + _IF_SOUND * (self.count == 1))
         start = f"SkipSpikes has left out {IN_A_ROW} steps in a row, up to step {row.batch.step}"
         if history.changed:
             warn(
