@@ -19,12 +19,14 @@ _BYTES_PER_PARAMETER = 28
 
 # The files that test the Triton back end on a GPU where there is one, and what else they import.
 KERNEL_TESTS = {
+    "tests/kernels/test_int8.py": (),
     "tests/kernels/test_probe.py": (),
     "tests/kernels/test_triton_backend.py": (),
     "tests/optim/test_compressed.py": (),
     "tests/optim/test_int8.py": (),
     "tests/optim/test_interface.py": (),
     "tests/optim/test_low_precision.py": (),
+    "tests/optim/test_norm_limits.py": (),
     "tests/optim/test_parity.py": ("optimi", "timm"),
     "tests/optim/test_plan.py": (),
     "tests/optim/test_properties.py": ("optimi", "timm"),

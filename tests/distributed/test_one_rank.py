@@ -220,7 +220,7 @@ def test_a_renamed_attribute_of_fsdp2_defers_with_a_reason(monkeypatch):
     def fail(model):
         raise AttributeError("'FSDPState' object has no attribute '_fsdp_param_group'")
 
-    monkeypatch.setattr(collectors, "fsdp_units", fail)
+    monkeypatch.setattr("lightning_stable_opt.torch_private.fsdp_units", fail)
     outcome = fit(Model(), {})
     assert_same(outcome.weights, fit(Model()).weights)
     assert "FSDP2's internals" in outcome.warnings[0] and not outcome.release.status.active

@@ -122,8 +122,9 @@ class LossHistory(_History[float]):
         size, values, per_step = sample.size_of_value, np.array(self.values), int(sample.size.micro_batches)
         effect = SizeEffect(values, self._past_sizes(size))
         factor, noise = effect.allowance(size, math.copysign(1, sample.value))
-        if per_step > 1:  # a share of the step also depends on later sizes, which a short history hides
-            noise *= 1 + effect.weighting * (0.5 if len(values) >= _WINDOW // 2 else 4)
+        # A share of the step also depends on sizes yet to come. A short history has not shown by how much.
+        noise *= 1 + (per_step > 1) * effect.weighting / 2
+        factor *= per_step**effect.weighting if len(values) < _WINDOW // 2 else 1
         past, slack = values / effect.factors, noise * self._tolerance
         return _is_far_above(sample.value / factor, past, effect.noise, _LOSS, slack, per_step)
 
