@@ -4,7 +4,7 @@ import logging
 import re
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch.distributed as dist
 from torch import OutOfMemoryError
@@ -20,6 +20,12 @@ def _is_first_rank() -> bool:
 def qualified_name(target: Callable[..., object]) -> str:
     """The import path of a class or function."""
     return f"{target.__module__}.{target.__qualname__}"
+
+
+def first_few(names: Iterable[str], most: int) -> str:
+    """A list for a message, which says how many it leaves out."""
+    names = list(names)
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def mib(size: float) -> str:

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import StateDict
 
-from lightning_stable_opt._messages import inform, warn
+from lightning_stable_opt._messages import first_few, inform, warn
 from lightning_stable_opt.backward.collectors import sparse_embedding
 from lightning_stable_opt.config.classes import arguments_of
-from lightning_stable_opt.config.errors import ConfigError, did_you_mean, first_few, first_line
+from lightning_stable_opt.config.errors import ConfigError, did_you_mean, first_line
 from lightning_stable_opt.config.schema import Config, Entry, GroupConfig, OptimizerConfig, RunLength
 from lightning_stable_opt.config.unread import mentions
 from lightning_stable_opt.optim.base import FusedOptimizer

@@ -13,7 +13,8 @@ from typing import Any, Literal, SupportsFloat, get_args, get_origin
 
 import torch
 
-from lightning_stable_opt.config.errors import did_you_mean, first_few, first_line, folded
+from lightning_stable_opt._messages import first_few
+from lightning_stable_opt.config.errors import did_you_mean, first_line, folded
 from lightning_stable_opt.config.schema import OptimizerConfig, Value
 from lightning_stable_opt.config.source import Section, is_number
 from lightning_stable_opt.optim.lars import LARS

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 
-from lightning_stable_opt._messages import warn
+from lightning_stable_opt._messages import first_few, warn
 from lightning_stable_opt.config import classes, errors
-from lightning_stable_opt.config.errors import KeyPath, dotted, first_few, folded
+from lightning_stable_opt.config.errors import KeyPath, dotted, folded
 from lightning_stable_opt.config.schema import SECTIONS, SWITCHES, TOP_LEVEL_KEYS, Config, Entry, Unread
 from lightning_stable_opt.config.source import Document, is_number, parsed, scalar, value_at, walk
 from lightning_stable_opt.optim.base import SETTINGS

@@ -13,11 +13,11 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, OneCycleLR, ReduceLROnPlateau
 
 from lightning_stable_opt import torch_private
-from lightning_stable_opt._messages import inform, warn
+from lightning_stable_opt._messages import first_few, inform, warn
 from lightning_stable_opt.config import schedulers
 from lightning_stable_opt.config.build import build_optimizers, names_by_parameter, with_rate
 from lightning_stable_opt.config.check import in_effect
-from lightning_stable_opt.config.errors import ConfigError, first_few
+from lightning_stable_opt.config.errors import ConfigError
 from lightning_stable_opt.config.schedulers import JointScheduler, build_scheduler
 from lightning_stable_opt.config.schema import ClassSchedule, Config, Entry, RunLength, Schedule
 from lightning_stable_opt.optim.combined import Combined

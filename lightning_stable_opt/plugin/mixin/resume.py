@@ -12,9 +12,9 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, OneCycleLR, ReduceLROnPlateau
 from torch.optim.optimizer import StateDict
 
-from lightning_stable_opt._messages import warn
+from lightning_stable_opt._messages import first_few, warn
 from lightning_stable_opt._moved import forward_names
-from lightning_stable_opt.config.errors import ConfigError, first_few
+from lightning_stable_opt.config.errors import ConfigError
 from lightning_stable_opt.config.schedulers import Curve, CurveScheduler, instantiate, set_rate
 from lightning_stable_opt.config.schema import ClassSchedule, Config, NamedSchedule, RunLength, Schedule
 from lightning_stable_opt.optim.combined import ENTRY

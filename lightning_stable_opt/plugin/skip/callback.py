@@ -16,8 +16,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_stable_opt._messages import inform, warn
-from lightning_stable_opt.config.errors import first_few
+from lightning_stable_opt._messages import first_few, inform, warn
 from lightning_stable_opt.kernels.spec import SKIPPED
 from lightning_stable_opt.optim.parameters import parameters_in
 from lightning_stable_opt.optim.report import Report
