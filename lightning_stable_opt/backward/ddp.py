@@ -154,10 +154,8 @@ class Reducer:
                 used[index].zero_()
                 taken.size += param.nbytes
                 is_complete = False
-        work, stream = (
-            dist.all_reduce(flat, group=self._group, async_op=True),
-            collectors.current_stream(flat),
-        )
+        work = dist.all_reduce(flat, group=self._group, async_op=True)
+        stream = collectors.current_stream(flat)
 
         def receive() -> None:
             work.wait()  # under NCCL this makes the current stream wait, not the host

@@ -179,7 +179,8 @@ class _Skipper(Subscriber):
             (params, stats), number = stepper.latest.report(), self._trainer.optimizers.index(optimizer)
             step = self._record.row, number, Size.of_step(self._kept), Report(params, sent_to_host(stats))
             self._later.append(partial(self._note_step, *step))
-            if stats.is_cpu or compat.writes_row(self._trainer):  # else the next loss is waited for anyway
+            is_last = self._trainer.is_last_batch or self._trainer.global_step + 1 == self._trainer.max_steps
+            if stats.is_cpu or is_last or compat.writes_row(self._trainer):  # else with the next loss
                 self._catch_up(wait=not stats.is_cpu)
 
     def _note_step(self, row: Row, place: int, size: Size, report: Report, bad: Sequence[bool] = ()) -> None:
