@@ -174,7 +174,7 @@ def step_some(
     parameter, and advances for good in the `step()` that follows.
     """
     groups, is_torchs = optimizer.param_groups, trial.is_torchs(optimizer)
-    whole, shown = list(groups), dict[tuple, Group]()
+    whole, shown = groups if is_torchs else list(groups), dict[tuple, Group]()
     try:
         for number, param, grad, change in zip(numbers, params, grads, changes, strict=False):
             # Fused SGD fails for a group in which only some parameters have state.
@@ -185,11 +185,17 @@ def step_some(
             # Autograd may still need a gradient's memory, and of torch's steps only Nesterov's writes to it.
             only_reads = is_torchs and not group.get("nesterov")
             torch_private.set_gradient(param, grad if only_reads else grad.clone())
-        # In place, since an optimizer that wraps another shares its list.
-        groups[:] = _merged(shown, optimizer.defaults) if is_torchs and len(shown) > 1 else shown.values()
+        some = _merged(shown, optimizer.defaults) if is_torchs and len(shown) > 1 else list(shown.values())
+        if is_torchs:
+            optimizer.param_groups = some  # since copying thousands of groups for each call is slow
+        else:
+            groups[:] = some  # in place, since an optimizer that wraps another shares its list
         torch_private.step_without_hooks(optimizer)
     finally:
-        groups[:] = whole
+        if is_torchs:
+            optimizer.param_groups = groups
+        else:
+            groups[:] = whole
         for param in params:
             torch_private.set_gradient(param, None)
 

@@ -218,18 +218,14 @@ def _fill(plan: _Plan, whole: Work, fresh: Container[int] | None = None) -> list
         extents = planned.extents
         if plan.sharded:  # the guard sees only this rank's shards
             extents = extents._replace(totals=array("q", [weight.numel() for weight in work.weights]))
-        # Where nothing is rounded, any numbers serve as seeds.
-        seeds = array("q", map(_seed, counts, work.numbers)) if planned.rounds else extents.totals
+        hashes = (spec.noise_seed(int(n) + 1, number) for n, number in zip(counts, work.numbers, strict=True))
+        seeds = array("q", hashes) if planned.rounds else extents.totals  # without rounding, any will do
         factors = None if work.factors is None else work.factors.to(planned.kind.device)
         batch = Batch(
             planned.kind, tensors, planned.packed, extents, seeds, scalars, work.clipping, factors, work.sizes
         )
         jobs.append((work.params, planned.backend, batch))
     return jobs
-
-
-def _seed(taken: int, number: int) -> int:
-    return spec.noise_seed(int(taken) + 1, number)
 
 
 def _check_memory(planned: _PlannedBatch, tensors: list[Tensor], addresses: list[int], work: Work) -> None:

@@ -99,7 +99,7 @@ class Advisor:
         spans = self._scaled(lambda x: _CODE_BYTES / x.dtype.itemsize if x in coded else not _is_temporary(x))
         name, start = type(optimizer).__name__, "keep the state in 8 bits."
         if isinstance(optimizer, FusedOptimizer):
-            if not any(map(_has_codes, optimizer.param_groups)):
+            if all(group["state_dtype"] is not torch.int8 for group in optimizer.param_groups):
                 yield f"{start} Pass to {name}:\nstate_dtype=torch.int8", spans
             spans = self._scaled(lambda each: each not in state or each.operator != COMPENSATION.key)
             yield f"round stochastically in place of Kahan's sum. Pass to {name}:\nkahan_sum=False", spans
@@ -153,7 +153,8 @@ class Advisor:
                 text += f". Replace it by:\n{call})" if call else "."
             for group in optimizer.param_groups if is_ours or call else ():
                 elements = sum(local_shard(each).numel() for each in group["params"] if each.requires_grad)
-                compensation += (group.get("kahan_sum") is not False) * elements * (2 - _has_codes(group))
+                size = 1 if group.get("state_dtype") is torch.int8 else 2
+                compensation += (group.get("kahan_sum") is not False) * elements * size
         replaced = any(map(_replacement, self._optimizers))
         stay_wide = self._logits if self._hugging_face else ()  # their loss is in float32
 
@@ -182,10 +183,6 @@ class Advisor:
 def _is_temporary(each: Allocation) -> bool:
     """Of the optimizer's arithmetic. Our own optimizers make none."""
     return each.kind == OTHER and each.phase is Phase.STEPPING
-
-
-def _has_codes(group: dict[str, object]) -> bool:
-    return "int8" in str(group.get("state_dtype"))
 
 
 def _replacement(optimizer: Optimizer) -> str | None:
