@@ -58,7 +58,7 @@ class Advisor:
             del ours[1]  # the exact setting does as well
         ours += savings(*map(self._smaller_state, self._optimizers))
         if self._trainer.strategy.root_device.type == "cpu" and "numba" not in sys.modules:
-            ours = [(size, f"{text}\n# This may load Numba, which takes 100 MiB.") for size, text in ours]
+            ours = [(size, f"{text}\n# This may load Numba, which takes 110 MiB.") for size, text in ours]
         others = savings(self._checkpointing(), self._chunked_loss(), self._bfloat16(), self._half(rows))
         others += savings(*map(self._fused, self._optimizers))
         advice = [f"Save about {mib(size)}: {text}" for size, text in sorted(ours + others, reverse=True)]
